@@ -1,0 +1,1 @@
+"""A running task: capture, spool, load, apply and verify."""

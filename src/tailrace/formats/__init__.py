@@ -1,0 +1,1 @@
+"""Conversions between canonical text and other representations of values."""

@@ -1,0 +1,244 @@
+"""Changes to one table, as Arrow columns of canonical text."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from tailrace.model.position import Position
+
+Mask = NDArray[np.bool_]
+Indices = NDArray[np.integer[Any]]
+
+
+class Op(IntEnum):
+    LOAD = 0
+    INSERT = 1
+    UPDATE = 2
+    DELETE = 3
+    TRUNCATE = 4
+    STALE = 5
+    """The table changed here in a way that the log cannot say. The engine loads it again; no target sees this."""
+
+
+def constant(value: str | None, length: int) -> pa.Array:
+    return pa.repeat(pa.scalar(value, pa.string()), length)
+
+
+def as_mask(flags: pa.Array) -> Mask:
+    """NULL counts as false."""
+    mask: Mask = flags.fill_null(False).to_numpy(zero_copy_only=False)
+    return mask
+
+
+@dataclass(frozen=True, slots=True)
+class Rows:
+    """Row images. A cell is a value, NULL, or missing: the log did not say.
+
+    A missing cell is null in `cells` and true in `missing`. A column that is not in `cells` is missing throughout.
+    """
+
+    length: int
+    cells: Mapping[str, pa.Array] = field(default_factory=dict)
+    missing: Mapping[str, Mask] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return self.length
+
+    @staticmethod
+    def from_arrow(table: pa.Table | pa.RecordBatch) -> "Rows":
+        """From columns that already hold canonical text."""
+        columns = (c.combine_chunks() if isinstance(c, pa.ChunkedArray) else c for c in table.columns)
+        return Rows(table.num_rows, {n: c.cast(pa.string()) for n, c in zip(table.schema.names, columns, strict=True)})
+
+    @staticmethod
+    def from_tuples(names: Sequence[str], rows: Sequence[Sequence[str | None]]) -> "Rows":
+        return Rows(len(rows), {name: pa.array([row[i] for row in rows], pa.string()) for i, name in enumerate(names)})
+
+    @staticmethod
+    def concat(parts: Sequence["Rows"]) -> "Rows":
+        if len(parts) == 1:
+            return parts[0]
+        names = dict.fromkeys(name for part in parts for name in part.cells)
+        cells = {name: pa.concat_arrays([part.column(name) for part in parts]) for name in names}
+        gaps = [name for name in names if any(name in part.missing or name not in part.cells for part in parts)]
+        missing = {name: np.concatenate([part.lacks([name]) for part in parts]) for name in gaps}
+        return Rows(sum(map(len, parts)), cells, missing)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(column.get_total_buffer_size() for column in self.cells.values())
+
+    def column(self, name: str) -> pa.Array:
+        return self.cells[name] if name in self.cells else pa.nulls(self.length, pa.string())
+
+    def lacks(self, names: Iterable[str]) -> Mask:
+        """The rows in which any of these columns is missing."""
+        mask = np.zeros(self.length, np.bool_)
+        for name in names:
+            if name not in self.cells:
+                return ~np.zeros(self.length, np.bool_)
+            if name in self.missing:
+                mask |= self.missing[name]
+        return mask
+
+    def take(self, which: Indices | Mask) -> "Rows":
+        if which.dtype == np.bool_:
+            if which.all():
+                return self
+            which = np.flatnonzero(which)
+        indices = pa.array(which)
+        cells = {name: column.take(indices) for name, column in self.cells.items()}
+        missing = {name: kept for name, mask in self.missing.items() if (kept := mask[which]).any()}
+        return Rows(len(which), cells, missing)
+
+    def select(self, names: Iterable[str]) -> "Rows":
+        return self.rename({name: name for name in names})
+
+    def rename(self, names: Mapping[str, str]) -> "Rows":
+        """Keeps only the columns named."""
+        cells = {new: self.cells[old] for old, new in names.items() if old in self.cells}
+        return Rows(self.length, cells, {new: self.missing[old] for old, new in names.items() if old in self.missing})
+
+    def with_cells(self, cells: Mapping[str, pa.Array], missing: Mapping[str, Mask] | None = None) -> "Rows":
+        masks = {name: mask for name, mask in self.missing.items() if name not in cells}
+        masks.update({name: mask for name, mask in (missing or {}).items() if mask.any()})
+        return Rows(self.length, {**self.cells, **cells}, masks)
+
+    def with_constants(self, values: Mapping[str, str | None]) -> "Rows":
+        return self.with_cells({name: constant(value, self.length) for name, value in values.items()})
+
+    def filled_from(self, other: "Rows", names: Iterable[str]) -> "Rows":
+        """Takes the missing cells of these columns from the same rows of `other`."""
+        gaps = {name: gap for name in names if name in other.cells and (gap := self.lacks([name])).any()}
+        cells = {name: pc.if_else(gap, other.cells[name], self.column(name)) for name, gap in gaps.items()}
+        return self.with_cells(cells, {name: gap & other.lacks([name]) for name, gap in gaps.items()})
+
+    def encode(self, names: Sequence[str]) -> pa.Array:
+        """One binary value per row, equal only where all these cells are. UTF-8 never has the two bytes used."""
+        columns = [self.column(name).view(pa.binary()) for name in names] or [pa.nulls(self.length, pa.binary())]
+        if len(columns) == 1 and not columns[0].null_count:
+            return columns[0]
+        return pc.binary_join_element_wise(*columns, b"\xff", null_handling="replace", null_replacement=b"\xfe")
+
+    def differs(self, other: "Rows", names: Sequence[str]) -> Mask:
+        """Compares by exact value, NULL included."""
+        return as_mask(pc.not_equal(self.encode(names), other.encode(names)))
+
+    def to_arrow(self, names: Sequence[str]) -> pa.Table:
+        return pa.table([self.column(name) for name in names], names=list(names))
+
+    def row(self, index: int, names: Iterable[str]) -> dict[str, str | None]:
+        return {name: self.column(name)[index].as_py() for name in names}
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """Changes in commit order; every array has one entry per change.
+
+    `new` counts for loads, inserts and updates. `old` counts for updates and deletes, and then always has the
+    table's key, changed or not. Cells that do not count may hold anything.
+    """
+
+    table: str
+    ops: NDArray[np.uint8]
+    new: Rows
+    old: Rows
+    marks: pa.Array
+    """The mark of each change's transaction."""
+    times: NDArray[np.int64]
+    """Commit times, in microseconds since 1970 UTC."""
+    layout: tuple[str, ...] = ()
+    """The table's columns when these changes were logged."""
+    signature: str = ""
+    parts: frozenset[str] = frozenset()
+    """Partitions that the log has newly named. See `Table`."""
+
+    def __len__(self) -> int:
+        return len(self.ops)
+
+    @staticmethod
+    def of(table: str, op: Op, rows: Rows, mark: str, time: int) -> "Batch":
+        """The same operation on every row, in one transaction."""
+        count, blank = len(rows), Rows(len(rows))
+        new, old = (blank if op is Op.DELETE else rows), (rows if op in (Op.UPDATE, Op.DELETE) else blank)
+        ops, times = np.full(count, op, np.uint8), np.full(count, time, np.int64)
+        return Batch(table, ops, new, old, constant(mark, count), times, tuple(rows.cells))
+
+    @staticmethod
+    def concat(parts: Sequence["Batch"]) -> "Batch":
+        """Of batches with the same layout."""
+        if len(parts) == 1:
+            return parts[0]
+        return replace(
+            parts[0],
+            ops=np.concatenate([part.ops for part in parts]),
+            new=Rows.concat([part.new for part in parts]),
+            old=Rows.concat([part.old for part in parts]),
+            marks=pa.concat_arrays([part.marks for part in parts]),
+            times=np.concatenate([part.times for part in parts]),
+            parts=frozenset().union(*(part.parts for part in parts)),
+        )
+
+    @property
+    def nbytes(self) -> int:
+        return self.new.nbytes + self.old.nbytes + 32 * len(self)
+
+    @property
+    def has_new(self) -> Mask:
+        return self.ops <= Op.UPDATE
+
+    @property
+    def has_old(self) -> Mask:
+        return self.is_op(Op.UPDATE) | self.is_op(Op.DELETE)
+
+    def is_op(self, op: Op) -> Mask:
+        mask: Mask = self.ops == op.value
+        return mask
+
+    def take(self, which: Indices | Mask) -> "Batch":
+        if which.dtype == np.bool_:
+            if which.all():
+                return self
+            which = np.flatnonzero(which)
+        new, old, marks = self.new.take(which), self.old.take(which), self.marks.take(which)
+        return replace(self, ops=self.ops[which], new=new, old=old, marks=marks, times=self.times[which])
+
+    def between(self, after: str, through: str) -> "Batch":
+        """The changes of transactions whose marks lie in (after, through]."""
+        if self.marks[0].as_py() > after and self.marks[-1].as_py() <= through:
+            return self
+        return self.take(as_mask(pc.and_(pc.greater(self.marks, after), pc.less_equal(self.marks, through))))
+
+    def to_arrow(self) -> pa.Table:
+        """Columns `op`, `position`, `committed_at`, and structs `before`, `after` and `missing`."""
+
+        def image(rows: Rows, counts: Mask) -> pa.Array:
+            columns = [rows.column(name) for name in self.layout]
+            return pa.StructArray.from_arrays(columns, names=self.layout, mask=pa.array(~counts))
+
+        gaps = [pa.array(self.new.lacks([name]) & self.has_new) for name in self.layout]
+        return pa.table(
+            {
+                "op": pa.array([op.name.lower() for op in Op]).take(self.ops),
+                "position": self.marks,
+                "committed_at": pa.array(self.times, pa.timestamp("us", "UTC")),
+                "before": image(self.old, self.has_old),
+                "after": image(self.new, self.has_new),
+                "missing": pa.StructArray.from_arrays(gaps, names=self.layout),
+            }
+        )
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """One read of the log."""
+
+    batches: Sequence[Batch] = ()
+    position: Position | None = None
+    """Set only if the chunk ends between two transactions: everything through here has now been delivered."""

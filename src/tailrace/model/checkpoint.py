@@ -1,0 +1,139 @@
+"""What a target stores for a task, in the same commit as the rows. Nothing else is needed to resume."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from enum import StrEnum
+from functools import cache
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter
+
+from tailrace.model.destination import Destination
+from tailrace.model.errors import TailraceError
+from tailrace.model.position import Position
+from tailrace.model.schema import Table
+
+FORMAT_VERSION = 1
+
+Stored = TypeVar("Stored")
+
+
+class Phase(StrEnum):
+    LOADING = "loading"
+    STREAMING = "streaming"
+    SUSPENDED = "suspended"
+
+
+@dataclass(frozen=True)
+class Transition:
+    """Lets changes that were logged before an in-place alteration be applied after it."""
+
+    through: str
+    lineups: tuple[tuple[int, ...], ...]
+    added: dict[str, str | None]
+
+
+@dataclass(frozen=True)
+class TableState:
+    phase: Phase
+    reason: str = ""
+    """Why it is loading or suspended. On a streaming table: why it is stale and due for a load."""
+    source: Table | None = None
+    """The table as it was last loaded or altered."""
+    destination: Destination | None = None
+    """Set once the task owns the target's table."""
+    shape: str = ""
+    since: str = ""
+    """The mark of its load: earlier changes are already in it."""
+    transition: Transition | None = None
+    unready: bool = False
+    """Suspended for want of something that `check` names, so it resumes by itself."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    source: str = ""
+    """The source's identity."""
+    position: Position | None = None
+    source_committed_at: datetime | None = None
+    cycle_id: int = 0
+    next_seq: int = 1
+    tables: dict[str, TableState] = field(default_factory=dict)
+    """By source table name."""
+    format_version: int = FORMAT_VERSION
+
+
+@dataclass
+class Counts:
+    read: int = 0
+    filtered: int = 0
+    written: int = 0
+    unmatched: int = 0
+    """Updates and deletes that found no row."""
+    quarantined: int = 0
+
+    def add(self, other: "Counts") -> None:
+        for name, count in vars(other).items():
+            setattr(self, name, getattr(self, name) + count)
+
+
+@dataclass(frozen=True)
+class StepResult:
+    step: str
+    ok: bool
+    finished_at: datetime
+    attempts: int = 1
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class CycleRecord:
+    id: int
+    from_position: str
+    to_position: str
+    started_at: datetime
+    committed_at: datetime
+    source_committed_at: datetime | None
+    tables: dict[str, Counts]
+    """By destination name."""
+    pending_step: int | None = None
+    """The index of the first `after_cycle` step still to run."""
+    steps: tuple[StepResult, ...] = ()
+
+
+@dataclass(frozen=True)
+class Rejection:
+    """A row that the target cannot hold, or a change that found no row."""
+
+    table: str
+    key: dict[str, str | None]
+    column: str | None
+    reason: str
+    row: dict[str, str | None]
+
+    def __str__(self) -> str:
+        key = ", ".join(f"{name}={'NULL' if value is None else value[:80]}" for name, value in self.key.items())
+        where = [self.table, f"key ({key})" if key else "", f"column {self.column}" if self.column else ""]
+        return f"{', '.join(filter(None, where))}: {self.reason}"
+
+
+@cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
+def to_json(value: object, kind: Any = None) -> str:
+    return _adapter(kind or type(value)).dump_json(value).decode()
+
+
+def from_json(kind: type[Stored], text: str | bytes) -> Stored:
+    value: Stored = _adapter(kind).validate_json(text)
+    return value
+
+
+def require_readable(format_version: int) -> None:
+    if format_version > FORMAT_VERSION:
+        raise TailraceError(
+            f"The target's control data has format {format_version}; this Tailrace reads up to {FORMAT_VERSION}.",
+            "Upgrade Tailrace.",
+        )

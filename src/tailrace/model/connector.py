@@ -1,0 +1,83 @@
+"""Finds connectors by URL scheme. Describing one imports no driver."""
+
+from dataclasses import dataclass
+from difflib import get_close_matches
+from functools import cache
+from importlib.metadata import entry_points
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from tailrace.model.errors import UsageError
+
+Role = Literal["source", "target"]
+
+
+class Options(BaseModel):
+    """A connector's own keys, which sit beside `url` in the task file. Subclass it to add some."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """What a source or target is made from."""
+
+    url: str
+    options: Any
+    """An instance of the connector's `Options`."""
+    task: str
+    name: str = "source"
+    folder: Path = Path()
+    """Relative paths start here."""
+
+    def path(self) -> Path:
+        """The file of a URL such as duckdb:///relative or duckdb:////absolute."""
+        scheme, found, path = self.url.partition(":///")
+        if not found or not path or path == ":memory:":
+            scheme = scheme.partition(":")[0]
+            raise UsageError(f"{self.url} names no file.", f"Write {scheme}:///relative or {scheme}:////absolute.")
+        return self.folder / path
+
+
+@dataclass(frozen=True)
+class Connector:
+    """What an entry point in `tailrace.sources` or `tailrace.targets` refers to."""
+
+    title: str
+    factory: str
+    """`module:callable`, given an `Endpoint`. It must not connect."""
+    method: str
+    guarantee: str
+    tested_against: str
+    extra: str | None = None
+    options: type[Options] = Options
+
+    def create(self, endpoint: Endpoint) -> Any:
+        try:
+            return resolve_name(self.factory)(endpoint)
+        except ModuleNotFoundError as error:
+            fix = f"Install it with: pip install 'tailrace[{self.extra}]'" if self.extra else ""
+            raise UsageError(f"{self.title} needs the module {error.name}, which is not installed.", fix) from error
+
+
+def schemes(role: Role) -> list[str]:
+    return sorted(entry_points(group=f"tailrace.{role}s").names)
+
+
+def scheme_of(url: str) -> str:
+    scheme = url.partition("://")[0].lower().partition("+")[0] if "://" in url else ""
+    return "postgresql" if scheme == "postgres" else scheme
+
+
+@cache
+def find(role: Role, scheme: str) -> Connector:
+    for entry in entry_points(group=f"tailrace.{role}s", name=scheme):
+        connector: Connector = entry.load()
+        return connector
+    known = schemes(role)
+    hint = "".join(f"Did you mean {match}://? " for match in get_close_matches(scheme, known, 1))
+    message = f"There is no {role} for {scheme}:// URLs." if scheme else f"The {role} is not a URL."
+    raise UsageError(message, f"{hint}The {role} schemes are: {', '.join(known)}.")

@@ -1,0 +1,88 @@
+"""The kinds of error, and what the engine does about each.
+
+| Kind         | The engine                                              |
+| ------------ | ------------------------------------------------------- |
+| `Transient`  | retries with back-off, visibly                          |
+| `BadRow`     | follows `on_bad_row`: suspend, stop or quarantine       |
+| `TableError` | suspends that table                                     |
+| `Stale`      | loads that table again                                  |
+| any other    | stops before the position moves                         |
+"""
+
+from dataclasses import dataclass, field
+
+from tailrace.model.secrets import redact
+
+
+class TailraceError(Exception):
+    """Says what happened and where; `fix` says how to mend it."""
+
+    exit_status = 1
+
+    def __init__(self, message: str, fix: str = "") -> None:
+        super().__init__(message, fix)
+        self.message = message
+        self.fix = fix
+
+    def __str__(self) -> str:
+        return redact(f"{self.message}\n{self.fix}" if self.fix else self.message)
+
+
+class UsageError(TailraceError):
+    """Wrong usage, or an invalid task file."""
+
+    exit_status = 2
+
+
+class Transient(TailraceError):
+    """May pass by itself: network, failover, deadlock, a locked file."""
+
+
+class TableError(TailraceError):
+    """One table cannot go on. The engine knows which from the call that raised."""
+
+
+class BadRow(TableError):
+    """The target cannot hold some row."""
+
+
+class Stale(TailraceError):
+    """What is being read or applied no longer describes the table, and only a load can tell."""
+
+
+class Gap(TailraceError):
+    """The source's log no longer holds changes that a target needs."""
+
+    def __init__(self, message: str, fix: str = "") -> None:
+        super().__init__(message, fix or "Run `tailrace reload TASK --all` to copy every table again and start afresh.")
+
+
+class Fenced(TailraceError):
+    """Another copy of the task has opened the target since we did."""
+
+    def __init__(self, message: str = "Another copy of this task has taken over the target.", fix: str = "") -> None:
+        super().__init__(message, fix or "Run one copy at a time; start a spare with `tailrace run TASK --standby`.")
+
+
+class Stopped(Exception):
+    """Unwinds a thread whose work has been called off."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A finding of `check`. Without `table` it concerns the whole source or target."""
+
+    message: str
+    fix: str = ""
+    statements: tuple[str, ...] = ()
+    table: str | None = None
+    warning: bool = False
+    """The task can run all the same."""
+    automatic: bool = False
+    """`prepare: auto` runs the statements."""
+    waiting: bool = field(default=False, repr=False)
+    """Only a lock is in the way, so `prepare` will be called again."""
+
+    def __str__(self) -> str:
+        lines = [self.message, self.fix, *(f"  {statement}" for statement in self.statements)]
+        return redact("\n".join(line for line in lines if line))

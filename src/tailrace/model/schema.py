@@ -1,0 +1,159 @@
+"""Tables, columns and logical types."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+
+class Kind(StrEnum):
+    """Each kind has one canonical text spelling, in which its values travel. See docs/connectors.md."""
+
+    BOOL = "bool"
+    INT = "int"
+    DECIMAL = "decimal"
+    FLOAT = "float"
+    TEXT = "text"
+    BINARY = "binary"
+    DATE = "date"
+    TIME = "time"
+    TIMETZ = "timetz"
+    TIMESTAMP = "timestamp"
+    TIMESTAMPTZ = "timestamptz"
+    INTERVAL = "interval"
+    UUID = "uuid"
+    JSON = "json"
+    ARRAY = "array"
+
+
+@dataclass(frozen=True)
+class Definition:
+    """A user-defined type that a column needs, for a target of the same engine to create."""
+
+    form: str
+    schema: str
+    name: str
+    members: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Native:
+    """A type in its own engine's words, which a target of that engine uses as it is."""
+
+    engine: str
+    name: str
+    definitions: tuple[Definition, ...] = ()
+
+
+@dataclass(frozen=True)
+class Type:
+    kind: Kind
+    precision: int | None = None
+    """Bits of a signed INT or a FLOAT, digits of a DECIMAL, digits of a second, or a length. None is unbounded."""
+    scale: int | None = None
+    element: "Type | None" = None
+    native: Native | None = None
+
+    def __str__(self) -> str:
+        if self.native:
+            return self.native.name
+        if self.element:
+            return f"{self.element}[]"
+        sizes = ",".join(str(size) for size in (self.precision, self.scale) if size is not None)
+        return f"{self.kind}({sizes})" if sizes else str(self.kind)
+
+    def holds(self, other: "Type") -> bool:
+        """Whether every value of `other` fits here."""
+        if self.element and other.element:
+            return self.element.holds(other.element)
+        if self.kind is Kind.DECIMAL and other.kind in (Kind.DECIMAL, Kind.INT) and self.precision is not None:
+            digits = len(str(2 ** (other.precision or 64))) if other.kind is Kind.INT else other.precision
+            whole = self.precision - (self.scale or 0)
+            return digits is not None and whole >= digits - (other.scale or 0) and not self.rounds(other)
+        if self.kind is not other.kind:
+            widens = (self.kind, other.kind) == (Kind.DECIMAL, Kind.INT)
+            return self.precision is None and (widens or self.kind is Kind.TEXT)
+        return self.precision is None or (other.precision is not None and self.precision >= other.precision)
+
+    def rounds(self, other: "Type") -> bool:
+        """Whether a database could store a value of `other` here as a different value, with no error."""
+        if self.element and other.element:
+            return self.element.rounds(other.element)
+        if self.kind is Kind.TEXT:
+            return False
+        if self.kind in (Kind.INT, Kind.DECIMAL):
+            if other.kind is Kind.INT or self.precision is None:
+                return False
+            return other.kind is not Kind.DECIMAL or other.precision is None or (other.scale or 0) > (self.scale or 0)
+        if self.kind is Kind.FLOAT and other.kind is Kind.INT:
+            return (other.precision or 64) >= (self.precision or 64)
+        if self.kind is not other.kind:
+            safe = (self.kind, other.kind) in _EXACT_CONVERSIONS
+            return not safe
+        timed = self.kind in (Kind.FLOAT, Kind.TIME, Kind.TIMETZ, Kind.TIMESTAMP, Kind.TIMESTAMPTZ)
+        return timed and not self.holds(other)
+
+
+_EXACT_CONVERSIONS = {(Kind.TIMESTAMP, Kind.DATE), (Kind.UUID, Kind.TEXT), (Kind.JSON, Kind.TEXT)}
+
+TEXT = Type(Kind.TEXT)
+BOOL = Type(Kind.BOOL)
+BIGINT = Type(Kind.INT, 64)
+TIMESTAMPTZ = Type(Kind.TIMESTAMPTZ, 6)
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    type: Type
+    nullable: bool = True
+    id: int | None = None
+    """Survives a rename, where the source has such a thing."""
+    may_be_missing: bool = False
+    """The log can leave this column out of an update that did not change it."""
+
+
+class TableName(NamedTuple):
+    schema: str
+    name: str
+
+    def __str__(self) -> str:
+        """As a user would type it."""
+        return ".".join('"' + part.replace('"', '""') + '"' if set(part) & set('."*?') else part for part in self)
+
+
+@dataclass(frozen=True)
+class Table:
+    """A source table as the catalog shows it now. Two readings are equal only if nothing happened behind the log."""
+
+    id: str
+    """What the table's batches carry: something that survives a rename where there is one, else its name."""
+    name: TableName
+    columns: tuple[Column, ...]
+    key: tuple[str, ...] = ()
+    """The identity that the log gives, unique after every single change. Empty makes the table a multiset."""
+    primary_key: tuple[str, ...] = ()
+    whole_before: bool = False
+    """Updates and deletes carry the whole old row."""
+    inexact: bool = False
+    """The source cannot tell inserts from updates, so an update or delete that finds no row is normal."""
+    signature: str = ""
+    """Equals that of batches logged under this layout, types included."""
+    parts: frozenset[str] = frozenset()
+    """The partitions, whose removal takes rows away unlogged."""
+    fingerprint: dict[str, Any] = field(default_factory=dict)
+    """Whatever else shows a change that the log omits, as JSON values."""
+    estimated_rows: int | None = field(default=None, compare=False)
+
+    @property
+    def layout(self) -> tuple[str, ...]:
+        return tuple(column.name for column in self.columns)
+
+
+@dataclass(frozen=True)
+class Alteration:
+    """A change to a table that provably left its rows as they were, so that it needs no load."""
+
+    added: dict[str, str | None] = field(default_factory=dict)
+    """The value that existing rows have in each new column."""
+    lineups: tuple[tuple[int, ...], ...] = ()
+    """The column ids of each layout that the log may hold between the two readings. No two are equally long."""

@@ -1,0 +1,140 @@
+"""The keys of a task file."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, PrivateAttr, model_validator
+
+from tailrace.model.destination import Conversion, Mode
+
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def seconds(text: object) -> float:
+    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(ms|s|m|h|d)\s*", str(text))
+    if not match:
+        raise ValueError("write a number and a unit, such as 500ms, 30s, 15m, 6h or 1d")
+    return float(match[1]) * _SECONDS[match[2]]
+
+
+def _short_for(key: str) -> BeforeValidator:
+    return BeforeValidator(lambda value: {key: value} if isinstance(value, str) else value, str | dict[str, Any])
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+Duration = Annotated[float, BeforeValidator(seconds, str)]
+Names = Annotated[list[str], BeforeValidator(_listed, str | list[str])]
+Name = Annotated[str, Field(pattern=r"^\w[\w .-]*$", max_length=100)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, defer_build=True)
+
+
+class Lookup(Section):
+    table: str
+    match: dict[str, str] = Field(min_length=1)
+    take: dict[str, str] = Field(min_length=1)
+
+
+class Aggregate(Section):
+    by: Names = []
+    columns: dict[str, str] = Field(min_length=1)
+
+
+class TableSettings(Section):
+    name: str
+    as_: str | None = Field(None, alias="as")
+    key: Names = []
+    where: str | None = None
+    critical: Names = []
+    exclude: Names = []
+    rename: dict[str, str] = {}
+    cast: dict[str, str] = {}
+    derive: dict[str, str] = {}
+    lookup: list[Lookup] = []
+    aggregate: Aggregate | None = None
+
+
+TableList = Annotated[list[Annotated[TableSettings, _short_for("name")]], BeforeValidator(_listed), Field(min_length=1)]
+
+
+class Step(Section):
+    sql: str | None = None
+    command: str | list[str] | None = None
+    webhook: str | None = None
+    python: str | None = None
+    secret: str | None = None
+    timeout: Duration = 300
+    retries: int = Field(5, ge=0)
+    wait: bool = True
+
+    @model_validator(mode="after")
+    def _one_action(self) -> Self:
+        if sum(map(bool, (self.sql, self.command, self.webhook, self.python))) != 1:
+            raise ValueError("give exactly one of sql, command, webhook and python")
+        return self
+
+    @property
+    def kind(self) -> str:
+        return next(kind for kind in ("sql", "command", "webhook", "python") if getattr(self, kind))
+
+
+class EndpointSettings(Section):
+    """Keys beyond the fields are the connector's own, and it checks them."""
+
+    model_config = ConfigDict(extra="allow")
+    url: str
+
+
+class SourceSettings(EndpointSettings):
+    prepare: Literal["manual", "auto"] = "manual"
+
+
+class TargetSettings(EndpointSettings):
+    schema_: str | None = Field(None, alias="schema")
+    mode: Mode | None = None
+    window: Duration | None = None
+    net: bool = False
+    tables: TableList | None = None
+    on_existing: Literal["refuse", "replace", "repair"] = "refuse"
+    origin_column: str | None = None
+    cycle_column: str | None = None
+    convert: Annotated[list[Conversion], BeforeValidator(_listed)] = []
+    after_cycle: list[Step] = []
+
+
+class SpoolSettings(Section):
+    max: ByteSize = ByteSize(20 * 10**9)
+
+
+class TaskSettings(Section):
+    version: Literal[1] = 1
+    name: Name = ""
+    tags: Names = []
+    source: Annotated[SourceSettings, _short_for("url")]
+    target: Annotated[TargetSettings, _short_for("url")] | None = None
+    targets: dict[Name, Annotated[TargetSettings, _short_for("url")]] = {}
+    tables: TableList | None = None
+    exclude: Names = []
+    on_bad_row: Literal["suspend", "stop", "quarantine"] | None = None
+    on_schema_change: Literal["follow", "keep", "suspend"] = "follow"
+    spool: SpoolSettings = Field(default_factory=SpoolSettings)
+    _folder: Path = PrivateAttr(default_factory=Path)
+
+    @model_validator(mode="after")
+    def _some_target(self) -> Self:
+        if (self.target is None) == (not self.targets):
+            raise ValueError("give either `target` or `targets`")
+        if self.target:
+            self.targets = {"default": self.target}
+        return self
+
+    @property
+    def folder(self) -> Path:
+        """Relative paths start here."""
+        return self._folder

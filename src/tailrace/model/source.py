@@ -1,0 +1,130 @@
+"""The contract of a source. docs/connectors.md has the canonical spellings and the conformance suite.
+
+Methods of `Source` are called from several threads. Drivers' errors are raised as the kinds in `errors`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+
+from tailrace.model.batch import Chunk, Rows
+from tailrace.model.errors import Problem, UsageError
+from tailrace.model.position import Position
+from tailrace.model.schema import Alteration, Table
+
+CHUNK_BYTES = 8 << 20
+"""About how much a source gathers into one chunk, or one piece of a load."""
+
+Part = Callable[[], Iterator[Rows]]
+
+
+@dataclass(frozen=True)
+class Need:
+    """A table that the task replicates."""
+
+    table: Table
+    columns: tuple[str, ...]
+    """Those that are read at all."""
+    whole_before: str = ""
+    """Why whole before images are needed, if they are."""
+    prefers_whole: str = ""
+    """What may happen without them, if that is only worth a warning."""
+
+
+class Snapshot(ABC):
+    """The source's rows after exactly the transactions whose marks are at most `position`'s.
+
+    A source without exact snapshots must make replaying from `position` harmless, and set `Table.inexact`.
+    """
+
+    position: Position
+
+    @abstractmethod
+    def parts(self, table: Table, columns: Sequence[str]) -> Sequence[Part]:
+        """Readers that together give each row once, spelled as the stream spells it.
+
+        They may run in parallel, and more than once. They raise `Stale` if the table has since been altered.
+        """
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class Stream(ABC):
+    """One reader of the log, used by one thread."""
+
+    @abstractmethod
+    def read(self, linger: float) -> Chunk:
+        """Committed changes in commit order, gathered for about `linger` seconds or up to `CHUNK_BYTES`.
+
+        Returns within about a second, with an empty chunk if need be. A chunk ends at its last commit and has a
+        position; only part of a larger transaction has none. The position advances while the tables are idle, and
+        reaches whatever `head` or a snapshot has returned. What cannot be understood raises; it is never skipped.
+        """
+
+    @abstractmethod
+    def release(self, position: Position | None) -> None:
+        """Every target has committed through `position`. Called every second, read or not, so also a keepalive."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class Source(ABC):
+    @abstractmethod
+    def identity(self) -> str:
+        """Names the database whose log the positions refer to: the same after a failover, else different."""
+
+    @abstractmethod
+    def tables(self) -> list[Table]:
+        """Every user table, never one of Tailrace's own. Called every few seconds to notice changes."""
+
+    @abstractmethod
+    def check(self, needs: Sequence[Need]) -> list[Problem]:
+        """What keeps the server or a table from being replicated. Only reads."""
+
+    @abstractmethod
+    def prepare(self, needs: Sequence[Need], alter: bool) -> list[Problem]:
+        """Makes the log carry exactly those of these tables that are ready, and returns what is left to mend.
+
+        Touches the user's tables only if `alter`. Never holds up the application: it returns a `waiting` problem.
+        Once it returns, every later change to a ready table reaches the stream, an open one too.
+        """
+
+    @abstractmethod
+    def head(self) -> Position:
+        """A position past everything committed so far, from which `changes` can start."""
+
+    @abstractmethod
+    def snapshot(self) -> Snapshot: ...
+
+    @abstractmethod
+    def changes(self, after: Position) -> Stream:
+        """Every transaction with a later mark; earlier ones may come too, and the engine drops them.
+
+        Raises `Gap` if the log no longer reaches back that far. `after` may pair a later mark with the `resume`
+        of an earlier position.
+        """
+
+    @abstractmethod
+    def drop(self) -> list[str]:
+        """Removes what `prepare` made, and names it."""
+
+    def close(self) -> None:  # noqa: B027
+        """Also interrupts calls that are waiting in other threads, where it can."""
+
+    def reader(self) -> str | None:
+        """Describes another process that is reading this task's log, where the source can tell."""
+        return None
+
+    def start_afresh(self) -> None:  # noqa: B027
+        """Discards a lost log, so that `prepare` begins a new one."""
+
+    def harmless(self, old: Table, new: Table) -> Alteration | None:
+        """Given two unequal readings of a table, proves that no row changed behind the log. None means a load."""
+        return None
+
+    def locate(self, start: str | datetime) -> Position:
+        """The position that the user means by `run --from`."""
+        raise UsageError("This source's log cannot be entered at a chosen position or time.", "Run without --from.")

@@ -1,0 +1,200 @@
+"""Reads a task file: YAML, then secrets, then validation, with every error tied to its line."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, get_args
+from urllib.parse import quote
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from tailrace.model import connector
+from tailrace.model.connector import Endpoint, Role
+from tailrace.model.errors import UsageError
+from tailrace.model.secrets import conceal, conceal_url
+from tailrace.model.settings import EndpointSettings, TaskSettings
+from tailrace.model.source import Source
+from tailrace.model.target import Target
+
+MAX_BYTES = 1 << 20
+MAX_VALUES = 200_000
+MAX_DEPTH = 20
+
+_REFERENCE = re.compile(r"\$(\$?)\{([^}]*)\}")
+_SECRET_KEY = re.compile(r"(?i)password|secret|token|passphrase|credential|private_key$|account_key|webhook")
+
+Location = tuple[str | int, ...]
+Resolver = Callable[[str, Path], str]
+
+
+def read_task(path: Path) -> TaskSettings:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        fix = "`tailrace init SOURCE TARGET` writes one."
+        raise UsageError(f"Cannot read the task file {path}: {error.strerror}.", fix) from error
+    return parse_task(content, path)
+
+
+def resolve_reference(reference: str, folder: Path) -> str:
+    """The value of ${NAME} or ${file:PATH}."""
+    if reference.startswith("file:"):
+        try:
+            return (folder / reference.removeprefix("file:")).read_text("utf-8-sig").rstrip("\r\n")
+        except (OSError, UnicodeError) as error:
+            raise ValueError(f"cannot read ${{{reference}}}: {getattr(error, 'strerror', 'not UTF-8')}") from error
+    if reference not in os.environ:
+        raise ValueError(f"the environment variable {reference} is not set; export it, or use ${{file:PATH}}")
+    return os.environ[reference]
+
+
+def parse_task(content: bytes | str, path: Path, resolve: Resolver = resolve_reference) -> TaskSettings:
+    """`path` gives the default name, the start of relative paths, and the file named in errors."""
+    if len(content) > MAX_BYTES:
+        raise UsageError(f"{path} is larger than a task file may be (1 MiB).", "Name tables by pattern.")
+    document = _Document(path, resolve)
+    values = document.read(content)
+    if not isinstance(values, dict):
+        raise UsageError(f"{path} is not a task file.", "It needs at least a `source:` and a `target:` line.")
+    values.setdefault("name", re.sub(r"[^\w .-]|^\W", "_", path.stem))
+    settings: TaskSettings = document.validate(TaskSettings, values, ())
+    settings._folder = path.absolute().parent
+    document.check_options("source", settings.source, ("source",))
+    for name, target in settings.targets.items():
+        document.check_options("target", target, ("target",) if settings.target else ("targets", name))
+    return settings
+
+
+def create_source(task: TaskSettings) -> Source:
+    source: Source = _create("source", task, "source", task.source)
+    return source
+
+
+def create_target(task: TaskSettings, name: str) -> Target:
+    target: Target = _create("target", task, name, task.targets[name])
+    return target
+
+
+def _create(role: Role, task: TaskSettings, name: str, settings: EndpointSettings) -> Any:
+    found = connector.find(role, connector.scheme_of(settings.url))
+    options = found.options.model_validate(settings.model_extra or {})
+    return found.create(Endpoint(settings.url, options, task.name, name, task.folder))
+
+
+class _Document:
+    def __init__(self, path: Path, resolve: Resolver) -> None:
+        self._path = path
+        self._resolve = resolve
+        self._lines: dict[Location, int] = {}
+
+    def read(self, content: bytes | str) -> Any:
+        try:
+            root = yaml.compose(content, yaml.SafeLoader)
+        except yaml.MarkedYAMLError as error:
+            # The library's own message quotes the line, which may hold a password.
+            line = error.problem_mark.line + 1 if error.problem_mark else 1
+            fix = "Indent with spaces, and quote a value that starts with * or { or holds ': '."
+            raise UsageError(f"{self._path}, line {line}: not valid YAML: {error.problem}.", fix) from None
+        except yaml.YAMLError:
+            raise UsageError(f"{self._path} is not UTF-8 text.", "Save it as UTF-8.") from None
+        except RecursionError:
+            raise UsageError(f"{self._path} is nested more than {MAX_DEPTH} deep.") from None
+        return root and self._value(root, ())
+
+    def _value(self, node: yaml.Node, at: Location) -> Any:
+        """Scalars stay text until a setting gives them a type, so a column may be called `no` or `007`."""
+        self._lines.setdefault(at, node.start_mark.line + 1)
+        if len(at) > MAX_DEPTH or len(self._lines) > MAX_VALUES:
+            raise self._error(at[:1], f"a task file may be {MAX_DEPTH} deep and hold {MAX_VALUES:,} values")
+        if isinstance(node, yaml.SequenceNode):
+            return [self._value(item, (*at, index)) for index, item in enumerate(node.value)]
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, at)
+        if node.tag.endswith(":null"):
+            return None
+        text = _REFERENCE.sub(lambda match: self._substitute(match, at), node.value)
+        conceal_url(text)
+        if at and _SECRET_KEY.search(str(at[-1])):
+            conceal(text)
+        return text
+
+    def _mapping(self, node: yaml.MappingNode, at: Location) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        inherited: dict[str, Any] = {}
+        for key, value in node.value:
+            name = str(key.value)
+            self._lines[*at, name] = key.start_mark.line + 1
+            if name in values:
+                raise self._error((*at, name), "this key is given twice; remove one")
+            values[name] = self._value(value, (*at, name))
+            if key.tag.endswith(":merge") and isinstance(values[name], dict):
+                inherited = values.pop(name)
+        return inherited | values
+
+    def _substitute(self, match: re.Match[str], at: Location) -> str:
+        if match[1]:
+            return match[0][1:]
+        try:
+            value = self._resolve(match[2], self._path.parent)
+        except ValueError as error:
+            raise self._error(at, str(error)) from None
+        conceal(value, match[0])
+        before, after = match.string[: match.start()], match.string[match.end() :]
+        in_password = re.search(r"://[^/@]*:[^/@]*$", before) and re.match(r"[^/]*@", after)
+        return quote(value, safe="") if in_password else value
+
+    def check_options(self, role: Role, settings: EndpointSettings, at: Location) -> None:
+        try:
+            found = connector.find(role, connector.scheme_of(settings.url))
+        except UsageError as error:
+            raise UsageError(self._error(at, error.message).message, error.fix) from None
+        self.validate(found.options, settings.model_extra or {}, at, type(settings))
+
+    def validate(self, model: type[BaseModel], values: Any, at: Location, *beside: type[BaseModel]) -> Any:
+        try:
+            return model.model_validate(values)
+        except ValidationError as error:
+            messages = []
+            # A mistyped key also leaves a required one missing, so it is named first.
+            for fault in sorted(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")[:10]:
+                where, text = fault["loc"], fault["msg"].removeprefix("Value error, ")
+                if fault["type"] == "extra_forbidden":
+                    text = _unknown(str(where[-1]), [*_keys(model, where[:-1]), *(k for m in beside for k in _keys(m))])
+                elif fault["type"] == "missing":
+                    near = get_close_matches(str(where[-1]), [str(key) for key in fault["input"]], 1)
+                    text = f"unknown key. Did you mean `{where[-1]}`?" if near else "this key is required"
+                    where = (*where[:-1], *near) if near else where
+                elif fault["type"] == "model_type":
+                    text = "expected keys with values here"
+                messages.append(self._error((*at, *where), text).message)
+            raise UsageError("\n".join(dict.fromkeys(messages))) from None
+
+    def _error(self, at: Location, text: str) -> UsageError:
+        line = next((self._lines[at[:n]] for n in range(len(at), -1, -1) if at[:n] in self._lines), 1)
+        where = ".".join(map(str, at))
+        return UsageError(f"{self._path}, line {line}: {where + ': ' if where else ''}{text}")
+
+
+def _unknown(key: str, valid: Sequence[str]) -> str:
+    nearest = get_close_matches(key.lower(), valid, 1, 0.5)
+    return f"unknown key. Did you mean `{nearest[0]}`?" if nearest else f"unknown key. Valid here: {', '.join(valid)}."
+
+
+def _keys(model: type[BaseModel], at: Location = ()) -> list[str]:
+    """The valid keys of the section at `at`."""
+    for step in at:
+        fields = {field.alias or name: field for name, field in model.model_fields.items()}
+        if step in fields:
+            model = next(_sections(fields[str(step)].annotation), model)
+    return [field.alias or name for name, field in model.model_fields.items()]
+
+
+def _sections(annotation: Any) -> Iterator[type[BaseModel]]:
+    if isinstance(annotation, type) and not get_args(annotation) and issubclass(annotation, BaseModel):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from _sections(argument)

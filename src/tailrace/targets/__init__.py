@@ -1,0 +1,1 @@
+"""One package per target, found by URL scheme through the `tailrace.targets` entry points."""
