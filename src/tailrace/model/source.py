@@ -119,12 +119,18 @@ class Source(ABC):
         return None
 
     def start_afresh(self) -> None:  # noqa: B027
-        """Discards a lost log, so that `prepare` begins a new one."""
+        """Begins keeping the log for this task, and discards any kept before.
+
+        Called after `prepare`, and only when no target has a position or the user accepts a lost log.
+        """
 
     def harmless(self, old: Table, new: Table) -> Alteration | None:
         """Given two unequal readings of a table, proves that no row changed behind the log. None means a load."""
         return None
 
-    def locate(self, start: str | datetime) -> Position:
-        """The position that the user means by `run --from`."""
+    def locate(self, start: str | datetime, tables: Sequence[Table], applied: datetime | None) -> Position:
+        """The position that the user means by `run --from`, if the log has all of these tables' changes since.
+
+        `applied` is the commit time of the last transaction that the task has applied, if any.
+        """
         raise UsageError("This source's log cannot be entered at a chosen position or time.", "Run without --from.")

@@ -93,7 +93,11 @@ class Cycle(ABC):
 
     @abstractmethod
     def commit(
-        self, checkpoint: Checkpoint, changed: Collection[str], record: CycleRecord | None, rejected: Sequence[Rejection]
+        self,
+        checkpoint: Checkpoint,
+        changed: Collection[str],
+        record: CycleRecord | None,
+        rejected: Sequence[Rejection],
     ) -> None:
         """Stores all of it with the rows, or raises `Fenced` if the target was opened by another since.
 

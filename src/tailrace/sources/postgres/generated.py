@@ -1,0 +1,88 @@
+"""Fills in the generated columns that the log leaves out, by having the server evaluate their expressions."""
+
+import re
+import time
+from dataclasses import replace
+
+import numpy as np
+
+from tailrace.drivers.postgres import Connection, quote, select_text
+from tailrace.model.batch import Batch, Indices, Mask, Rows
+from tailrace.model.errors import Transient
+from tailrace.model.schema import Table
+
+_VISIBLE_SECONDS = 2
+
+
+def add_generated(connection: Connection, table: Table, batch: Batch, xids: Indices) -> Batch:
+    new, old = batch.new, batch.old
+    for name in table.fingerprint["computed"]:
+        inputs = _inputs(table, name)
+        unchanged = np.logical_and.reduce([new.lacks([column]) for column in inputs or [name]]) & bool(inputs)
+        if (partly := new.lacks(inputs) & ~unchanged & batch.has_new).any():
+            _wait_until_visible(connection, xids)
+            known = new.filled_from(_read_again(connection, table, new, partly, inputs), inputs)
+        else:
+            known = new
+        new = _evaluate(connection, table, name, known, batch.has_new, new)
+        if table.whole_before:
+            old = _evaluate(connection, table, name, old, batch.has_old, old)
+    return replace(batch, new=new, old=old, layout=table.layout)
+
+
+def _inputs(table: Table, name: str) -> list[str]:
+    expression = re.sub(r"""("(?:[^"]|"")*")|'(?:[^']|'')*'""", r"\1", table.fingerprint["generated"][name])
+    words = set(re.findall(r'"(?:[^"]|"")*"|[\w$]+', expression))
+    plain = [column for column in table.layout if column not in table.fingerprint["generated"]]
+    return [column for column in plain if column in words or quote(column) in words]
+
+
+def _typed(table: Table, names: list[str]) -> str:
+    """A relation of the parameters in these columns' types, after a first one that only gives the row count."""
+    types, collations = {c.name: c.type for c in table.columns}, table.fingerprint["collations"]
+    values = [
+        f"c{i}::{types[n]}{' COLLATE ' + collations[n] if n in collations else ''} AS {quote(n)}"
+        for i, n in enumerate(names, 1)
+    ]
+    numbers = range(len(names) + 1)
+    arrays, aliases = ", ".join(f"${i + 1}::text[]" for i in numbers), ", ".join(f"c{i}" for i in numbers)
+    columns = ", ".join([*values, "tailrace_row"])
+    return f"(SELECT {columns} FROM unnest({arrays}) WITH ORDINALITY given ({aliases}, tailrace_row)) given"
+
+
+def _spread(found: Rows, where: Mask) -> Rows:
+    return Rows.concat([found, Rows(1)]).take(np.where(where, np.cumsum(where) - 1, len(found)))
+
+
+def _evaluate(connection: Connection, table: Table, name: str, known: Rows, counts: Mask, into: Rows) -> Rows:
+    inputs = _inputs(table, name)
+    wanted = counts & ~known.lacks(inputs)
+    if not wanted.any():
+        return into
+    rows, type_ = known.take(wanted), next(column.type for column in table.columns if column.name == name)
+    query = (
+        f"SELECT ({table.fingerprint['generated'][name]})::{type_} FROM {_typed(table, inputs)} ORDER BY tailrace_row"
+    )
+    values = _spread(select_text(connection, query, [rows.column(c) for c in ("", *inputs)], [name]), wanted)
+    return into.with_cells(values.cells, {name: counts & ~wanted})
+
+
+def _read_again(connection: Connection, table: Table, new: Rows, where: Mask, inputs: list[str]) -> Rows:
+    """Today's large values. If they have changed since, a later change to the row puts that right."""
+    rows, key = new.take(where), list(table.key)
+    same = " AND ".join(f"stored.{quote(column)} = given.{quote(column)}" for column in key)
+    query = f"""SELECT {", ".join(f"stored.{quote(column)}" for column in (*inputs, key[0]))} FROM {_typed(table, key)}
+                LEFT JOIN {"" if table.parts else "ONLY "}{quote(*table.name)} stored ON {same} ORDER BY tailrace_row"""
+    found = select_text(connection, query, [rows.column(column) for column in ("", *key)], [*inputs, ""])
+    gone = found.column("").is_null().to_numpy(zero_copy_only=False)
+    return _spread(Rows(len(found), found.select(inputs).cells, dict.fromkeys(inputs, gone)), where)
+
+
+def _wait_until_visible(connection: Connection, xids: Indices) -> None:
+    """A commit is in the log before others can see it, for long if it waits for a synchronous standby."""
+    query = "SELECT FROM pg_locks WHERE locktype = 'transactionid' AND granted AND transactionid::text = ANY (%s)"
+    deadline = time.monotonic() + _VISIBLE_SECONDS
+    while connection.execute(query, [[str(xid) for xid in xids.tolist()]]).rowcount:
+        if time.monotonic() > deadline:
+            raise Transient("A commit on the source is logged but not yet visible; it may be waiting for a standby.")
+        time.sleep(0.005)

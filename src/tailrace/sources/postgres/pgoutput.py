@@ -1,0 +1,237 @@
+"""Decodes pgoutput (protocol 1) a column at a time, across all the messages of a read."""
+
+import hashlib
+import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from tailrace.model.batch import Batch, Indices, Mask, Op, Rows
+from tailrace.model.errors import TailraceError
+
+EPOCH = 946_684_800_000_000  # PostgreSQL counts microseconds from the year 2000.
+
+_HEADER = 25  # 'w', two log positions and a time come before each message.
+_PADDING = bytes(32)  # Lets a read at a fixed distance from a short last message stay inside the buffer.
+_HEX = np.frombuffer(b"".join(b"%02X" % byte for byte in range(256)), np.uint16)
+_OPS = np.zeros(256, np.uint8)
+_OPS[list(b"IUD")] = Op.INSERT, Op.UPDATE, Op.DELETE
+_KNOWN = np.zeros(256, np.bool_)
+_KNOWN[list(b"BCIUDTRYOk")] = True
+_BEGIN, _COMMIT, _RELATION, _TRUNCATE, _KEEPALIVE, _NEW, _TEXT, _NULL, _UNCHANGED = b"BCRTkNtnu"
+
+Attribute = tuple[str, int, int, bool]
+"""Name, type, modifier, and whether old rows carry it."""
+
+
+def mark(lsn: int) -> str:
+    return f"{lsn >> 32:08X}/{lsn & 0xFFFFFFFF:08X}"
+
+
+def lsn_of(text: str) -> int:
+    high, low = text.split("/")
+    return int(high, 16) << 32 | int(low, 16)
+
+
+def signature(identity: str, attributes: Sequence[Attribute]) -> str:
+    return hashlib.sha256(repr((identity, list(attributes))).encode()).hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class _Relation:
+    identity: str
+    names: tuple[str, ...]
+    key: tuple[str, ...]
+    signature: str
+
+
+@dataclass(frozen=True)
+class Decoded:
+    batches: list[Batch]
+    used: int
+    """How many of the messages were decoded. The others must be given again, with what follows them."""
+    lsn: int | None
+    """Everything before here has been decoded. None inside a transaction."""
+    xids: Indices
+
+
+class _Buffer:
+    """Big-endian numbers at any byte offset, as arrays to gather from."""
+
+    def __init__(self, data: bytearray) -> None:
+        data += _PADDING
+        self.data = data
+        self.arrow = pa.py_buffer(data)
+        self.byte: NDArray[np.uint8] = np.frombuffer(data, np.uint8)
+        self.u32: Indices = np.ndarray(len(data) - 3, ">u4", data, strides=(1,))
+        self.i64: NDArray[np.int64] = np.ndarray(len(data) - 7, ">i8", data, strides=(1,))
+
+
+class Decoder:
+    def __init__(self) -> None:
+        self._relations: dict[int, _Relation] = {}
+        self._in_transaction = False
+        self._open = (0, 0, 0)  # The commit position, time and id of the latest transaction begun.
+        self._parts: dict[int, set[str]] = {}
+
+    def decode(self, data: bytearray, starts: Indices) -> Decoded:
+        """`starts` has the offset of each CopyData message in `data`, which this takes over."""
+        buffer = _Buffer(data)
+        keepalive = buffer.byte[starts] == _KEEPALIVE
+        kinds = np.where(keepalive, _KEEPALIVE, buffer.byte[starts + _HEADER])
+        bodies = starts + (_HEADER + 1)
+        if not _KNOWN[kinds].all():
+            unknown = chr(kinds[~_KNOWN[kinds]][0])
+            raise TailraceError(f"The source sent a message of unknown type {unknown!r}.", "Upgrade Tailrace.")
+
+        depth = np.cumsum((kinds == _BEGIN).view(np.int8) - (kinds == _COMMIT).view(np.int8)) + self._in_transaction
+        between = np.flatnonzero(depth == 0)
+        # Descriptions of tables stay with the change that they announce.
+        ends = between if len(between) else np.flatnonzero(~np.isin(kinds, list(b"RYk")))
+        used = int(ends[-1]) + 1 if len(ends) else 0
+        reached = np.where(keepalive[between], starts[between] + 1, bodies[between] + 9)
+        lsn = int(buffer.i64[reached].max()) if len(between) else None
+        kinds, bodies = kinds[:used], bodies[:used]
+        self._in_transaction = bool(depth[used - 1]) if used else self._in_transaction
+
+        begins = bodies[kinds == _BEGIN]
+        commits = np.append(self._open[0], buffer.i64[begins])
+        times = np.append(self._open[1], buffer.i64[begins + 8] + EPOCH)
+        xids = np.append(self._open[2], buffer.u32[begins + 16])
+        self._open = (int(commits[-1]), int(times[-1]), int(xids[-1]))
+        # A transaction is in a snapshot if its commit record starts before the snapshot's position.
+        marks, transaction = _marks(commits + 1), np.cumsum(kinds == _BEGIN)
+
+        batches = []
+        for oid, relation, messages, op in self._runs(buffer, kinds, bodies):
+            ops = _OPS[kinds[messages]] if op is None else np.full(1, op, np.uint8)
+            new, old = _images(buffer, relation, ops, bodies[messages] + 4) if op is None else (Rows(1), Rows(1))
+            of = transaction[messages]
+            batch = Batch(str(oid), ops, new, old, marks.take(of), times[of], relation.names, relation.signature)
+            batches.append(replace(batch, parts=frozenset(self._parts.pop(oid))) if oid in self._parts else batch)
+        return Decoded(batches, used, lsn, xids)
+
+    def _runs(
+        self, buffer: _Buffer, kinds: Indices, bodies: Indices
+    ) -> Iterator[tuple[int, _Relation, Indices, Op | None]]:
+        """Each table's row messages, cut wherever its layout changes or it is truncated."""
+        rows = np.flatnonzero(_OPS[kinds])
+        oids = buffer.u32[bodies[rows]].astype(np.uint32)
+        order = np.argsort(oids, kind="stable")
+        tables, firsts = np.unique(oids[order], return_index=True)
+        waiting = dict(zip(tables.tolist(), np.split(rows[order], firsts[1:]), strict=False))
+
+        def before(oid: int, message: int) -> Iterator[tuple[int, _Relation, Indices, None]]:
+            if oid in waiting and (count := int(np.searchsorted(waiting[oid], message))):
+                yield oid, self._relations[oid], waiting[oid][:count], None
+                waiting[oid] = waiting[oid][count:]
+
+        telling = np.flatnonzero((kinds != _KEEPALIVE) & (kinds != ord("Y")))
+        for place in np.flatnonzero((kinds[telling] == _RELATION) | (kinds[telling] == _TRUNCATE)).tolist():
+            message = int(telling[place])
+            at = int(bodies[message])
+            if kinds[message] == _TRUNCATE:
+                for oid in struct.unpack_from(f">{buffer.u32[at]}I", buffer.data, at + 5):
+                    yield from before(oid, message)
+                    yield oid, self._relations[oid], np.array([message]), Op.TRUNCATE
+                continue
+            oid, relation = _relation(buffer.data, at)
+            if self._relations.get(oid) != relation:
+                yield from before(oid, message)
+            self._relations[oid] = relation
+            # A change to a partition is announced as root, partition, then a row of the root.
+            following = int(telling[place + 1])
+            if _OPS[kinds[following]] and (root := int(buffer.u32[bodies[following]])) != oid:
+                yield from self._note_partition(root, oid, following)
+        for oid in waiting:
+            yield from before(oid, len(kinds))
+
+    def _note_partition(self, root: int, leaf: int, message: int) -> Iterator[tuple[int, _Relation, Indices, Op]]:
+        self._parts.setdefault(root, set()).add(str(leaf))
+        logged, expected = self._relations[leaf], self._relations[root]
+        if logged.identity != "f" and (expected.identity == "f" or set(logged.key) != set(expected.key)):
+            yield root, expected, np.array([message]), Op.STALE
+
+
+def _marks(lsns: Indices) -> pa.Array:
+    digits = _HEX[lsns.astype(">u8").view(np.uint8)].view(np.uint8).reshape(-1, 16)
+    text = np.full((len(lsns), 17), ord("/"), np.uint8)
+    text[:, :8], text[:, 9:] = digits[:, :8], digits[:, 8:]
+    offsets = np.arange(0, text.size + 1, 17, np.int32)
+    return pa.Array.from_buffers(pa.string(), len(lsns), [None, pa.py_buffer(offsets), pa.py_buffer(text)])
+
+
+def _relation(data: bytearray, at: int) -> tuple[int, _Relation]:
+    (oid,) = struct.unpack_from(">I", data, at)
+    at = data.index(0, data.index(0, at + 4) + 1) + 1
+    identity, count = struct.unpack_from(">ch", data, at)
+    at += 3
+    attributes: list[Attribute] = []
+    for _ in range(count):
+        end = data.index(0, at + 1)
+        type_, modifier = struct.unpack_from(">Ii", data, end + 1)
+        attributes.append((data[at + 1 : end].decode(), type_, modifier, bool(data[at] & 1)))
+        at = end + 9
+    names = tuple(name for name, *_ in attributes)
+    key = tuple(name for name, *_, in_key in attributes if in_key)
+    return oid, _Relation(identity.decode(), names, key, signature(identity.decode(), attributes))
+
+
+def _images(buffer: _Buffer, relation: _Relation, ops: NDArray[np.uint8], at: Indices) -> tuple[Rows, Rows]:
+    """New and old rows. Each message has an old tuple, a new one, or both in that order."""
+    has_old, has_new = buffer.byte[at] != _NEW, ops != Op.DELETE.value
+    old = Rows(len(ops))
+    if has_old.any():
+        at = at.copy()
+        old, at[has_old] = _tuples(buffer, relation.names, relation.key, at[has_old], has_old)
+    new = _tuples(buffer, relation.names, relation.names, at[has_new], has_new)[0]
+    if ops.max() == Op.INSERT:
+        return new, old
+    # The old key is left out when it did not change, and a large new value when the old row has it.
+    new = new.filled_from(old, relation.key)
+    if not has_old.all():
+        cells = {name: pc.if_else(has_old, old.column(name), new.cells[name]) for name in relation.key}
+        old = Rows(len(ops), cells)
+    return new, old
+
+
+def _tuples(
+    buffer: _Buffer, names: Sequence[str], wanted: Sequence[str], at: Indices, present: Mask
+) -> tuple[Rows, Indices]:
+    """Reads one tuple at each offset, into the rows that are `present`. Also returns where each one ends."""
+    at = at + 3
+    rank = 2 * (np.cumsum(present, dtype=np.int32) - 1)
+    everywhere = len(at) == len(present)
+    cells, missing = {}, {}
+    for name in names:
+        kind = buffer.byte[at]
+        is_text = kind == _TEXT
+        whole = bool(is_text.all())
+        first = at + 5 if whole else at + 1 + 4 * is_text
+        at = first + (buffer.u32[at + 1] if whole else buffer.u32[at + 1] * is_text)
+        if name not in wanted:
+            continue
+        # Starts and ends, interleaved, make an array over the buffer in which every second entry is a value.
+        bounds = np.empty(2 * len(at) + 1, np.int32)
+        bounds[0:-1:2], bounds[1::2], bounds[-1] = first, at, len(buffer.data)
+        spans = pa.Array.from_buffers(pa.string(), 2 * len(at), [None, pa.py_buffer(bounds), buffer.arrow])
+        valid = present
+        if not whole:
+            valid = _spread(is_text, present)
+            if (unchanged := kind == _UNCHANGED).any():
+                missing[name] = _spread(unchanged, present)
+            if not (is_text | unchanged | (kind == _NULL)).all():
+                raise TailraceError(f"The source sent column {name} in an unknown form.", "Upgrade Tailrace.")
+        validity = None if whole and everywhere else pa.py_buffer(np.packbits(valid, bitorder="little"))
+        cells[name] = spans.take(pa.Array.from_buffers(pa.int32(), len(rank), [validity, pa.py_buffer(rank)]))
+    return Rows(len(present), cells, missing), at
+
+
+def _spread(values: Mask, present: Mask) -> Mask:
+    spread = np.zeros(len(present), np.bool_)
+    spread[present] = values
+    return spread

@@ -1,0 +1,255 @@
+"""PostgreSQL as a source: a slot and a publication per task."""
+
+import hashlib
+import re
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from datetime import datetime
+from functools import cached_property
+
+import numpy as np
+
+from tailrace.drivers.postgres import Connection, Server, quote, sqlstate
+from tailrace.model.batch import Batch, Indices, Op
+from tailrace.model.connector import Endpoint
+from tailrace.model.errors import Gap, Problem, TableError, TailraceError, Transient, UsageError
+from tailrace.model.position import Position
+from tailrace.model.schema import Alteration, Table
+from tailrace.model.source import Need, Snapshot, Source, Stream
+from tailrace.sources.postgres.catalog import read_tables
+from tailrace.sources.postgres.generated import add_generated
+from tailrace.sources.postgres.harmless import harmless
+from tailrace.sources.postgres.pgoutput import lsn_of, mark
+from tailrace.sources.postgres.readiness import publication_options, server_problems, table_problems
+from tailrace.sources.postgres.snapshot import PostgresSnapshot, temporary_slot
+from tailrace.sources.postgres.stream import PostgresStream
+
+_LOCK_TIMEOUT = "200ms"  # The longest that the application can queue behind us.
+
+
+class PostgresSource(Source):
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._task = endpoint.task
+        self._server = Server(endpoint.url, "source", search_path="", synchronous_commit="local")
+        self._idle: list[Connection] = []
+        self._known: dict[str, Table] = {}
+
+    @contextmanager
+    def _connected(self) -> Iterator[Connection]:
+        try:
+            connection = self._idle.pop()
+        except IndexError:
+            connection = self._server.connect()
+        try:
+            with self._server.errors():
+                yield connection
+        except BaseException:
+            connection.close()
+            raise
+        self._idle.append(connection)
+
+    @cached_property
+    def _name(self) -> str:
+        """Of the slot and the publication. Slots share one namespace across databases."""
+        with self._connected() as connection:
+            digest = hashlib.sha256(f"{self._task}\0{connection.info.dbname}".encode()).hexdigest()
+        return f"tailrace_{re.sub('[^a-z0-9]', '_', self._task.lower())[:40]}_{digest[:8]}"
+
+    def identity(self) -> str:
+        with self._connected() as connection:
+            query = "SELECT system_identifier, current_database() FROM pg_control_system()"
+            return "postgresql:{}/{}".format(*connection.execute(query).fetchall()[0])
+
+    def tables(self) -> list[Table]:
+        name = self._name
+        with self._connected() as connection:
+            tables = read_tables(connection, name)
+        self._known = {table.id: table for table in tables}
+        return tables
+
+    def harmless(self, old: Table, new: Table) -> Alteration | None:
+        return harmless(old, new)
+
+    def check(self, needs: Sequence[Need]) -> list[Problem]:
+        with self._connected() as connection:
+            return [*server_problems(connection, self._name), *table_problems(connection, self._name, needs)]
+
+    def prepare(self, needs: Sequence[Need], alter: bool) -> list[Problem]:
+        problems = []
+        for problem in self.check(needs):
+            failure = self._under_lock(problem.table, problem.statements) if alter and problem.automatic else problem
+            problems += [failure] if failure else []
+        blocked = {problem.table for problem in problems if not problem.warning}
+        if None in blocked:
+            return problems
+        ready = {need.table.id: need.table for need in needs if str(need.table.name) not in blocked}
+        with self._connected() as connection:
+            query = """SELECT prrelid::text, prrelid::regclass::text, pg_has_role(pubowner, 'USAGE')
+                       FROM pg_publication p LEFT JOIN pg_publication_rel ON prpubid = p.oid WHERE pubname = %s"""
+            entries = connection.execute(query, [self._name]).fetchall()
+            if not entries:
+                connection.execute(f"CREATE PUBLICATION {self._name} WITH ({publication_options(connection)})")
+        for oid, name, ours in entries:
+            if oid and ours and oid not in ready:
+                failure = self._under_lock(name, [f"ALTER PUBLICATION {self._name} DROP TABLE ONLY {name}"])
+                problems += [replace(failure, warning=True)] if failure else []
+        published = {oid for oid, *_ in entries}
+        for table in ready.values():
+            if table.id not in published:
+                # Without the lock, a writer that is already open could go on unpublished.
+                name = quote(*table.name)
+                statements = [
+                    f"LOCK TABLE {name} IN SHARE ROW EXCLUSIVE MODE",
+                    f"ALTER PUBLICATION {self._name} ADD TABLE ONLY {name}",
+                ]
+                failure = self._under_lock(str(table.name), statements)
+                problems += [failure] if failure else []
+        return problems
+
+    def _under_lock(self, table: str | None, statements: Sequence[str]) -> Problem | None:
+        try:
+            with self._connected() as connection, connection.transaction():
+                connection.execute("; ".join([f"SET LOCAL lock_timeout = '{_LOCK_TIMEOUT}'", *statements]))
+        except (Transient, TableError) as error:
+            if sqlstate(error) in ("55P03", "40P01", "42P01"):
+                return Problem(f"Waiting for a lock on {table}{self._holders(table)}.", table=table, waiting=True)
+            if isinstance(error, Transient):
+                raise
+            return Problem(f"Cannot prepare {table}. {error.message}", "Its owner can run:", tuple(statements), table)
+        return None
+
+    def _holders(self, name: str | None) -> str:
+        oids = [oid for t in self._known.values() if str(t.name) == name for oid in (t.id, *t.parts)]
+        with self._connected() as connection:
+            query = (
+                "SELECT string_agg(DISTINCT pid::text, ', ') FROM pg_locks WHERE granted AND relation = ANY (%s::oid[])"
+            )
+            pids = connection.execute(query, [oids]).fetchall()[0][0]
+        return f", held by an open transaction on the source (process {pids})" if pids else ""
+
+    def start_afresh(self) -> None:
+        self._drop_slot()
+        # Copied from a temporary slot, so that being killed while it waits leaves nothing behind.
+        with temporary_slot(self._server) as (temporary, _, _), self._connected() as connection:
+            connection.execute("SELECT pg_copy_logical_replication_slot(%s, %s, false)", [temporary, self._name])
+
+    def head(self) -> Position:
+        with self._connected() as connection:
+            # A commit of our own flushes the log, so that the stream is sure to get this far.
+            lsn = connection.execute("SELECT pg_logical_emit_message(true, 'tailrace', '')::text").fetchall()[0][0]
+        return Position(mark(lsn_of(lsn)))
+
+    def snapshot(self) -> Snapshot:
+        return PostgresSnapshot(self._server)
+
+    def _slot(self) -> tuple[int, bool, int | None, int] | None:
+        """How far it is released, whether it is lost, who reads it, and where the server's log ends."""
+        query = """SELECT (confirmed_flush_lsn - '0/0')::bigint, restart_lsn IS NULL OR wal_status = 'lost', active_pid,
+                          (pg_current_wal_insert_lsn() - '0/0')::bigint FROM pg_replication_slots WHERE slot_name = %s"""
+        name = self._name
+        with self._connected() as connection:
+            return connection.execute(query, [name]).fetchone()
+
+    def reader(self) -> str | None:
+        slot = self._slot()
+        return f"slot {self._name} is in use by process {slot[2]} on the source" if slot and slot[2] else None
+
+    def changes(self, after: Position) -> Stream:
+        self._require_log(after)
+        stream = PostgresStream(self._server, self._name, after, self._finish)
+        try:
+            # The server would skip ahead in silence if another reader had moved the slot meanwhile.
+            self._require_log(after)
+        except BaseException:
+            stream.close()
+            raise
+        return stream
+
+    def _require_log(self, after: Position) -> None:
+        slot, gap = self._slot(), f"There is a gap in the source's log after position {after}"
+        if slot is None:
+            raise Gap(f"{gap}: slot {self._name} no longer exists.")
+        released, lost, _, end = slot
+        if lost:
+            raise Gap(f"{gap}: slot {self._name} was invalidated, probably by max_slot_wal_keep_size.")
+        if released > lsn_of(after.mark):
+            raise Gap(f"{gap}: slot {self._name} starts at {mark(released)}. It was made again, or read by another.")
+        if end < lsn_of(after.mark):
+            raise Gap(
+                f"{gap}: the log ends at {mark(end)}, so the server was restored or failed over to an earlier state."
+            )
+
+    def _finish(self, batch: Batch, xids: Indices) -> Batch:
+        table = self._known.get(batch.table)
+        if not table or not table.fingerprint["computed"] or table.signature != batch.signature:
+            return batch
+        try:
+            with self._connected() as connection:
+                return add_generated(connection, table, batch, xids)
+        except TableError:
+            return replace(batch, ops=np.full(len(batch), Op.STALE, np.uint8))
+
+    def locate(self, start: str | datetime, tables: Sequence[Table], applied: datetime | None) -> Position:
+        slot = self._slot()
+        fix = "PostgreSQL keeps a log only for a task that has run before. Use `--from now`, or run without --from."
+        if slot is None or slot[1]:
+            raise TailraceError(f"The source has no slot {self._name}, so its log cannot be read from {start}.", fix)
+        for table in tables:
+            if not table.fingerprint["publication"]:
+                raise TailraceError(f"The source's log holds no changes of {table.name} yet.", fix)
+        oldest = Position(mark(slot[0]))
+        if isinstance(start, datetime):
+            return self._first_since(start, oldest, complete=applied is not None and applied < start)
+        if not re.fullmatch(r"[0-9A-Fa-f]{1,8}/[0-9A-Fa-f]{1,8}", start):
+            raise UsageError(f"{start} is neither a position nor a time.", "Write 0/16B3748 or 2030-01-31T12:00:00Z.")
+        if not slot[0] <= lsn_of(start) <= slot[3]:
+            raise TailraceError(f"The source's log for this task runs from {oldest} to {mark(slot[3])}.", fix)
+        return Position(mark(lsn_of(start)))
+
+    def _first_since(self, start: datetime, oldest: Position, complete: bool) -> Position:
+        """`complete` says that no transaction from `start` on has been released."""
+        head, micros = self.head(), round(start.timestamp() * 1e6)
+        with closing(self.changes(oldest)) as stream:
+            found, reached = None, oldest
+            while found is None and reached < head:
+                chunk = stream.read(0.05)
+                stream.release(None)
+                reached = chunk.position or reached
+                complete |= any((batch.times < micros).any() for batch in chunk.batches)
+                marks = [
+                    b.marks[int(np.argmax(late))].as_py() for b in chunk.batches if (late := b.times >= micros).any()
+                ]
+                found = min(marks, default=None)
+        if not complete:
+            fix = f"Give a later time, or the position {oldest}."
+            raise TailraceError(f"The source's log for this task may not reach back to {start.isoformat()}.", fix)
+        return Position(mark(lsn_of(found) - 1)) if found else head
+
+    def _drop_slot(self) -> bool:
+        deadline = time.monotonic() + 5
+        # A reader that has just left holds the slot a moment longer.
+        while (reader := self.reader()) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        if reader:
+            raise TailraceError(f"The task is running elsewhere: {reader}.", "Stop it first.")
+        with self._connected() as connection:
+            query = "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name = %s"
+            return connection.execute(query, [self._name]).rowcount > 0
+
+    def drop(self) -> list[str]:
+        dropped = [f"slot {self._name}"] if self._drop_slot() else []
+        with self._connected() as connection:
+            query = "SELECT pg_has_role(pubowner, 'USAGE') FROM pg_publication WHERE pubname = %s"
+            for (ours,) in connection.execute(query, [self._name]).fetchall():
+                if not ours:
+                    return [*dropped, f"not the publication, whose owner can run: DROP PUBLICATION {self._name};"]
+                connection.execute(f"DROP PUBLICATION {self._name}")
+                dropped.append(f"publication {self._name}")
+        return dropped
+
+    def close(self) -> None:
+        self._server.interrupt()
+        while self._idle:
+            self._idle.pop().close()

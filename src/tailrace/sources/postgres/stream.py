@@ -1,0 +1,105 @@
+"""One replication connection: gathers messages, and tells the server how far it may release its log."""
+
+import struct
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from tailrace.drivers.postgres import Server, end_copy, literal, quote, sqlstate, start_copy, wait_readable
+from tailrace.model.batch import Batch, Chunk, Indices
+from tailrace.model.errors import Gap, TableError, TailraceError, Transient
+from tailrace.model.position import Position
+from tailrace.model.source import CHUNK_BYTES, Stream
+from tailrace.sources.postgres.pgoutput import EPOCH, Decoder, lsn_of, mark
+
+_IDLE_SECONDS = 0.5
+_SILENCE_SECONDS = 120
+_PAUSE_SECONDS = 0.002
+
+
+class PostgresStream(Stream):
+    def __init__(self, server: Server, slot: str, after: Position, finish: Callable[[Batch, Indices], Batch]) -> None:
+        self._server = server
+        self._finish = finish
+        self._decoder = Decoder()
+        self._buffer, self._ends = bytearray(), [0]
+        self._received = lsn_of(after.mark)
+        self._heard = time.monotonic()
+        self._connection = server.connect(replication=True)
+        options = f"proto_version '1', publication_names {literal(quote(slot))}"
+        try:
+            with server.errors():
+                command = f"START_REPLICATION SLOT {quote(slot)} LOGICAL {after.mark} ({options})"
+                self._pgconn = start_copy(self._connection, command)
+        except BaseException:
+            self.close()
+            raise
+
+    def read(self, linger: float) -> Chunk:
+        try:
+            with self._server.errors():
+                if not self._gather(linger):
+                    return Chunk()
+        except TableError as error:
+            if sqlstate(error) == "42704":
+                raise Gap(
+                    f"The log cannot be read past a time when the publication was gone. {error.message}"
+                ) from error
+            raise TailraceError(error.message, error.fix) from error
+        buffer, ends = self._buffer, self._ends
+        decoded = self._decoder.decode(buffer, np.array(ends[:-1]))
+        self._buffer = buffer[ends[decoded.used] : ends[-1]]
+        self._ends = [end - ends[decoded.used] for end in ends[decoded.used :]]
+        chunk = Chunk([self._finish(batch, decoded.xids) for batch in decoded.batches])
+        if decoded.lsn is None:
+            return chunk
+        self._received = max(self._received, decoded.lsn)
+        return replace(chunk, position=Position(mark(self._received)))
+
+    def _gather(self, linger: float) -> bool:
+        buffer, note, pgconn = self._buffer, self._ends.append, self._pgconn
+        take, start = pgconn.get_copy_data, len(buffer)
+        deadline = None
+        while True:
+            before = len(buffer)
+            pgconn.consume_input()
+            size, message = take(1)
+            while size > 0:
+                buffer += message
+                note(len(buffer))
+                size, message = take(1)
+            if size < 0:
+                end_copy(pgconn)
+                raise Transient("The source ended the stream; it is probably shutting down.")
+            now = time.monotonic()
+            if len(buffer) > start:
+                self._heard = now
+                deadline = deadline or now + linger
+                if now >= deadline or len(buffer) >= CHUNK_BYTES:
+                    return True
+                if len(buffer) == before or not wait_readable(pgconn, 0):
+                    # Letting messages pile up spares the server a wake-up, and us a read, for each.
+                    time.sleep(min(_PAUSE_SECONDS, deadline - now))
+            elif wait_readable(pgconn, _IDLE_SECONDS):
+                self._heard = now
+            elif now - self._heard > _SILENCE_SECONDS:
+                raise Transient(f"The source has not answered for {_SILENCE_SECONDS} s.")
+            else:
+                return False
+
+    def release(self, position: Position | None) -> None:
+        with self._server.errors():
+            if position:
+                self._report(lsn_of(position.mark), False)
+            # A source that shuts down waits until we confirm its whole log, unless our last word confirms nothing.
+            self._report(0, time.monotonic() - self._heard > 5)
+
+    def _report(self, flushed: int, ask_reply: bool) -> None:
+        now = time.time_ns() // 1000 - EPOCH
+        self._pgconn.put_copy_data(struct.pack(">cqqqq?", b"r", self._received, flushed, flushed, now, ask_reply))
+        self._pgconn.flush()
+
+    def close(self) -> None:
+        self._connection.close()
