@@ -1,0 +1,41 @@
+"""PostgreSQL's own logical replication: the rival."""
+
+import subprocess
+import time
+
+from tests.harness.waiting import wait_until
+
+
+class Subscription:
+    """Copies every table of `source` to `target`, which is given the same schema."""
+
+    def __init__(self, source, target):
+        self.source = source
+        self.target = target
+        self.name = f"native_{target.name}"
+        dump = [source.server.programs / "pg_dump", "--schema-only", "--no-publications", source.url]
+        target.script(subprocess.check_output(dump, encoding="utf-8"))
+        source.sql(f"CREATE PUBLICATION {self.name} FOR ALL TABLES")
+
+    def load(self):
+        """Subscribes, and leaves the subscription running."""
+        return self._time(
+            f"CREATE SUBSCRIPTION {self.name} CONNECTION '{self.source.url}' PUBLICATION {self.name}",
+            until="SELECT bool_and(srsubstate IN ('s', 'r')) FROM pg_subscription_rel",
+        )
+
+    def drain(self):
+        """Each workload's last transaction inserts the highest id, so its arrival marks the end."""
+        top = self.source.value("SELECT max(id) FROM orders")
+        return self._time(f"ALTER SUBSCRIPTION {self.name} ENABLE", until=f"SELECT max(id) = {top} FROM orders")
+
+    def stop(self):
+        self.target.sql(f"ALTER SUBSCRIPTION {self.name} DISABLE")
+        wait_until(lambda: not self.source.slots()[self.name], "the subscription to stop")
+
+    def _time(self, statement, until):
+        with self.target.connect() as connection:
+            started = time.perf_counter()
+            connection.execute(statement)
+            wait_until(lambda: connection.execute(until).fetchone()[0], "the subscription", timeout=3600, interval=0.02)
+            return {"seconds": time.perf_counter() - started}

@@ -1,0 +1,112 @@
+"""A loopback TCP proxy that makes a network misbehave on request."""
+
+import socket
+import threading
+from contextlib import suppress
+
+from tests.servers.process import LOOPBACK
+
+POSTGRES_COMMIT_REPLY = b"C\x00\x00\x00\x0bCOMMIT\x00"
+OVERLAP = 256  # Bytes kept from the last read, so that a marker split between two reads is still seen.
+
+
+class Proxy:
+    """Forwards `port` to `server_port`. `tripped` is set once an armed fault has happened; each happens once."""
+
+    def __init__(self, server_port):
+        self.server_port = server_port
+        self.tripped = threading.Event()
+        self._listener = socket.create_server((LOOPBACK, 0))
+        self._listener.settimeout(0.1)
+        self.port = self._listener.getsockname()[1]
+        self._flowing = threading.Event()
+        self._closing = threading.Event()
+        self._links = set()
+        self._marker = self._reply = None
+        self._acceptor = threading.Thread(target=self._accept, daemon=True)
+
+    def __enter__(self):
+        self.resume()
+        self._acceptor.start()
+        return self
+
+    def __exit__(self, *_):
+        self._closing.set()
+        self._acceptor.join()
+        self._listener.close()
+        self.cut()
+        self.resume()
+
+    def pause(self):
+        """Holds all bytes, in both directions, and leaves the connections open."""
+        self._flowing.clear()
+
+    def resume(self):
+        self._flowing.set()
+
+    def cut(self):
+        """Ends every open connection. New ones are still accepted."""
+        for link in list(self._links):
+            link.cut()
+
+    def cut_at(self, marker):
+        """Ends the first connection to carry `marker`, in either direction, before it is delivered."""
+        self.tripped.clear()
+        self._marker, self._reply = marker, None
+
+    def swallow_commit_reply(self, after, reply=POSTGRES_COMMIT_REPLY):
+        """On the connection that carries `after`, lets the next commit succeed, and cuts instead of replying."""
+        self.tripped.clear()
+        self._marker, self._reply = after, reply
+
+    def _accept(self):
+        while not self._closing.is_set():
+            try:
+                client, _ = self._listener.accept()
+            except TimeoutError:
+                continue
+            threading.Thread(target=self._serve, args=[client], daemon=True).start()
+
+    def _serve(self, client):
+        with suppress(OSError), client, socket.create_connection((LOOPBACK, self.server_port)) as server:
+            link = _Link(client, server)
+            self._links.add(link)
+            replies = threading.Thread(target=self._pump, args=[link, server, client], daemon=True)
+            replies.start()
+            self._pump(link, client, server)
+            replies.join()
+            self._links.discard(link)
+
+    def _pump(self, link, sender, receiver):
+        seen = b""
+        with suppress(OSError):
+            receiver.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while data := sender.recv(65536):
+                self._flowing.wait()
+                seen = seen[-OVERLAP:] + data
+                if self._trips(link, seen, fresh=len(data)):
+                    self._marker = None
+                    self.tripped.set()
+                    break
+                receiver.sendall(data)
+        link.cut()
+
+    def _trips(self, link, seen, fresh):
+        marker, reply = self._marker, self._reply
+        if marker is None:
+            return False
+        if marker in seen:
+            link.carried = marker
+        # An earlier commit's reply may linger in the overlap: only one that ends in the fresh bytes counts.
+        return link.carried == marker and (reply is None or reply in seen[-(fresh + len(reply) - 1) :])
+
+
+class _Link:
+    def __init__(self, *sockets):
+        self.sockets = sockets
+        self.carried = None
+
+    def cut(self):
+        for end in self.sockets:
+            with suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
