@@ -150,7 +150,10 @@ class Batch:
     new: Rows
     old: Rows
     marks: pa.Array
-    """The mark of each change's transaction."""
+    """The mark of each change's transaction.
+
+    Where the log does not show transactions (SQLite), each change has its own. So cut only at a `Position`.
+    """
     times: NDArray[np.int64]
     """Commit times, in microseconds since 1970 UTC."""
     layout: tuple[str, ...] = ()

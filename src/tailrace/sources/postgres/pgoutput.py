@@ -161,7 +161,7 @@ def _marks(lsns: Indices) -> pa.Array:
     digits = _HEX[lsns.astype(">u8").view(np.uint8)].view(np.uint8).reshape(-1, 16)
     text = np.full((len(lsns), 17), ord("/"), np.uint8)
     text[:, :8], text[:, 9:] = digits[:, :8], digits[:, 8:]
-    offsets = np.arange(0, text.size + 1, 17, np.int32)
+    offsets = np.arange(0, text.size + 1, 17, dtype=np.int32)
     return pa.Array.from_buffers(pa.string(), len(lsns), [None, pa.py_buffer(offsets), pa.py_buffer(text)])
 
 

@@ -147,7 +147,8 @@ class PostgresSource(Source):
     def _slot(self) -> tuple[int, bool, int | None, int] | None:
         """How far it is released, whether it is lost, who reads it, and where the server's log ends."""
         query = """SELECT (confirmed_flush_lsn - '0/0')::bigint, restart_lsn IS NULL OR wal_status = 'lost', active_pid,
-                          (pg_current_wal_insert_lsn() - '0/0')::bigint FROM pg_replication_slots WHERE slot_name = %s"""
+                          (pg_current_wal_insert_lsn() - '0/0')::bigint
+                   FROM pg_replication_slots WHERE slot_name = %s"""
         name = self._name
         with self._connected() as connection:
             return connection.execute(query, [name]).fetchone()

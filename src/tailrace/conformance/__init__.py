@@ -1,0 +1,5 @@
+"""Test suites that hold a connector to its contract. They need pytest; nothing else imports them."""
+
+import pytest
+
+pytest.register_assert_rewrite(f"{__name__}.follower", f"{__name__}.sources")
