@@ -1,0 +1,104 @@
+"""Transactions on one SQLite file, and its errors.
+
+Nothing here opens the file except through SQLite: closing any other descriptor would drop this process's locks.
+"""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from sqlite3 import Connection
+
+from tailrace.model.errors import TailraceError, Transient
+
+BUSY_SECONDS = 2.0
+
+
+class Locked(Transient):
+    """Another connection holds the file."""
+
+
+def quote(name: str) -> str:
+    return '"{}"'.format(name.replace('"', '""'))
+
+
+def is_busy(code: int) -> bool:
+    return code & 0xFF in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)
+
+
+def connect(uri: str) -> Connection:
+    connection = sqlite3.connect(uri, BUSY_SECONDS, isolation_level=None, check_same_thread=False, uri=True)
+    # SQLite stores text that is not UTF-8 if told to. It must get far enough to be refused by name.
+    connection.text_factory = partial(str, encoding="utf-8", errors="surrogateescape")
+    return connection
+
+
+class Database:
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        self._idle: list[tuple[int, Connection]] = []
+
+    def connect(self) -> Connection:
+        self._inode()
+        with self.errors():
+            return connect(f"{self.path.as_uri()}?mode=rw")
+
+    def _inode(self) -> int:
+        fix = "Check the path in its URL: sqlite:///relative (to the task file) or sqlite:////absolute."
+        try:
+            return self.path.stat().st_ino
+        except OSError as error:
+            raise TailraceError(f"Cannot open the source {self.path}: {error.strerror}.", fix) from error
+
+    @contextmanager
+    def transaction(self, write: bool = False, patience: float = BUSY_SECONDS) -> Iterator[Connection]:
+        """Keep it short: unless the file is in WAL mode, even a reader holds up the application's commits."""
+        inode = self._inode()
+        connection = self._take(inode)
+        try:
+            with self.errors():
+                connection.execute(f"PRAGMA busy_timeout = {round(patience * 1000)}")
+                connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+                yield connection
+                connection.execute("COMMIT")
+        except BaseException:
+            connection.rollback()
+            connection.close()
+            raise
+        self._idle.append((inode, connection))
+
+    def _take(self, inode: int) -> Connection:
+        while True:
+            try:
+                opened, connection = self._idle.pop()
+            except IndexError:
+                return self.connect()
+            if opened == inode:
+                return connection
+            connection.close()  # It would go on reading a file that has been replaced.
+
+    @contextmanager
+    def errors(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+            if is_busy(code):
+                raise Locked(f"The source {self.path} is locked by another connection.") from error
+            if code == sqlite3.SQLITE_FULL:
+                fix = "Free some space beside it, and in the temporary folder."
+                raise Transient(f"A disk is full while using the source {self.path}.", fix) from error
+            if code == sqlite3.SQLITE_NOTADB:
+                fix = "Check the path in its URL. An encrypted database cannot be read."
+                raise TailraceError(f"The source {self.path} is not a SQLite database.", fix) from error
+            fixes = {
+                sqlite3.SQLITE_CANTOPEN: "Its URL must name a file that this user may read and write.",
+                sqlite3.SQLITE_READONLY: "Let this user write the file and its folder.",
+                sqlite3.SQLITE_CORRUPT: "Run PRAGMA integrity_check on it.",
+            }
+            raise TailraceError(f"The source {self.path} reports: {error}.", fixes.get(code, "")) from error
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop()[1].close()

@@ -1,0 +1,116 @@
+"""Reads the change table in order, and prunes it."""
+
+import time
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from sqlite3 import Connection
+
+import numpy as np
+import pyarrow as pa
+
+from tailrace.model.batch import Batch, Chunk, Op, Rows
+from tailrace.model.errors import TableError, TailraceError
+from tailrace.model.position import Position
+from tailrace.model.source import Stream
+from tailrace.sources.sqlite.changetable import BEFORE_UPDATE, ChangeTable, Layout, mark, seq_of
+from tailrace.sources.sqlite.database import Database, Locked
+from tailrace.sources.sqlite.values import Record, gather, spell
+
+_SEQ, _PROOF, _AT, _LAYOUT, _OP, _VALUES = range(6)
+_UNIX_DAY = 2440587.5
+_IDLE_SECONDS = 0.3
+_POLL_SECONDS = 0.02
+# Each pruning takes the write lock from the application, so a small one can wait.
+_PRUNE_SECONDS = 10
+_PRUNE_CHANGES = 10_000
+
+
+class SqliteStream(Stream):
+    def __init__(self, database: Database, log: ChangeTable, after: Position) -> None:
+        self._database, self._log = database, log
+        self._layouts: dict[int, Layout] = {}
+        self._read = after
+        self._goal = after  # The end of a transaction, which may be several reads away.
+        self._released: Position | None = None
+        self._pruned: Position | None = None
+        self._pruned_at = time.monotonic()
+        with database.transaction() as connection:
+            log.require(connection, after)
+
+    def read(self, linger: float) -> Chunk:
+        deadline = time.monotonic() + _IDLE_SECONDS
+        while True:
+            if self._read == self._goal:
+                time.sleep(min(linger, _IDLE_SECONDS))
+            with self._database.transaction() as connection:
+                records = self._fetch(connection)
+            if records or time.monotonic() > deadline:
+                break
+            time.sleep(_POLL_SECONDS)
+        runs: dict[int, list[tuple[Record, Record]]] = {}
+        for previous, record in zip([records[0], *records] if records else [], records, strict=False):
+            if record[_OP] != BEFORE_UPDATE:
+                old = previous if previous[_OP] == BEFORE_UPDATE else record
+                runs.setdefault(record[_LAYOUT], []).append((old, record))
+        # A table's later layout has the higher number.
+        batches = [_batch(self._layouts[id_], *zip(*runs[id_], strict=True)) for id_ in sorted(runs)]
+        return Chunk(batches, self._read if self._read == self._goal else None)
+
+    def _fetch(self, connection: Connection) -> list[Record]:
+        log, after = self._log, seq_of(self._read)
+        log.require(connection, self._read)
+        if self._read == self._goal:
+            self._goal = log.head(connection)
+        log.require(connection, self._goal)
+        query = f"SELECT * FROM {log.changes} WHERE seq > ? AND seq <= ? ORDER BY seq"
+        with closing(connection.execute(query, [after, seq_of(self._goal)])) as cursor:
+            records = gather(cursor)
+            if not records:
+                return []
+            if records[-1][_OP] == BEFORE_UPDATE:
+                records += cursor.fetchmany(1)
+        if records[-1][_SEQ] != after + len(records):
+            raise log.gap(self._read, "lacks some rows")
+        for id_ in {record[_LAYOUT] for record in records} - self._layouts.keys():
+            if not (layout := log.layout(connection, id_)):
+                raise log.gap(self._read, "has rows that no layout describes")
+            self._layouts[id_] = layout
+        self._read = Position(mark(records[-1][_SEQ], records[-1][_PROOF]))
+        return records
+
+    def release(self, position: Position | None) -> None:
+        self._released = position or self._released
+        many = self._released and self._pruned and seq_of(self._released) - seq_of(self._pruned) >= _PRUNE_CHANGES
+        if many or not self._pruned or time.monotonic() - self._pruned_at > _PRUNE_SECONDS:
+            self._prune()
+
+    def _prune(self) -> None:
+        deadline = time.monotonic() + 0.5
+        with suppress(Locked):
+            while self._released and self._released != self._pruned and time.monotonic() < deadline:
+                with self._database.transaction(write=True, patience=0.05) as connection:
+                    more = self._log.prune(connection, self._released)
+                if more:
+                    time.sleep(_POLL_SECONDS)  # The application's turn.
+                else:
+                    self._pruned, self._pruned_at = self._released, time.monotonic()
+
+    def close(self) -> None:
+        with suppress(TailraceError):
+            self._prune()
+
+
+def _batch(layout: Layout, old: Sequence[Record], new: Sequence[Record]) -> Batch:
+    def images(records: Sequence[Record]) -> Rows:
+        return spell(layout.table, layout.logged, list(zip(*records, strict=True))[_VALUES:], len(records))
+
+    ops = np.array([record[_OP] for record in new], np.uint8)
+    try:
+        after = images(new)
+        before = images(old) if old != new else after
+    except TableError:
+        # The load that this asks for names the value and suspends the table, unless the value has gone by then.
+        ops[:], after, before = Op.STALE, Rows(len(new)), Rows(len(new))
+    marks = pa.array([mark(record[_SEQ], record[_PROOF]) for record in new], pa.string())
+    milliseconds = np.round((np.array([record[_AT] for record in new]) - _UNIX_DAY) * 86_400_000).astype(np.int64)
+    return Batch(layout.table, ops, after, before, marks, milliseconds * 1000, layout.names, layout.signature)

@@ -1,0 +1,79 @@
+import random
+import struct
+
+import pytest
+
+from tailrace.model.errors import TableError
+from tailrace.model.schema import TEXT
+
+
+@pytest.mark.parametrize(
+    ("declared", "written", "spelled"),
+    [
+        ("INT", "'abc'", "abc"),
+        ("INT", "''", ""),
+        ("INT", "1.5", "1.5"),
+        ("INT", "1e19", "1e+19"),
+        ("INT", "x'01'", r"\x01"),
+        ("REAL", "'1,5'", "1,5"),
+        ("REAL", "9e999", "Infinity"),
+        ("BOOLEAN", "2", "2"),
+        ("DECIMAL(4,2)", "123456", "123456.00"),
+        ("DECIMAL(4,2)", "'n/a'", "n/a"),
+        ("DECIMAL", "9007199254740993", "9007199254740993"),
+        ("BLOB", "'abc'", "abc"),
+        ("TEXT", "x'00ff'", r"\x00ff"),
+        ("TEXT", "CAST(x'610062' AS TEXT)", "a\0b"),
+        ("DATE", "'today'", "today"),
+        ("TIMESTAMP", "1893456000", "1893456000"),
+    ],
+)
+def test_a_value_keeps_its_exact_text(app, declared, written, spelled):
+    app.start(f"CREATE TABLE t (v {declared})")
+    app.sql(f"INSERT INTO t VALUES ({written})")
+    assert app.assert_equal() == {(spelled,): 1}
+
+
+@pytest.mark.parametrize(
+    ("declared", "written", "spelled"),
+    [
+        ("INT", "'0x10'", "0x10"),
+        ("INT", "'1_000'", "1_000"),
+        ("REAL", "'NaN'", "NaN"),
+        ("BOOLEAN", "'yes'", "yes"),
+        ("DECIMAL(10,2)", "1.005", "1.005"),
+        ("BLOB", r"'\x00'", r"\x00"),
+    ],
+)
+def test_a_value_that_a_target_would_alter_is_refused_until_taken_as_text(app, declared, written, spelled):
+    app.start(f"CREATE TABLE t (v {declared})")
+    app.sql(f"INSERT INTO t VALUES ({written})")
+    assert app.changes() == [("STALE",)]
+    with pytest.raises(TableError, match=r"as_text: \[t\.v\]"):
+        app.rows()
+    app.source = app.open(as_text="T.*")
+    app.start()
+    app.sql("INSERT INTO t SELECT * FROM t")
+    assert app.table.columns[0].type == TEXT
+    assert app.assert_equal() == {(spelled,): 2}
+
+
+def test_text_that_is_not_utf8_is_refused_by_name(app):
+    app.start("CREATE TABLE t (v TEXT)")
+    app.sql("INSERT INTO t VALUES (CAST(x'ff' AS TEXT))")
+    assert app.changes() == [("STALE",)]
+    with pytest.raises(TableError, match=r"t\.v holds text that is not UTF-8"):
+        app.rows()
+
+
+def test_floats_keep_every_bit(app):
+    floats = [value for value in struct.unpack("2000d", random.Random(1).randbytes(16000)) if value == value]
+    app.start("PRAGMA journal_mode = wal; CREATE TABLE t (v REAL)")
+    app.connection.executemany("INSERT INTO t VALUES (?)", zip(floats))
+    assert sorted(float(text) for (text,) in app.assert_equal().elements()) == sorted(floats)
+
+
+def test_a_utf16_database(app):
+    app.start("PRAGMA encoding = 'UTF-16be'; CREATE TABLE t (v TEXT PRIMARY KEY); INSERT INTO t VALUES ('é')")
+    app.sql("INSERT INTO t VALUES ('😀')")
+    assert app.assert_equal() == {("é",): 1, ("😀",): 1}
