@@ -113,7 +113,7 @@ class SpoolSettings(Section):
 
 
 class TaskSettings(Section):
-    version: Literal[1] = 1
+    version: Annotated[Literal[1], BeforeValidator(lambda value: 1 if value == "1" else value)] = 1
     name: Name = ""
     tags: Names = []
     source: Annotated[SourceSettings, _short_for("url")]

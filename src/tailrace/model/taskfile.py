@@ -131,6 +131,8 @@ class _Document:
             if name in values:
                 raise self._error((*at, name), "this key is given twice; remove one")
             values[name] = self._value(value, (*at, name))
+            if values[name] is None and name in ("tables", "where"):
+                raise self._error((*at, name), "this key has no value; give one, or remove the key to take everything")
             if key.tag.endswith(":merge") and isinstance(values[name], dict):
                 inherited = values.pop(name)
         return inherited | values
