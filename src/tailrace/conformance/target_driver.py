@@ -1,0 +1,35 @@
+"""What the suite for targets needs from a connector's tests: a way to play the reader."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from tailrace.model.schema import Column, TableName, Type
+from tailrace.model.target import Target
+
+Row = tuple[str | None, ...]
+
+
+class TargetDriver(ABC):
+    """One fresh, empty database, bucket or broker. What the target can do, the suite learns from the target."""
+
+    schema = "shop"
+    unfit: tuple[Type, str, str] | None = None
+    """A type, a value of it that the target holds, and one that it cannot. Without it there are no bad rows."""
+    atomic = True
+    """A reader sees nothing of a cycle that has not committed, and a commit spans tables."""
+
+    @abstractmethod
+    def open(self, task: str) -> Target:
+        """Each call stands for another process."""
+
+    @abstractmethod
+    def read(self, table: TableName, columns: Sequence[Column]) -> Sequence[Row] | None:
+        """Every stored row in canonical text, through a reader that is not the target. None if there is no table."""
+
+    @abstractmethod
+    def footprint(self) -> object:
+        """Compares unequal once a target has made or left anything, such as a table."""
+
+    def sql_name(self, table: TableName) -> str:
+        """How the user's SQL names a table."""
+        return ".".join(table)

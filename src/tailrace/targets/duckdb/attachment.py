@@ -1,0 +1,151 @@
+"""Shares a DuckDB file, which admits one process at a time, with its readers."""
+
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import duckdb
+
+from tailrace.formats.typed import OFFLINE
+from tailrace.model.errors import BadRow, TableError, TailraceError, Transient
+
+ALIAS = "tailrace_target_file"
+
+_TURN = 2.0  # Seconds that we keep the file under load.
+_GAP = 0.12  # Seconds that readers then have to take it.
+_LINGER = 0.5  # Seconds that we keep it unused.
+_PATIENCE = 3.0  # Seconds that we wait for a reader before saying so.
+
+_attachments: "weakref.WeakValueDictionary[Path, Attachment]" = weakref.WeakValueDictionary()
+_registry = threading.Lock()
+
+
+@contextmanager
+def errors() -> Iterator[None]:
+    """Raises the driver's errors as ours."""
+    try:
+        yield
+    except duckdb.Error as error:
+        reason = str(error).partition("\n")[0]
+        message = f"The target reports: {reason}"
+        if isinstance(error, duckdb.IntegrityError | duckdb.DataError | duckdb.InvalidInputException):
+            raise BadRow(reason.partition("Error: ")[2] or reason) from error
+        if isinstance(error, duckdb.OutOfMemoryException):
+            raise TailraceError(message, "Raise `memory_limit` beside the target's url.") from error
+        if "No space left" in reason:
+            raise Transient(message, "Free some disk space.") from error
+        if isinstance(error, duckdb.TransactionException | duckdb.InterruptException | duckdb.ConnectionException):
+            raise Transient(message) from error
+        if isinstance(error, duckdb.ProgrammingError | duckdb.NotSupportedError | duckdb.DependencyException):
+            raise TableError(message) from error
+        raise TailraceError(message) from error
+
+
+def attachment(path: Path, memory_limit: str) -> "Attachment":
+    """One per file: the system's lock does not keep two parts of one process apart."""
+    with _registry:
+        found = _attachments.get(path) or Attachment(path, memory_limit)
+        _attachments[path] = found
+        return found
+
+
+class Attachment:
+    def __init__(self, path: Path, memory_limit: str) -> None:
+        self._path, self._memory_limit = path, memory_limit
+        self._database: duckdb.DuckDBPyConnection | None = None
+        self._changed = threading.Condition()
+        self._attached = self._writable = self._watched = False
+        self.written = False
+        self.creating = threading.Lock()
+        self._holders = 0
+        self._due = self._used = self._returns = self._detaching = 0.0
+
+    @contextmanager
+    def hold(self, write: bool) -> Iterator[duckdb.DuckDBPyConnection]:
+        """A connection on which the file is the catalog `ALIAS`. A file that is only read need not exist."""
+        with self._changed, errors():
+            cursor = self._admit(write).cursor()
+            self._holders += 1
+        try:
+            yield cursor
+        finally:
+            with suppress(duckdb.Error):
+                cursor.close()
+            with self._changed:
+                self._holders -= 1
+                self._used = time.monotonic()
+                self._changed.notify_all()
+                if not self._writable:
+                    self.let_go()
+
+    def let_go(self) -> None:
+        """Unless the file is in use."""
+        with self._changed:
+            if self._attached and self._database and not self._holders:
+                started = time.monotonic()
+                self._attached = False
+                try:
+                    self._database.execute(f"DETACH {ALIAS}")
+                except duckdb.Error:
+                    # What was committed is in the file's log, which the next attach replays.
+                    self._database.close()
+                    self._database = None
+                self._detaching = time.monotonic() - started
+                self._changed.notify_all()
+
+    def _admit(self, write: bool) -> duckdb.DuckDBPyConnection:
+        if self._attached and self._writable and time.monotonic() > self._due:
+            if self._changed.wait_for(lambda: not self._holders or time.monotonic() < self._due, 0.5):
+                if time.monotonic() > self._due:
+                    self.let_go()
+                    self._returns = time.monotonic() + _GAP
+            else:
+                # A view or a long cycle has it, and waiting for them would only slow the rest.
+                self._due = time.monotonic() + 2 * _TURN
+        if write and not self._changed.wait_for(lambda: self._writable or not self._attached, _PATIENCE):
+            raise Transient(f"{self._path} is being read in this process.")
+        if self._database is None:
+            config = {**OFFLINE, "memory_limit": self._memory_limit, "temp_directory": f"{self._path}.tmp"}
+            self._database = duckdb.connect(config=config)
+            self._database.execute("SET GLOBAL TimeZone = 'UTC'; SET GLOBAL catalog_error_max_schemas = 0")
+        if not self._attached:
+            time.sleep(max(self._returns - time.monotonic(), 0))
+            self._attach(self._database, write)
+        return self._database
+
+    def _attach(self, database: duckdb.DuckDBPyConnection, write: bool) -> None:
+        path = str(self._path).replace("'", "''")
+        what = f"'{path}' AS {ALIAS} (TYPE duckdb{'' if write else ', READ_ONLY'})"
+        deadline = time.monotonic() + _PATIENCE
+        while True:
+            try:
+                database.execute(f"ATTACH {what}" if write or self._path.exists() else f"ATTACH ':memory:' AS {ALIAS}")
+                break
+            except duckdb.Error as error:
+                reason = str(error).partition("\n")[0]
+                if not any(sign in reason for sign in ("Could not set lock", "handle conflict", "another process")):
+                    fix = "Check that its folder exists and can be written, and that it is a DuckDB file."
+                    raise TailraceError(f"Cannot open {self._path}: {reason}", fix) from error
+                if time.monotonic() > deadline:
+                    message = f"{self._path} is locked by another program; waiting for it."
+                    raise Transient(message, "Close the file there, or read a copy of it.") from error
+                time.sleep(0.02)
+        self._attached, self._writable = True, write
+        self.written |= write
+        # Detaching writes a checkpoint, which must not take most of the time.
+        self._due = time.monotonic() + max(_TURN, 4 * self._detaching)
+        if write and not self._watched:
+            self._watched = True
+            threading.Thread(target=self._watch, name="duckdb-release", daemon=True).start()
+
+    def _watch(self) -> None:
+        """Lets go when no cycle follows, as during a slow load."""
+        with self._changed:
+            while self._attached and self._writable:
+                self._changed.wait(_LINGER / 2)
+                if time.monotonic() - self._used > _LINGER:
+                    self.let_go()
+            self._watched = False

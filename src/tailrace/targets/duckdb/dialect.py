@@ -1,0 +1,94 @@
+"""DuckDB as a SQL target."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+
+import duckdb
+
+from tailrace.formats import typed
+from tailrace.model.connector import Endpoint
+from tailrace.model.errors import BadRow
+from tailrace.model.schema import Kind, TableName, Type
+from tailrace.targets.duckdb.attachment import attachment, errors
+from tailrace.targets.duckdb.session import STAGE, DuckDBSession, DuckDBSnapshot, fold, literal, parse, qualified
+from tailrace.targets.sql.dialect import Dialect, Snapshot, StoredColumn
+from tailrace.targets.sql.target import SqlTarget
+
+
+def create_target(endpoint: Endpoint) -> SqlTarget:
+    return SqlTarget(endpoint, DuckDBDialect(endpoint))
+
+
+class DuckDBDialect(Dialect):
+    title = "DuckDB"
+    row_id = ("rowid",)
+    savepoints = False
+    alters_keys = False
+    plain_indexes = False  # Its joins do not use them, and they forbid ALTER TABLE.
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._file = attachment(endpoint.path().resolve(), getattr(endpoint.options, "memory_limit", "1GB"))
+        self.creating = self._file.creating
+        self._cursors: set[duckdb.DuckDBPyConnection] = set()
+
+    @contextmanager
+    def session(self, write: bool = True) -> Iterator[DuckDBSession]:
+        with self._file.hold(write) as cursor:
+            self._cursors.add(cursor)
+            try:
+                yield DuckDBSession(cursor)
+            finally:
+                self._cursors.discard(cursor)
+
+    @contextmanager
+    def snapshot(self) -> Iterator[Snapshot]:
+        with self.session(write=self._file.written) as session, closing(DuckDBSnapshot(session)) as snapshot:
+            yield snapshot
+
+    def idle(self) -> None:
+        self._file.let_go()
+
+    def close(self) -> None:
+        for cursor in tuple(self._cursors):
+            with suppress(duckdb.Error):
+                cursor.interrupt()
+        self._file.let_go()
+
+    def type_name(self, type_: Type) -> str:
+        return typed.type_name(type_)
+
+    def stage(self, width: int) -> str:
+        return STAGE
+
+    def parse(self, text: str, column: StoredColumn) -> str:
+        return parse(text, column)
+
+    def spell(self, value: str, column: StoredColumn) -> str:
+        return typed.spell(value, column.declared)
+
+    def image(self, values: Sequence[tuple[str, StoredColumn]]) -> str:
+        return f"CAST(to_json([{', '.join(f'CAST({value} AS VARCHAR)' for value, _ in values)}]) AS VARCHAR)"
+
+    def convert(self, value: str, column: StoredColumn, to: Type) -> str:
+        declared = typed.type_name(to)
+        if declared != "VARCHAR" and to.holds(column.type):
+            return f"CAST({value} AS {declared})"
+        return parse(self.spell(value, column), StoredColumn(column.name, declared, to))
+
+    def constant(self, text: str, column: StoredColumn) -> str:
+        """In DuckDB's own spelling, as a default cannot hold all that `parse` may."""
+        with errors():
+            value = typed.parse(literal(text), column.declared)
+            spelled = typed.evaluate(f"SELECT CAST({value} AS VARCHAR)")[0][0].as_py()
+        if spelled is None:
+            raise BadRow(f"{column.declared} cannot hold {text[:80]}")
+        return f"CAST({literal(spelled)} AS {column.declared})"
+
+    def indexable(self, declared: str) -> bool:
+        return typed.logical_type(declared).kind not in (Kind.ARRAY, Kind.INTERVAL, Kind.TIMETZ)
+
+    def fold(self, name: str) -> str:
+        return fold(name)
+
+    def table(self, name: TableName) -> str:
+        return qualified(name)

@@ -1,0 +1,84 @@
+"""Reads tables from PostgreSQL's catalog."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tailrace.drivers.postgres import Connection, quote
+from tailrace.drivers.postgres_types import Types
+from tailrace.model.schema import TableName, Type
+from tailrace.targets.sql.dialect import Index, Stored, StoredColumn
+
+# A partitioned table answers for the triggers and unique indexes of its partitions.
+_TABLES = """
+SELECT n.nspname, c.relname, c.relkind = 'p',
+    (SELECT json_agg(json_build_array(
+        attname, atttypid::bigint, atttypmod, format_type(atttypid, atttypmod), NOT attnotnull, attgenerated <> '',
+        attidentity = 'a', attcollation > 100 AND NOT (SELECT collisdeterministic FROM pg_collation
+                                                       WHERE oid = attcollation)) ORDER BY attnum)
+     FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped),
+    (SELECT json_agg(json_build_array(
+        (SELECT relname FROM pg_class WHERE oid = indexrelid),
+        (SELECT json_agg(attname ORDER BY place) FROM unnest(indkey) WITH ORDINALITY k (number, place)
+         JOIN pg_attribute ON attrelid = indrelid AND attnum = number
+         WHERE place <= indnkeyatts AND indrelid = c.oid
+           AND (indpred IS NULL AND indexprs IS NULL OR NOT (indisunique OR indisexclusion))),
+        (indisunique OR indisexclusion) AND indimmediate,
+        EXISTS (SELECT FROM pg_constraint WHERE conrelid = indrelid AND conindid = indexrelid AND contype <> 'f')))
+     FROM pg_index WHERE indrelid = ANY (family) AND (indrelid = c.oid OR (indisunique OR indisexclusion)
+        AND NOT (SELECT relispartition FROM pg_class WHERE oid = indexrelid))),
+    c.relhasrules OR EXISTS (
+        SELECT FROM pg_trigger WHERE tgrelid = ANY (family) AND tgenabled = 'O'
+        AND (NOT tgisinternal OR tgconstrrelid <> 0)),
+    c.relkind = 'p' OR c.relchecks > 0
+FROM unnest(%s::text[], %s::text[]) wanted (schema, name)
+JOIN pg_namespace n ON n.nspname = wanted.schema::name
+JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = wanted.name::name AND c.relkind IN ('r', 'p'),
+LATERAL (SELECT CASE WHEN c.relkind = 'p' THEN ARRAY(SELECT relid::oid FROM pg_partition_tree(c.oid))
+                     ELSE ARRAY[c.oid] END) tree (family)
+"""
+# With an empty search path, the `=` of an extension's type has to be named with its schema.
+_BASE = """
+WITH RECURSIVE chain (oid, depth) AS (
+    SELECT %s::oid, 0
+    UNION ALL SELECT typbasetype, depth + 1 FROM chain JOIN pg_type USING (oid) WHERE typbasetype <> 0
+)
+SELECT format_type(t.oid, -1), t.typname, (
+    SELECT 'OPERATOR(' || oprnamespace::regnamespace || '.=)' FROM pg_operator
+    WHERE oprname = '=' AND oprleft = t.oid AND oprright = t.oid AND oprnamespace = t.typnamespace
+      AND oprnamespace <> 'pg_catalog'::regnamespace)
+FROM chain JOIN pg_type t USING (oid) ORDER BY depth DESC LIMIT 1
+"""
+_LOOSE = ("citext", "float4", "float8", "interval", "jsonb")
+
+
+class PostgresCatalog:
+    def __init__(self) -> None:
+        self._types: dict[tuple[int, int], tuple[Type, str, str, bool]] = {}
+
+    def describe(self, connection: Connection, names: Sequence[TableName]) -> list[Stored]:
+        parameters = [[name.schema for name in names], [name.name for name in names]]
+        tables = []
+        for schema, name, partitioned, columns, indexes, triggers, checks in connection.execute(
+            _TABLES, parameters
+        ).fetchall():
+            stored = Stored(
+                TableName(schema, name),
+                # A table that inherits from this one has rows of its own.
+                ("" if partitioned else "ONLY ") + quote(schema, name),
+                {facts[0]: self._column(connection, *facts) for facts in columns or ()},
+                tuple(Index(index, tuple(parts or ()), *flags) for index, parts, *flags in indexes or ()),
+                triggers,
+                checks,
+            )
+            tables.append(stored)
+        return tables
+
+    def _column(self, connection: Connection, name: str, oid: int, modifier: int, *facts: Any) -> StoredColumn:
+        declared, nullable, generated, fixed, collated = facts
+        if (oid, modifier) not in self._types:
+            type_ = Types(connection, {oid}).describe(oid, modifier, declared)
+            ((base, base_name, equals),) = connection.execute(_BASE, [oid]).fetchall()
+            loose = base_name in _LOOSE or (base_name == "numeric" and type_.precision is None)
+            self._types[oid, modifier] = type_, base, equals or "=", loose
+        type_, base, equals, loose = self._types[oid, modifier]
+        return StoredColumn(name, declared, type_, nullable, None, generated, fixed, loose or collated, base, equals)

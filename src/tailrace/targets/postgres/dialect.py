@@ -1,0 +1,122 @@
+"""PostgreSQL as a SQL target."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from tailrace.drivers.postgres import Server, copy_out, literal, wait_readable
+from tailrace.model.batch import Rows
+from tailrace.model.connector import Endpoint
+from tailrace.model.schema import Kind, TableName, Type
+from tailrace.targets.postgres.catalog import PostgresCatalog
+from tailrace.targets.postgres.session import PostgresSession, lock_number
+from tailrace.targets.postgres.types import type_name
+from tailrace.targets.sql.dialect import Dialect, Snapshot, Stored, StoredColumn
+from tailrace.targets.sql.target import SqlTarget
+
+_READ = "BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY"
+_NUMBERS = (Kind.INT, Kind.DECIMAL, Kind.FLOAT)
+
+
+def create_target(endpoint: Endpoint) -> SqlTarget:
+    return SqlTarget(endpoint, PostgresDialect(endpoint))
+
+
+class PostgresDialect(Dialect):
+    title = "PostgreSQL"
+    row_id = ("tableoid", "ctid")
+    name_bytes = 63
+    inserting = "OVERRIDING SYSTEM VALUE"
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        # The default cost of a page read is a spinning disk's, at which a modest batch scans the whole table.
+        self.server = Server(endpoint.url, "target", search_path="", random_page_cost="1.1", work_mem="32MB")
+        self._catalog = PostgresCatalog()
+        self._idle: list[PostgresSession] = []
+        self._closed = False
+        # Nothing waits for this lock. It marks the transactions that a new owner has to end.
+        self._writer_lock = lock_number(repr((endpoint.task, endpoint.name)))
+        marked = f"SELECT pg_advisory_xact_lock_shared({self._writer_lock})"
+        self.begin = ("BEGIN", "SET CONSTRAINTS ALL DEFERRED", marked)
+
+    def _take(self) -> PostgresSession:
+        while True:
+            try:
+                session = self._idle.pop()
+            except IndexError:
+                return PostgresSession(self.server, self._catalog, self._writer_lock)
+            # A server speaks to an idle connection only to say goodbye.
+            if not wait_readable(session.connection.pgconn, 0):
+                return session
+            session.connection.close()
+
+    @contextmanager
+    def session(self, write: bool = True) -> Iterator[PostgresSession]:
+        session = self._take()
+        try:
+            yield session
+        finally:
+            if not self._closed and session.reset():
+                self._idle.append(session)
+            else:
+                session.connection.close()
+
+    @contextmanager
+    def snapshot(self) -> Iterator[Snapshot]:
+        with self.session() as holder:
+            ((name,),) = holder.query(_READ, "SELECT pg_export_snapshot()")
+            yield _Snapshot(self, name)
+
+    def close(self) -> None:
+        self._closed = True
+        self.server.interrupt()
+        with suppress(IndexError):
+            while True:
+                self._idle.pop().connection.close()
+
+    def type_name(self, type_: Type) -> str:
+        return type_name(type_)
+
+    def stage(self, width: int) -> str:
+        # In the select list, unnest streams. In FROM it would first store every row.
+        return f"(SELECT {', '.join(f'unnest(${i + 1}::text[]) AS c{i}' for i in range(width))}) stage"
+
+    def parse(self, text: str, column: StoredColumn) -> str:
+        # With its scale a number reads as it will be stored, and too large a one still fails.
+        scaled = (column.type.element or column.type).kind is Kind.DECIMAL and column.declared.startswith("numeric")
+        return f"CAST({text} AS {column.declared if scaled else column.base})"
+
+    def spell(self, value: str, column: StoredColumn) -> str:
+        return value
+
+    def image(self, values: Sequence[tuple[str, StoredColumn]]) -> str:
+        # Only a stored character(n) is padded, and only the cast to text undoes that.
+        cells = (f"CAST({value} AS text)" if column.base == "bpchar" else value for value, column in values)
+        return f'(CAST(ROW({", ".join(cells)}) AS text) COLLATE "C")'
+
+    def convert(self, value: str, column: StoredColumn, to: Type) -> str:
+        kinds = {(type_.element or type_).kind for type_ in (column.type, to)}
+        alike = bool(column.type.element) == bool(to.element) and (kinds <= set(_NUMBERS) or len(kinds) == 1)
+        textual = all(name.startswith(("text", "character")) for name in (column.declared, type_name(to)))
+        # Any two types meet in text, but going that way rewrites the table.
+        direct = alike and (textual or kinds != {Kind.TEXT})
+        return f"CAST({value if direct else f'CAST({value} AS text)'} AS {type_name(to)})"
+
+    def analyze(self, name: TableName) -> list[str]:
+        return [f"ANALYZE {self.table(name)}"]
+
+
+class _Snapshot(Snapshot):
+    """Each read borrows a connection, so reads may overlap or be abandoned, and hold no lock afterwards."""
+
+    def __init__(self, dialect: PostgresDialect, name: str) -> None:
+        self._dialect, self._start = dialect, (_READ, f"SET TRANSACTION SNAPSHOT {literal(name)}")
+
+    def describe(self, name: TableName) -> Stored | None:
+        with self._dialect.session() as session:
+            session.query(*self._start)
+            return session.glance(name)
+
+    def stream(self, query: str, names: Sequence[str]) -> Iterator[Rows]:
+        with self._dialect.session() as session, self._dialect.server.errors():
+            session.query(*self._start)
+            yield from copy_out(session.connection, query, names)

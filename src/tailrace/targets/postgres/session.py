@@ -1,0 +1,213 @@
+"""One connection to a PostgreSQL target."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import psycopg
+import pyarrow as pa
+import pyarrow.compute as pc
+from psycopg.pq import TransactionStatus
+
+from tailrace.drivers.postgres import Connection, Server, copy_in, literal, quote, run, select_text
+from tailrace.model.batch import Indices, Rows, as_mask
+from tailrace.model.destination import Destination
+from tailrace.model.errors import Problem, TailraceError
+from tailrace.model.schema import Column, Kind, TableName, Type
+from tailrace.targets.postgres import privileges
+from tailrace.targets.postgres.catalog import PostgresCatalog
+from tailrace.targets.postgres.types import definitions, has_schema, is_native, provide_schema, provide_type
+from tailrace.targets.sql.dialect import Session, Stored, StoredColumn
+from tailrace.targets.sql.screen import bisect
+
+_TIMED = (Kind.TIME, Kind.TIMETZ, Kind.TIMESTAMP, Kind.TIMESTAMPTZ)
+_SEQUENCES = """
+SELECT DISTINCT a.attname, s.seqrelid::regclass::text, s.seqincrement > 0
+FROM pg_attribute a, LATERAL (
+    SELECT objid FROM pg_depend WHERE classid = 'pg_class'::regclass AND refclassid = 'pg_class'::regclass
+        AND refobjid = a.attrelid AND refobjsubid = a.attnum
+    UNION SELECT refobjid FROM pg_attrdef d JOIN pg_depend ON classid = 'pg_attrdef'::regclass AND objid = d.oid
+        WHERE adrelid = a.attrelid AND adnum = a.attnum AND refclassid = 'pg_class'::regclass
+) feeds (oid) JOIN pg_sequence s ON s.seqrelid = feeds.oid
+WHERE a.attrelid = %s::regclass AND a.attnum > 0
+"""
+
+
+def lock_number(name: str) -> int:
+    return int.from_bytes(hashlib.sha256(f"tailrace {name}".encode()).digest()[:7])
+
+
+class PostgresSession(Session):
+    def __init__(self, server: Server, catalog: PostgresCatalog, writer_lock: int) -> None:
+        self._server, self._catalog, self._writer_lock = server, catalog, writer_lock
+        self.connection: Connection = server.connect()
+        self._local: dict[str, str] = {}
+        self._lent = False
+        try:
+            # The source's log is released on our commits, so they must be on disk.
+            self.query("SELECT set_config('synchronous_commit', 'on', false) WHERE "
+                       "current_setting('synchronous_commit') = 'off'")  # fmt: skip
+            self._settings = self.query("SELECT name, current_setting(name) FROM pg_settings WHERE source = 'session'")
+        except BaseException:
+            self.connection.close()
+            raise
+
+    def reset(self) -> bool:
+        """Makes the connection fit for its next user, if it can be."""
+        status, self._local = self.connection.info.transaction_status, {}
+        if status in (TransactionStatus.ACTIVE, TransactionStatus.UNKNOWN):
+            return False
+        try:
+            if status != TransactionStatus.IDLE:
+                self.query("ROLLBACK")
+            self._take_back()
+        except TailraceError:
+            return False
+        return True
+
+    def _take_back(self) -> None:
+        """The user's SQL may have changed any setting."""
+        if self._lent:
+            restored = ", ".join(f"set_config({literal(n)}, {literal(v)}, false)" for n, v in self._settings)
+            self.query("RESET ROLE", "RESET ALL", f"SELECT {restored}")
+            self._lent, self._local = False, {}
+
+    def _set(self, **wanted: str) -> None:
+        """Until the commit. DEFAULT is what the role and the database say."""
+        changed = {name: value for name, value in wanted.items() if self._local.get(name, "DEFAULT") != value}
+        if changed:
+            self.query(*(f"SET LOCAL {name} TO {value}" for name, value in changed.items()))
+            self._local |= changed
+
+    def query(self, *statements: str) -> list[tuple[Any, ...]]:
+        with self._server.errors():
+            cursor = run(self.connection, ";\n".join(statements))
+            while cursor.nextset():
+                pass
+            return cursor.fetchall() if cursor.description else []
+
+    def run(self, statement: str, arrays: Sequence[pa.Array] = ()) -> int:
+        with self._server.errors():
+            return run(self.connection, statement, arrays).rowcount
+
+    def select(self, query: str, arrays: Sequence[pa.Array], names: Sequence[str]) -> Rows:
+        with self._server.errors():
+            return select_text(self.connection, query, arrays, names)
+
+    def append(self, table: Stored, columns: Sequence[StoredColumn], arrays: Sequence[pa.Array]) -> None:
+        cells = {column.name: array for column, array in zip(columns, arrays, strict=True)}
+        with self._server.errors():
+            copy_in(self.connection, quote(*table.name), Rows(len(arrays[0]), cells), list(cells))
+
+    def unfit(self, values: pa.Array, source: Type, column: StoredColumn, thorough: bool) -> dict[int, str]:
+        if is_native(source) and str(source) == column.declared:
+            return {}
+        found: dict[int, str] = {}
+        for flags, reason in _silent_losses(values, source, column):
+            found |= dict.fromkeys(np.flatnonzero(as_mask(flags)).tolist(), reason)
+        if not thorough or column.declared == "text" or values.null_count == len(values):
+            return found
+        encoded = pc.dictionary_encode(values)
+        codes = encoded.indices.fill_null(-1).to_numpy()
+        # json_to_record applies a length as storing does, where a cast would cut the value.
+        probe = f"""SELECT count(CAST(c AS {column.base})), count(x.v) FROM unnest($1::text[]) c,
+                    json_to_record(json_build_object('v', c)) x (v {column.declared})"""
+
+        def attempt(which: Indices) -> None:
+            self.run(probe, [encoded.dictionary.take(which)])
+
+        errors = bisect(self, np.arange(len(encoded.dictionary)), attempt)
+        return {int(row): errors[codes[row]].message for row in np.flatnonzero(np.isin(codes, list(errors)))} | found
+
+    def describe(self, names: Sequence[TableName]) -> list[Stored]:
+        self._take_back()
+        with self._server.errors():
+            return self._catalog.describe(self.connection, names)
+
+    def tables_named(self, prefix: str) -> list[TableName]:
+        query = "SELECT nspname, relname FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace WHERE relkind = 'r'"
+        return [TableName(*row) for row in self.query(f"{query} AND starts_with(relname, {literal(prefix)})")]
+
+    def provide(self, schema: str, columns: Sequence[Column]) -> None:
+        needed = dict.fromkeys(definition for column in columns for definition in definitions(column.type))
+        with self._server.errors():
+            if needed or not has_schema(self.connection, schema):
+                self.query("BEGIN")
+                self.lock("schemas and types")
+                provide_schema(self.connection, schema)
+                for definition in needed:
+                    provide_type(self.connection, definition)
+                self.query("COMMIT")
+
+    def may_create(self, schema: str) -> bool:
+        return bool(self.query(f"SELECT has_schema_privilege({literal(schema)}, 'CREATE')")[0][0])
+
+    def problems(self, tables: Sequence[tuple[Destination, Stored | None]], control: Stored | None) -> list[Problem]:
+        with self._server.errors():
+            status = TableName("tailrace", "tailrace_status")
+            return privileges.problems(self.connection, tables, status, control is not None)
+
+    def execute(self, statement: str, values: Sequence[object]) -> None:
+        if not self._lent:
+            ours = {*self._local, "search_path", "row_security", "random_page_cost", "lock_timeout", "jit"}
+            self._lent = True
+            self.query(*(f"SET LOCAL {name} TO DEFAULT" for name in ours))
+        with self._server.errors():
+            psycopg.RawCursor(self.connection).execute(statement, values or None)
+
+    def prepare(self, table: Stored, searches: int, indexed: bool) -> None:
+        self._take_back()
+        if table.triggers:
+            self._set(session_replication_role="replica")
+        # A nested loop is quadratic with no index to probe, or if a large table is thought to be empty.
+        hashed = searches > 0 and not indexed and (searches >= 100 or not table.indexes)
+        if searches >= 100 and indexed:
+            name = f"{literal(quote(*table.name))}::regclass"
+            family = f"SELECT {name} UNION SELECT relid FROM pg_partition_tree({name})"
+            misleading = "relpages > 0 AND reltuples >= 0 AND reltuples * 10 < relpages"
+            hashed = bool(self.query(f"SELECT 1 FROM pg_class WHERE oid = ANY (ARRAY({family})) AND {misleading}"))
+        if searches:
+            self._set(enable_nestloop="off" if hashed else "DEFAULT")
+
+    def lock(self, name: str) -> None:
+        # Whoever queues behind DDL that waits for a reader is held up as long.
+        self.query("SET LOCAL lock_timeout = '5s'", f"SELECT pg_advisory_xact_lock({lock_number(name)})")
+
+    def evict(self) -> None:
+        high, low = divmod(self._writer_lock, 1 << 32)
+        self.query(f"""
+            SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid)
+            WHERE locktype = 'advisory' AND (classid, objid, objsubid) = ({high}, {low}, 1) AND pid <> pg_backend_pid()
+              AND datname = current_database() AND pg_has_role(usesysid, 'USAGE')""")
+
+    def advance_sequences(self, tables: Sequence[Stored]) -> dict[str, int]:
+        moved: dict[str, int] = {}
+        for table in tables:
+            with self._server.errors():
+                feeds = self.connection.execute(_SEQUENCES, [quote(*table.name)]).fetchall()
+            for column, sequence, rising in feeds:
+                if table.columns[column].type.kind in (Kind.INT, Kind.DECIMAL):
+                    extreme, beyond = ("max", ">=") if rising else ("min", "<=")
+                    found = self.query(f"""
+                        SELECT CASE WHEN reached {beyond} last_value THEN setval({literal(sequence)}, reached)
+                                    ELSE last_value END
+                        FROM {sequence}, (SELECT {extreme}({quote(column)})::bigint FROM {table.relation}) t (reached)
+                        WHERE reached IS NOT NULL""")
+                    moved.update((sequence, value) for (value,) in found)
+        return moved
+
+
+def _silent_losses(values: pa.Array, source: Type, column: StoredColumn) -> list[tuple[pa.Array, str]]:
+    """What the server would round or cut with no error, and NUL, for which its error names no cause."""
+    losses, stored = [], column.type
+    if source.kind in (Kind.TEXT, Kind.JSON, Kind.ARRAY) and not is_native(source):
+        losses.append((pc.match_substring(values, "\0"), "PostgreSQL cannot store a NUL character in text"))
+    if stored.kind is Kind.TEXT and stored.precision:
+        losses.append((pc.greater(pc.utf8_length(values), stored.precision), f"too long for {column.declared}"))
+    stored = stored.element or stored
+    if stored.precision is not None and stored.kind in (Kind.DECIMAL, *_TIMED):
+        digits = max((stored.scale or 0) if stored.kind is Kind.DECIMAL else stored.precision, 0)
+        finer = pc.match_substring_regex(values, rf"\.\d{{{digits}}}\d*[1-9]")
+        losses.append((finer, f"{column.declared} would round it"))
+    return losses

@@ -1,0 +1,185 @@
+"""The target contract, for any dialect."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from tailrace.model.checkpoint import Checkpoint, CycleRecord
+from tailrace.model.connector import Endpoint
+from tailrace.model.destination import Destination, Evolution, Mode
+from tailrace.model.errors import Problem, TableError, TailraceError
+from tailrace.model.schema import TableName
+from tailrace.model.target import Cycle, Loader, Occupancy, Target, View
+from tailrace.targets.sql.catalog import Catalog, column_problems, name_problems, refuse, twin_problems
+from tailrace.targets.sql.control import Control
+from tailrace.targets.sql.cycle import SqlCycle
+from tailrace.targets.sql.dialect import Dialect, Session, Stored
+from tailrace.targets.sql.layout import Alterer, alters, create
+from tailrace.targets.sql.loader import SqlLoader, drop, shadow_prefix
+from tailrace.targets.sql.table import SqlTable
+from tailrace.targets.sql.view import SqlView
+
+
+class SqlTarget(Target):
+    runs_sql = True
+    shares_tables = True
+
+    def __init__(self, endpoint: Endpoint, dialect: Dialect) -> None:
+        self._dialect, self._task = dialect, endpoint.task
+        self._control = Control(dialect, endpoint.task, endpoint.name)
+        self._prefix = shadow_prefix(endpoint.task, endpoint.name)
+        # A cycle sees its own uncommitted DDL, so the threads that start loads keep a catalog apart.
+        self._catalog, self._committed = Catalog(dialect), Catalog(dialect)
+        self._loaders: set[SqlLoader] = set()
+
+    def check(self, tables: Sequence[Destination]) -> list[Problem]:
+        dialect, names = self._dialect, [table.name for table in tables]
+        with dialect.session(write=False) as session:
+            stored = self._committed.read(session, [*names, self._control.status_name])
+            problems = session.problems(
+                [(t, stored.get(t.name)) for t in tables], stored.get(self._control.status_name)
+            )
+            if any(problem.table is None and not problem.warning for problem in problems):
+                return problems
+            owned = {name for name, task, _ in self._control.writers(session) if task == self._task}
+        for table in tables:
+            problems += name_problems(dialect, table, stored.get(table.name))
+            # A table that the task already writes is altered to suit.
+            if table.name in stored and table.name not in owned:
+                problems += column_problems(dialect, table, stored[table.name])
+        return problems + twin_problems(dialect, names, owned)
+
+    def occupancy(self, tables: Sequence[Destination]) -> dict[TableName, Occupancy]:
+        dialect, result, writers = self._dialect, {}, defaultdict(list)
+        with dialect.session(write=False) as session:
+            stored = self._committed.read(session, [table.name for table in tables])
+            for name, task, shares in self._control.writers(session):
+                if task != self._task:
+                    writers[dialect.fold_table(name)].append((task, shares))
+            for table in tables:
+                others = writers[dialect.fold_table(table.name)]
+                owner = min((task for task, shares in others if not (shares and table.origin_column)), default=None)
+                if table.name in stored:
+                    result[table.name] = Occupancy(self._has_rows(session, table, stored[table.name]), owner)
+        return result
+
+    def _has_rows(self, session: Session, table: Destination, stored: Stored) -> bool:
+        shared = self._dialect.fold(table.origin_column or "") in stored.columns
+        scope = SqlTable(self._dialect, table, stored, self._task).scope(live=False) if shared else "TRUE"
+        return bool(session.query(f"SELECT 1 WHERE EXISTS (SELECT 1 FROM {stored.relation} t WHERE {scope})"))
+
+    def peek(self) -> Checkpoint:
+        with self._dialect.session(write=False) as session:
+            return self._control.checkpoint(session)
+
+    def open(self, owner: str, again: bool) -> Checkpoint:
+        self._catalog.forget()
+        try:
+            with self._dialect.session() as session:
+                with self._dialect.creating:
+                    self._control.create(session)
+                self._take_over(session, owner, again)
+                return self._control.checkpoint(session)
+        except TableError as error:
+            raise TailraceError(error.message, error.fix or "`tailrace check TASK` prints the grants.") from error
+
+    def _take_over(self, session: Session, owner: str | None, again: bool) -> None:
+        self._control.take_over(session, owner, again)
+        # The earlier owner may have begun another transaction just before the epoch rose.
+        session.evict()
+        leftovers = set(session.tables_named(self._prefix))
+        if again:
+            leftovers -= {loader.name for loader in tuple(self._loaders)}
+        for name in leftovers:
+            drop(self._dialect, session, name)
+
+    def evolve(self, evolution: Evolution) -> None:
+        dialect, new = self._dialect, evolution.new
+        refuse(name_problems(dialect, new))
+        with dialect.session() as session:
+            self._provide(session, new)
+            self._control.begin(session)
+            session.lock(str(new.name))
+            try:
+                if session.glance(new.name) is None:
+                    create(dialect, session, new)
+                else:
+                    stored = self._catalog.require(session, new.name)
+                    refuse(name_problems(dialect, new, stored))
+                    if alters(evolution):
+                        session.prepare(stored, 0, True)
+                        Alterer(dialect, session, evolution, self._task, replacing=False).run()
+                    if alters(evolution) or column_problems(dialect, new, stored):
+                        stored = self._catalog.read(session, [new.name])[new.name]
+                    refuse(column_problems(dialect, new, stored))
+                self._control.commit_alteration(session)
+            finally:
+                self._catalog.forget(new.name)
+                self._committed.forget(new.name)
+
+    def _provide(self, session: Session, table: Destination) -> None:
+        self._control.begin(session)
+        session.query("COMMIT")
+        with self._dialect.creating:
+            session.provide(table.name.schema, table.columns)
+
+    def loader(self, evolution: Evolution) -> Loader | None:
+        dialect, new = self._dialect, evolution.new
+        if new.mode is Mode.CHANGES:
+            return None
+        refuse(name_problems(dialect, new))
+        with dialect.session() as session:
+            self._provide(session, new)
+            if stored := session.glance(new.name):
+                if evolution.old:
+                    self._committed.forget(new.name)
+                stored = self._committed.require(session, new.name)
+                refuse(name_problems(dialect, new, stored))
+                if not alters(evolution):
+                    stored = self._sound(session, new, stored)
+                # A shadow has none of the table's constraints, so the rows that break them could not be isolated.
+                guarded = stored.checks or SqlTable(dialect, new, stored, self._task).has_other_unique
+                if (guarded and not (evolution.rekeyed or evolution.retyped)) or not session.may_create(
+                    new.name.schema
+                ):
+                    return None
+            loader = SqlLoader(dialect, self._control, evolution, self._prefix, self._loaders.discard)
+            self._loaders.add(loader)
+            loader.create(session, stored)
+            return loader
+
+    def _sound(self, session: Session, table: Destination, stored: Stored) -> Stored:
+        """The user may have mended the table since it was last read."""
+        if column_problems(self._dialect, table, stored):
+            stored = self._committed.read(session, [table.name]).get(table.name, stored)
+            refuse(column_problems(self._dialect, table, stored))
+        return stored
+
+    def begin(self, cycle_id: int) -> Cycle:
+        return SqlCycle(self._dialect, self._control, self._catalog, self._task, cycle_id)
+
+    def cycles(self, limit: int, through: int | None = None, pending: bool = False) -> list[CycleRecord]:
+        with self._dialect.session(write=False) as session:
+            return self._control.cycles(session, limit, through, pending)
+
+    def forget(self) -> None:
+        with self._dialect.session(write=False) as session:
+            if not self._control.knows_task(session):
+                return
+        with self._dialect.session() as session:
+            if self._control.owner is None:
+                self._take_over(session, None, again=False)
+            self._control.forget(session)
+
+    def view(self) -> View:
+        return SqlView(self._dialect, self._task)
+
+    def idle(self) -> None:
+        self._dialect.idle()
+
+    def advance_sequences(self, tables: Sequence[Destination]) -> dict[str, int]:
+        with self._dialect.session(write=False) as session:
+            stored = self._committed.read(session, [table.name for table in tables])
+            return session.advance_sequences(list(stored.values()))
+
+    def close(self) -> None:
+        self._dialect.close()

@@ -1,0 +1,48 @@
+"""Splits the user's SQL into statements, and turns `:name` into the driver's placeholders."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+
+from tailrace.model.errors import TailraceError
+
+_TOKEN = re.compile(
+    r"""(?P<comment> --[^\n]* | /\* | \s+ )
+      | [eE]'(?:[^'\\]|\\.|'')*' | '[^']*' | "[^"]*"
+      | (?P<tag> \$(?:[^\W\d]\w*)?\$ ) .*? (?P=tag)
+      | :: | :(?P<name> [^\W\d]\w* ) | \w[\w$]* | .""",
+    re.VERBOSE | re.DOTALL,
+)
+_NESTING = re.compile(r"/\*|\*/")
+_TRANSACTION = re.compile(r"(?i)(begin|start|commit|end|abort|rollback|prepare\s+transaction)\b")
+
+
+def _tokens(text: str) -> Iterator[tuple[str, str | None]]:
+    """Each with the parameter that it names. A comment becomes a space."""
+    at = 0
+    while token := _TOKEN.match(text, at):
+        at, depth = token.end(), int(token[0] == "/*")
+        while depth and (edge := _NESTING.search(text, at)):
+            at, depth = edge.end(), depth + (1 if edge[0] == "/*" else -1)
+        yield " " if token["comment"] else token[0], token["name"]
+
+
+def bind(
+    text: str, parameters: Mapping[str, object], placeholder: Callable[[int], str]
+) -> list[tuple[str, list[object]]]:
+    """A colon before any other name is left alone, as it may be part of a slice or a struct."""
+    statements: list[tuple[list[str], list[object]]] = [([], [])]
+    for token, name in _tokens(text):
+        parts, values = statements[-1]
+        if token == ";":
+            statements.append(([], []))
+        elif name in parameters:
+            values.append(parameters[str(name)])
+            parts.append(placeholder(len(values)))
+        else:
+            parts.append(token)
+    bound = [(statement, values) for parts, values in statements if (statement := "".join(parts).strip())]
+    for statement, _ in bound:
+        if found := _TRANSACTION.match(statement):
+            fix = "Leave it out: the step runs inside the cycle's own transaction."
+            raise TailraceError(f"A SQL step cannot use {found[0].upper()}.", fix)
+    return bound

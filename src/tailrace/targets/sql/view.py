@@ -1,0 +1,75 @@
+"""Reads the target as of one commit."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tailrace.model.batch import Rows
+from tailrace.model.destination import Conversion, Destination
+from tailrace.model.errors import BadRow
+from tailrace.model.schema import TEXT, Column, Kind, TableName
+from tailrace.model.target import View
+from tailrace.targets.sql.dialect import Dialect, StoredColumn
+from tailrace.targets.sql.screen import Screen, mask_of
+from tailrace.targets.sql.table import SqlTable, Stage
+
+_ONE_SPELLING = (Kind.BOOL, Kind.INT, Kind.BINARY, Kind.DATE, Kind.UUID)
+
+
+class SqlView(View):
+    def __init__(self, dialect: Dialect, task: str) -> None:
+        self._dialect, self._task, self._stack = dialect, task, ExitStack()
+        self._snapshot = self._stack.enter_context(dialect.snapshot())
+        self._tables: dict[TableName, SqlTable] = {}
+
+    def _table(self, table: Destination) -> SqlTable | None:
+        known = self._tables.get(table.name)
+        if known is None or known.destination != table:
+            if (stored := self._snapshot.describe(table.name)) is None:
+                return None
+            known = self._tables[table.name] = SqlTable(self._dialect, table, stored, self._task)
+        return known
+
+    def rows(self, table: Destination) -> Iterator[Rows]:
+        if found := self._table(table):
+            query = f"SELECT {found.spelled(table.names)} FROM {found.stored.relation} t WHERE {found.scope()}"
+            yield from self._snapshot.stream(query, table.names)
+
+    def respell(self, table: Destination, rows: Rows) -> Rows:
+        found = self._table(table)
+        if found is None or not len(rows):
+            return rows
+        columns = [column for column in table.columns if column.name in rows.cells]
+        names = [c.name for c in columns if table.convert or not self._keeps(c, found.column(c.name))]
+        if not names:
+            return rows
+        try:
+            return self._read_back(found, rows, names, Conversion.UNFIT_TO_NULL in table.convert)
+        except BadRow:
+            return self._read_back(found, rows, names, True)
+
+    def _keeps(self, source: Column, column: StoredColumn) -> bool:
+        ours, theirs = column.type.native, source.type.native
+        if ours and theirs and (ours.engine, ours.name) == (theirs.engine, theirs.name):
+            return True
+        same_kind = source.type.kind is column.type.kind
+        return column.declared == self._dialect.type_name(TEXT) or (same_kind and column.type.kind in _ONE_SPELLING)
+
+    def _read_back(self, table: SqlTable, rows: Rows, names: list[str], thorough: bool) -> Rows:
+        with self._dialect.session(write=False) as session:
+            session.query("BEGIN")
+            rows, unfit = Screen(session, table, thorough).convert(rows, names)
+            masks = {name: mask_of(found, len(rows)) for name, found in unfit.items()}
+            null = pa.scalar(None, pa.string())
+            fit = rows.with_cells({name: pc.if_else(mask, null, rows.cells[name]) for name, mask in masks.items()})
+            stage = Stage(self._dialect)
+            values = table.staged(stage, fit, names)
+            spelled = ", ".join(self._dialect.spell(value, table.column(name)) for name, value in values.items())
+            cells = dict(session.select(f"SELECT {spelled} FROM {stage}", stage.arrays, names).cells)
+        cells |= {name: pc.if_else(mask, rows.cells[name], cells[name]) for name, mask in masks.items()}
+        return Rows(len(rows), {**rows.cells, **cells}, rows.missing)
+
+    def close(self) -> None:
+        self._stack.close()
