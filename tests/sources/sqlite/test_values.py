@@ -1,10 +1,15 @@
+import itertools
 import random
 import struct
+from contextlib import suppress
 
 import pytest
 
+from tailrace.formats.typed import to_arrow
+from tailrace.model.batch import Rows
 from tailrace.model.errors import TableError
 from tailrace.model.schema import TEXT
+from tailrace.sources.sqlite.values import spell
 
 
 @pytest.mark.parametrize(
@@ -13,7 +18,7 @@ from tailrace.model.schema import TEXT
         ("INT", "'abc'", "abc"),
         ("INT", "''", ""),
         ("INT", "1.5", "1.5"),
-        ("INT", "1e19", "1e+19"),
+        ("INT", "1e-5", "0.00001"),
         ("INT", "x'01'", r"\x01"),
         ("REAL", "'1,5'", "1,5"),
         ("REAL", "9e999", "Infinity"),
@@ -56,6 +61,24 @@ def test_a_value_that_a_target_would_alter_is_refused_until_taken_as_text(app, d
     app.sql("INSERT INTO t SELECT * FROM t")
     assert app.table.columns[0].type == TEXT
     assert app.assert_equal() == {(spelled,): 2}
+
+
+@pytest.mark.parametrize("declared", ["INT", "REAL", "DECIMAL(9,2)", "BOOLEAN"])
+def test_no_target_reads_stray_text_as_a_value(app, target, declared):
+    pieces = ["", *"01.-+_eExbty \t\v\0", "inf", "nan", "()"]
+    app.script(f"CREATE TABLE t (v {declared}); BEGIN")
+    app.connection.executemany("INSERT INTO t VALUES (?)", {("".join(p),) for p in itertools.product(pieces, repeat=3)})
+    app.sql("COMMIT")
+    columns, texts = app.now().columns, []
+    for (text,) in app.sql("SELECT v FROM t WHERE typeof(v) = 'text'"):
+        with suppress(TableError):
+            texts += spell("t", columns, [[text]], 1).column("v").to_pylist()
+    typed = to_arrow(Rows.from_tuples(["v"], list(zip(texts))), columns).table["v"].to_pylist()
+    assert len(texts) > 1000
+    assert [text for text, value in zip(texts, typed, strict=True) if value is not None] == []
+    target.sql(f"""CREATE FUNCTION fits(v text) RETURNS bool LANGUAGE plpgsql AS
+                   'BEGIN PERFORM v::{declared}; RETURN true; EXCEPTION WHEN data_exception THEN RETURN false; END'""")
+    assert target.sql("SELECT v FROM unnest(%s::text[]) v WHERE fits(v)", [[t for t in texts if "\0" not in t]]) == []
 
 
 def test_text_that_is_not_utf8_is_refused_by_name(app):

@@ -17,7 +17,7 @@ Value = int | float | str | bytes
 Record = tuple[Any, ...]
 
 # Text that a target would not reject, but read as some value of the column's type.
-_NUMBER = re.compile(r"(?i)\s*[-+]?(?:nan(?:\(\w*\))?|inf|infinity|0[xob][\w.+-]*|[\d_.]+(?:e[-+]?[\d_]*)?)\s*")
+_NUMBER = re.compile(r"(?i)\s*[-+]*(?:nan(?:\(\w*\))?|inf|infinity|0[xob][\w.+-]*|[\d_.]+(?:e[-+]?[\d_]*)?)\s*")
 _TRUTH = re.compile(r"(?i)\s*(?:t|tr|tru|true|f|fa|fal|fals|false|y|ye|yes|n|no|on|of|off)\s*")
 
 
@@ -54,9 +54,9 @@ def spell(table: str, columns: Sequence[Column], values: Iterable[Sequence[Value
 
 
 def _speller(type_: Type) -> Callable[[Value], str]:
-    if type_.kind is Kind.DECIMAL:
+    if type_.kind in (Kind.INT, Kind.DECIMAL):
         return lambda value: _decimal(value, type_.scale)
-    return {Kind.INT: _number, Kind.FLOAT: _number, Kind.BOOL: _truth, Kind.BINARY: _binary}.get(type_.kind, _text)
+    return {Kind.FLOAT: _number, Kind.BOOL: _truth, Kind.BINARY: _binary}.get(type_.kind, _text)
 
 
 def _text(value: Value) -> str:
@@ -74,7 +74,8 @@ def _number(value: Value) -> str:
 
 
 def _decimal(value: Value, scale: int | None) -> str:
-    if isinstance(value, str | bytes):
+    """Never with an exponent, which would hide a fraction from a target's check."""
+    if isinstance(value, str | bytes) or (isinstance(value, int) and not scale):
         return _number(value)
     whole, _, fraction = f"{Decimal(_text(value)):f}".partition(".")
     if scale is not None and whole[-1].isdigit():
