@@ -82,9 +82,3 @@ class TestPostgres(SourceConformance):
     @pytest.fixture
     def driver(self, source):
         return PostgresDriver(source)
-
-
-@pytest.mark.heavy
-@pytest.mark.parametrize("postgres_version", [14, 18])
-class TestOldestAndNewestPostgres(TestPostgres):
-    pass

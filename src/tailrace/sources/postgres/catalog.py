@@ -10,8 +10,8 @@ from tailrace.sources.postgres.pgoutput import signature
 
 STORED_GENERATED_IS_LOGGED = 180000
 
-# A leaf was born as a partition if some column's catalog row is still the one written with the table: attaching
-# rewrites them all.
+# A table was born as a partition if some column's catalog row is still the one written with the table: attaching
+# rewrites them all. A leaf counts as born only if its parents were too, and TRUNCATE has not given it a new file.
 _TABLES = r"""
 SELECT json_build_object(
     'oid', c.oid::bigint, 'schema', n.nspname, 'name', c.relname, 'identity', c.relreplident, 'natts', c.relnatts,
@@ -36,11 +36,13 @@ FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace, LATERAL (
         'identity', l.relreplident, 'name', l.oid::regclass::text,
         'attached', (SELECT string_agg(i.xmin::text, '/' ORDER BY i.inhrelid) FROM pg_inherits i WHERE l.relispartition
                      AND i.inhrelid IN (SELECT relid FROM pg_partition_ancestors(l.oid))),
-        'born', l.relispartition AND EXISTS (SELECT FROM pg_attribute a JOIN pg_attribute s USING (attrelid)
-            WHERE attrelid = l.oid AND s.attnum = -1 AND a.attnum > 0 AND NOT a.attisdropped
-              AND a.xmin = s.xmin AND a.cmin = s.cmin),
-        'fills', (SELECT json_object_agg(attname, (attmissingval::text::text[])[1] ORDER BY attnum) FROM pg_attribute
-                  WHERE attrelid = l.oid AND atthasmissing AND NOT attisdropped)
+        'born', l.relispartition AND l.relfilenode = l.oid AND NOT EXISTS (
+            SELECT FROM pg_partition_ancestors(l.oid) WHERE relid <> c.oid AND NOT EXISTS (
+                SELECT FROM pg_attribute a JOIN pg_attribute s USING (attrelid)
+                WHERE attrelid = relid AND s.attnum = -1 AND a.attnum > 0 AND NOT a.attisdropped
+                  AND a.xmin = s.xmin AND a.cmin = s.cmin)),
+        'fills', (SELECT json_object_agg(attname, array_to_string(attmissingval, '') ORDER BY attnum)
+                  FROM pg_attribute WHERE attrelid = l.oid AND atthasmissing AND NOT attisdropped)
     ) ORDER BY l.oid) AS facts
     FROM (SELECT c.oid WHERE c.relkind = 'r' UNION ALL
           SELECT relid FROM pg_partition_tree(c.oid) WHERE c.relkind = 'p' AND isleaf) tree JOIN pg_class l USING (oid)
@@ -74,6 +76,7 @@ def _table(facts: dict[str, Any], estimate: int | None, types: Types, logs_store
         type_ = types.describe(c["oid"], c["modifier"], c["type"], c["dimensions"])
         # Only a value of variable length goes out of line, and no short one does.
         large = c["varies"] and not (type_.precision and type_.precision * (4 if type_.scale is None else 0.5) < 20)
+        large |= c in computed  # It is as missing as the values that it is computed from.
         return Column(c["name"], type_, not c["required"], c["id"], large and not whole and c["name"] not in key)
 
     return Table(

@@ -146,15 +146,16 @@ class Decoder:
             # A change to a partition is announced as root, partition, then a row of the root.
             following = int(telling[place + 1])
             if _OPS[kinds[following]] and (root := int(buffer.u32[bodies[following]])) != oid:
-                yield from self._note_partition(root, oid, following)
+                yield from before(root, following)
+                if _logs_too_little(self._relations[oid], self._relations[root]):
+                    yield root, self._relations[root], np.array([following]), Op.STALE
+                self._parts.setdefault(root, set()).add(str(oid))
         for oid in waiting:
             yield from before(oid, len(kinds))
 
-    def _note_partition(self, root: int, leaf: int, message: int) -> Iterator[tuple[int, _Relation, Indices, Op]]:
-        self._parts.setdefault(root, set()).add(str(leaf))
-        logged, expected = self._relations[leaf], self._relations[root]
-        if logged.identity != "f" and (expected.identity == "f" or set(logged.key) != set(expected.key)):
-            yield root, expected, np.array([message]), Op.STALE
+
+def _logs_too_little(leaf: _Relation, root: _Relation) -> bool:
+    return leaf.identity != "f" and (root.identity == "f" or set(leaf.key) != set(root.key))
 
 
 def _marks(lsns: Indices) -> pa.Array:

@@ -14,6 +14,7 @@ from tailrace.model.position import Position
 from tailrace.model.schema import Table
 from tailrace.model.source import Part, Snapshot
 from tailrace.sources.postgres.pgoutput import lsn_of, mark
+from tailrace.sources.postgres.timeline import current_timeline
 
 log = logging.getLogger(__name__)
 
@@ -26,14 +27,14 @@ def temporary_slot(server: Server) -> Iterator[tuple[str, Position, str]]:
     """Its name, position and exported snapshot. Making one waits for every transaction that has written."""
     name = f"tailrace_snapshot_{secrets.token_hex(6)}"
     with closing(server.connect(replication=True)) as connection, server.errors():
-        made = threading.Event()
+        timeline, made = current_timeline(connection), threading.Event()
         threading.Thread(target=_report_wait, args=(server, connection.info.backend_pid, made), daemon=True).start()
         try:
             cursor = connection.execute(f"CREATE_REPLICATION_SLOT {name} TEMPORARY LOGICAL pgoutput EXPORT_SNAPSHOT")
         finally:
             made.set()
         _, lsn, snapshot, _ = cursor.fetchall()[0]
-        yield name, Position(mark(lsn_of(lsn))), snapshot
+        yield name, Position(mark(lsn_of(lsn)), timeline), snapshot
         connection.execute(f"DROP_REPLICATION_SLOT {name}")
 
 

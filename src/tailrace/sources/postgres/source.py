@@ -25,6 +25,7 @@ from tailrace.sources.postgres.pgoutput import lsn_of, mark
 from tailrace.sources.postgres.readiness import publication_options, server_problems, table_problems
 from tailrace.sources.postgres.snapshot import PostgresSnapshot, temporary_slot
 from tailrace.sources.postgres.stream import PostgresStream
+from tailrace.sources.postgres.timeline import current_timeline
 
 _LOCK_TIMEOUT = "200ms"  # The longest that the application can queue behind us.
 
@@ -139,7 +140,7 @@ class PostgresSource(Source):
         with self._connected() as connection:
             # A commit of our own flushes the log, so that the stream is sure to get this far.
             lsn = connection.execute("SELECT pg_logical_emit_message(true, 'tailrace', '')::text").fetchall()[0][0]
-        return Position(mark(lsn_of(lsn)))
+            return Position(mark(lsn_of(lsn)), current_timeline(connection))
 
     def snapshot(self) -> Snapshot:
         return PostgresSnapshot(self._server)

@@ -13,6 +13,7 @@ from tailrace.model.errors import Gap, TableError, TailraceError, Transient
 from tailrace.model.position import Position
 from tailrace.model.source import CHUNK_BYTES, Stream
 from tailrace.sources.postgres.pgoutput import EPOCH, Decoder, lsn_of, mark
+from tailrace.sources.postgres.timeline import current_timeline, require_ancestor
 
 _IDLE_SECONDS = 0.5
 _SILENCE_SECONDS = 120
@@ -31,6 +32,8 @@ class PostgresStream(Stream):
         options = f"proto_version '1', publication_names {literal(quote(slot))}"
         try:
             with server.errors():
+                self._timeline = current_timeline(self._connection)
+                require_ancestor(self._connection, self._timeline, after)
                 command = f"START_REPLICATION SLOT {quote(slot)} LOGICAL {after.mark} ({options})"
                 self._pgconn = start_copy(self._connection, command)
         except BaseException:
@@ -56,7 +59,7 @@ class PostgresStream(Stream):
         if decoded.lsn is None:
             return chunk
         self._received = max(self._received, decoded.lsn)
-        return replace(chunk, position=Position(mark(self._received)))
+        return replace(chunk, position=Position(mark(self._received), self._timeline))
 
     def _gather(self, linger: float) -> bool:
         buffer, note, pgconn = self._buffer, self._ends.append, self._pgconn
