@@ -1,0 +1,18 @@
+"""Change data capture. The names in `__all__` are the public API; docs/python.md describes them."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tailrace.api import Reader, run, status, verify
+    from tailrace.model.errors import TailraceError
+
+__all__ = ["Reader", "TailraceError", "run", "status", "verify"]
+
+
+def __getattr__(name: str) -> Any:
+    """Imports late, so that the command line starts quickly."""
+    if name not in __all__:
+        raise AttributeError(f"module 'tailrace' has no attribute {name!r}")
+    from tailrace import api
+
+    return getattr(api, name)

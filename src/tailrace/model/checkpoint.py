@@ -1,5 +1,6 @@
 """What a target stores for a task, in the same commit as the rows. Nothing else is needed to resume."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
@@ -8,7 +9,7 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 
-from tailrace.model.destination import Destination
+from tailrace.model.destination import Destination, Evolution
 from tailrace.model.errors import TailraceError
 from tailrace.model.position import Position
 from tailrace.model.schema import Table
@@ -22,6 +23,8 @@ class Phase(StrEnum):
     LOADING = "loading"
     STREAMING = "streaming"
     SUSPENDED = "suspended"
+    REMOVED = "removed"
+    """No longer in the task or on the source. The task still owns the target's table, in case it comes back."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Transition:
 class TableState:
     phase: Phase
     reason: str = ""
-    """Why it is loading or suspended. On a streaming table: why it is stale and due for a load."""
+    """Why it is loading or suspended."""
     source: Table | None = None
     """The table as it was last loaded or altered."""
     destination: Destination | None = None
@@ -48,6 +51,12 @@ class TableState:
     transition: Transition | None = None
     unready: bool = False
     """Suspended for want of something that `check` names, so it resumes by itself."""
+    evolution: Evolution | None = None
+    """Stored before it is carried out, so that after a crash exactly the same one is finished."""
+    kept: tuple[str, ...] = ()
+    """Columns that the source has dropped and the target still has."""
+    adopted: str = ""
+    """The argument of the `run --from` that started it with no load."""
 
 
 @dataclass(frozen=True)
@@ -117,9 +126,7 @@ class Rejection:
         return f"{', '.join(filter(None, where))}: {self.reason}"
 
 
-@cache
-def _adapter(kind: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 def to_json(value: object, kind: Any = None) -> str:

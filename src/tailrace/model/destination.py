@@ -13,6 +13,11 @@ class Mode(StrEnum):
     HISTORY = "history"
     CHANGES = "changes"
 
+    @property
+    def keeps_history(self) -> bool:
+        """A load cannot bring back what such a table has missed."""
+        return self in (Mode.HISTORY, Mode.CHANGES)
+
 
 class Conversion(StrEnum):
     STRIP_NUL = "strip_nul"

@@ -124,7 +124,8 @@ class TaskSettings(Section):
     on_bad_row: Literal["suspend", "stop", "quarantine"] | None = None
     on_schema_change: Literal["follow", "keep", "suspend"] = "follow"
     spool: SpoolSettings = Field(default_factory=SpoolSettings)
-    _folder: Path = PrivateAttr(default_factory=Path)
+    _path: Path | None = PrivateAttr(None)
+    _content: bytes = PrivateAttr(b"")
 
     @model_validator(mode="after")
     def _some_target(self) -> Self:
@@ -137,4 +138,13 @@ class TaskSettings(Section):
     @property
     def folder(self) -> Path:
         """Relative paths start here."""
-        return self._folder
+        return self._path.parent if self._path else Path.cwd()
+
+    @property
+    def path(self) -> Path | None:
+        return self._path
+
+    @property
+    def content(self) -> bytes:
+        """The file as it was read."""
+        return self._content

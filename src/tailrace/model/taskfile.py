@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, get_args
@@ -62,10 +62,18 @@ def parse_task(content: bytes | str, path: Path, resolve: Resolver = resolve_ref
         raise UsageError(f"{path} is not a task file.", "It needs at least a `source:` and a `target:` line.")
     values.setdefault("name", re.sub(r"[^\w .-]|^\W", "_", path.stem))
     settings: TaskSettings = document.validate(TaskSettings, values, ())
-    settings._folder = path.absolute().parent
+    settings._path, settings._content = path.absolute(), content.encode() if isinstance(content, str) else content
     document.check_options("source", settings.source, ("source",))
     for name, target in settings.targets.items():
         document.check_options("target", target, ("target",) if settings.target else ("targets", name))
+    return settings
+
+
+def task_from_values(values: Mapping[str, Any], targets: bool = True) -> TaskSettings:
+    """As if from a file named task.yaml in the working folder. Without `targets`, the values need name none."""
+    stand_in = {} if targets else {"target": "duckdb:///unused"}
+    settings = parse_task(yaml.safe_dump({**values, **stand_in}, sort_keys=False), Path("task.yaml"))
+    settings._path = None
     return settings
 
 

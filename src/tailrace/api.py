@@ -1,0 +1,54 @@
+"""The Python API. Reports are the same dictionaries that the commands print with --json."""
+
+import json
+import os
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from tailrace.engine import operations
+from tailrace.engine.reader import Reader
+from tailrace.engine.startup import Start
+from tailrace.model.checkpoint import to_json
+from tailrace.model.errors import Stopped, TailraceError
+from tailrace.model.settings import TaskSettings
+from tailrace.model.taskfile import read_task, task_from_values
+
+__all__ = ["Reader", "TailraceError", "run", "status", "verify"]
+
+TaskLike = str | os.PathLike[str] | Mapping[str, Any]
+"""The path of a task file, or what one would hold."""
+
+
+def _settings(task: TaskLike) -> TaskSettings:
+    return task_from_values(task) if isinstance(task, Mapping) else read_task(Path(task))
+
+
+def _plain(report: object) -> dict[str, Any]:
+    return dict(json.loads(to_json(report)))
+
+
+def run(task: TaskLike, *, until_caught_up: bool = False, stop: threading.Event | None = None) -> dict[str, Any]:
+    """Loads, then streams until caught up, interrupted, or `stop` is set. Returns the task's last status."""
+    with operations.start(_settings(task), Start(bounded=until_caught_up)) as running, suppress(Stopped):
+        if stop:
+            running.runtime.spawn("stop", lambda: _relay(stop, running.runtime.stopping))
+        operations.finish(running, until_caught_up)
+    return _plain(operations.at_rest(running.status()))
+
+
+def _relay(stop: threading.Event, stopping: threading.Event) -> None:
+    while not stopping.is_set():
+        if stop.wait(0.2):
+            stopping.set()
+
+
+def status(task: TaskLike) -> dict[str, Any]:
+    return _plain(operations.status(_settings(task)))
+
+
+def verify(task: TaskLike, *tables: str, repair: bool = False) -> dict[str, Any]:
+    """A difference raises nothing: see the record's `equal`."""
+    return _plain(operations.verify(_settings(task), tables, repair))

@@ -1,0 +1,21 @@
+"""Arguments that several commands take."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from tailrace.model.settings import TaskSettings
+
+TaskArgument = Annotated[str, typer.Argument(metavar="TASK", help="A task file.", show_default=False)]
+TablesArgument = Annotated[list[str] | None, typer.Argument(metavar="[TABLE]...", help="Names or patterns.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+SUSPENDED = 4
+
+
+def load_task(task: str) -> "TaskSettings":
+    from tailrace.model.taskfile import read_task
+
+    return read_task(Path(task))

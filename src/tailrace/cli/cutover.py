@@ -1,0 +1,15 @@
+from tailrace.cli.arguments import JsonOption, TaskArgument, load_task
+from tailrace.cli.output import say, say_json
+
+
+def command(task: TaskArgument, as_json: JsonOption = False) -> None:
+    """Advance the targets' sequences past the copied rows, so that an application can write there."""
+    from tailrace.engine.maintenance import advance_sequences
+
+    advanced = advance_sequences(load_task(task))
+    if as_json:
+        return say_json(advanced, dict[str, dict[str, int]])
+    lines = [
+        f"{target}: {name} is at {value}." for target, values in advanced.items() for name, value in values.items()
+    ]
+    say(*lines or ["No sequence needed to move."])

@@ -1,0 +1,22 @@
+from typing import Annotated
+
+import typer
+
+from tailrace.cli.arguments import JsonOption, TaskArgument, load_task
+from tailrace.cli.output import say, say_json
+from tailrace.model.errors import UsageError
+
+
+def command(
+    task: TaskArgument,
+    yes: Annotated[bool, typer.Option("--yes", help="Confirm it.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Remove the task's slot, publication, triggers and local files. The targets' rows stay."""
+    from tailrace.engine.maintenance import drop
+
+    settings = load_task(task)
+    if not yes:
+        raise UsageError(f"This discards the log kept for {settings.name}, so it could not resume.", "Add --yes.")
+    removed = drop(settings)
+    return say_json({"removed": removed}) if as_json else say(*(f"Removed: {item}" for item in removed))

@@ -1,0 +1,93 @@
+import json
+import os
+import re
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+from urllib.parse import unquote
+
+import typer
+
+from tailrace.cli.output import safe, say
+from tailrace.model.errors import UsageError
+
+if TYPE_CHECKING:
+    from tailrace.model.errors import Problem
+    from tailrace.model.schema import Table
+
+_PASSWORD = re.compile(r"(://[^/:@]*:)(?!\$\{)(.+)(@)|([?&;]password=)(?!\$\{)([^&;]+)", re.IGNORECASE)
+_ADVICE = """
+# An entry can also filter and reshape its table:
+#  - name: public.accounts
+#    where: region = 'EU'
+#    exclude: [pin]
+#    derive: {email: md5(email)}
+# A pattern such as public.order_* also takes tables that are made later.
+
+# on_bad_row: suspend          # or stop, quarantine
+# on_schema_change: follow     # or keep, suspend
+"""
+
+
+def command(
+    source: Annotated[str, typer.Argument(help="The source's URL.")],
+    target: Annotated[str, typer.Argument(help="The target's URL.")],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Default: the source database's name, with .yaml.")
+    ] = None,
+) -> None:
+    """Write a commented task file from what the source has. A password goes into a variable, not into the file."""
+    from tailrace.model.source import Need
+    from tailrace.model.taskfile import create_source, parse_task
+
+    name = re.sub(r"[^\w-]+", "_", Path(source.partition("?")[0].rpartition("@")[2].partition("/")[2]).stem).strip("_-")
+    path = output or Path(f"{name or 'task'}.yaml")
+    if path.exists():
+        raise UsageError(f"{path} already exists.", "Name another file with --output.")
+    variables: list[str] = []
+    urls = {role: _without_password(url, role, variables) for role, url in (("source", source), ("target", target))}
+    urls = {role: _relative_to(path.parent, url) for role, url in urls.items()}
+    text = "".join(
+        f"{role}:\n  url: {json.dumps(url, ensure_ascii=False)}\n{_HINTS[role]}\n" for role, url in urls.items()
+    )
+    with closing(create_source(parse_task(text, path))) as connected:
+        tables = connected.tables()
+        problems = connected.check([Need(table, table.layout) for table in tables])
+    listed = "".join(_entry(table, [p for p in problems if p.table == str(table.name)]) for table in tables)
+    try:
+        path.write_text(f"version: 1\n\n{text}{'tables:' if tables else '# tables:'}\n{listed}{_ADVICE}", "utf-8")
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}.", "Name another file with --output.") from error
+    say(f"Wrote {path}, with {len(tables):,} tables.", *(f"Put its password in ${name}." for name in variables))
+    say(f"Next: tailrace check {path}, then tailrace run {path}")
+
+
+_HINTS = {
+    "source": "  # prepare: auto              # lets the task alter tables as `tailrace check` describes\n",
+    "target": "  # mode: mirror               # or soft_delete, history, changes\n"
+    "  # on_existing: refuse        # or replace, repair: for a table that already has rows\n",
+}
+
+
+def _without_password(url: str, role: str, variables: list[str]) -> str:
+    def moved(match: re.Match[str]) -> str:
+        variables.append(name := f"{role.upper()}_PASSWORD")
+        os.environ[name] = unquote(match[2] or match[5])
+        return f"{match[1] or match[4]}${{{name}}}{match[3] or ''}"
+
+    return _PASSWORD.sub(moved, url, 1)
+
+
+def _relative_to(folder: Path, url: str) -> str:
+    """The command's paths start in the working folder, and a task file's in its own."""
+    match = re.fullmatch(r"((?:sqlite|duckdb):///)([^/].*)", url)
+    return match[1] + os.path.relpath(match[2], folder) if match else url
+
+
+def _entry(table: "Table", problems: list["Problem"]) -> str:
+    name = str(table.name).replace("${", "$${")
+    facts = [f"key {', '.join(table.key)}" if table.key else "no key"]
+    facts += [f"about {table.estimated_rows:,} rows"] if table.estimated_rows else []
+    facts += [problem.message for problem in problems]
+    spelled = name if re.fullmatch(r"\w[\w.]*", name) else json.dumps(name, ensure_ascii=False)
+    return f"  - {spelled:<26} # {' '.join(safe('; '.join(facts)).split())}\n"

@@ -1,0 +1,77 @@
+"""The `tailrace` command: its subcommands, signals, and how errors end it."""
+
+import logging
+import os
+import signal
+import sys
+import traceback
+from typing import Annotated, NoReturn
+
+import typer
+
+from tailrace.cli import check, connectors, cutover, cycles, demo, drop, init, reload, run, status, verify
+from tailrace.cli.output import configure_logging
+from tailrace.model.errors import Stopped, TailraceError
+from tailrace.model.secrets import redact
+
+log = logging.getLogger(__name__)
+
+app = typer.Typer(
+    help="Change data capture: exactly once, and able to prove its copy.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for module in (demo, init, check, run, status, verify, reload, cycles, cutover, drop, connectors):
+    app.command(module.__name__.rpartition(".")[2])(module.command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"tailrace {version('tailrace')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    debug: Annotated[bool, typer.Option("--debug", help="Show tracebacks. Allowed after the command too.")] = False,
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
+def _interrupt(*_: object) -> None:
+    # A second signal must not cut the clean stop short.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    raise Stopped
+
+
+def main() -> NoReturn:
+    arguments = [argument for argument in sys.argv[1:] if argument != "--debug"]
+    debug = "--debug" in sys.argv
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _interrupt)
+    configure_logging(as_json=False, debug=debug)
+    status = 1
+    try:
+        app(arguments, prog_name="tailrace")
+    except SystemExit as exit_:
+        status = int(exit_.code or 0)
+    except Stopped:
+        log.error("Stopped before it was done.")
+    except Exception as error:
+        if debug:
+            print(redact(traceback.format_exc()), file=sys.stderr)
+        unexpected = f"Unexpected {type(error).__name__}: {error}\nRun it again with --debug, and report what it shows."
+        log.error("%s", error if isinstance(error, TailraceError) else unexpected, extra={"final": True})
+        status = error.exit_status if isinstance(error, TailraceError) else 1
+    try:
+        sys.stdout.flush()
+    finally:
+        # A thread that waits on a dead network must not keep the process alive. All that matters is committed.
+        os._exit(status)

@@ -1,0 +1,62 @@
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tailrace.cli.arguments import JsonOption, load_task
+from tailrace.cli.output import duration, say, say_grid, say_json
+
+if TYPE_CHECKING:
+    from tailrace.engine.status import Status
+
+
+def command(
+    task: Annotated[str | None, typer.Argument(metavar="[TASK]", help="Default: all that have run here.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show state, position, lag and counts, per target and table."""
+    from tailrace.engine import operations
+    from tailrace.engine.home import Home
+    from tailrace.engine.status import Status
+
+    local = [] if task and Path(task).exists() else list(filter(None, map(operations.local_status, Home.all())))
+    if task is None:
+        if as_json:
+            return say_json(local, list[Status])
+        return _list(local) if local else say("No task has run on this machine. Start one with `tailrace run TASK`.")
+    named = [status for status in local if status.name == task]
+    status = named[0] if len(named) == 1 else operations.status(load_task(task))
+    return say_json(status) if as_json else show(status)
+
+
+def _list(statuses: list["Status"]) -> None:
+    def row(status: "Status") -> list[object]:
+        lag = max(
+            (target.lag_seconds for target in status.targets.values() if target.lag_seconds is not None), default=None
+        )
+        tables = sum(len(target.tables) for target in status.targets.values())
+        return [
+            status.name,
+            status.state,
+            duration(lag),
+            tables,
+            len(status.suspended),
+            status.error.partition("\n")[0],
+        ]
+
+    say_grid(["task", "state", "lag", "tables", "suspended", ""], map(row, statuses))
+
+
+def show(status: "Status") -> None:
+    say(f"Task {status.name}: {status.state}", *filter(None, [status.error]))
+    for name, target in status.targets.items():
+        lag = f", lag {duration(target.lag_seconds)}" if status.pid else ""
+        say(f"\nTarget {name}: position {target.position or 'none'}, cycle {target.cycle_id}{lag}")
+        say(*filter(None, [target.error]))
+        rows = [
+            [label, table.state, (table.loaded_rows or 0) + table.counts.read, *list(vars(table.counts).values())[1:]]
+            for label, table in target.tables.items()
+        ]
+        if rows:
+            say_grid(["table", "state", "read", "filtered", "written", "unmatched", "quarantined"], rows)
+        say(*(f"\n{label} is {table.state}: {table.reason}" for label, table in target.tables.items() if table.reason))

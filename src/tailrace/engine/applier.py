@@ -1,0 +1,273 @@
+"""One thread per target: it opens the target, and decides when the next cycle is due and how far it goes."""
+
+import logging
+import math
+import secrets
+import threading
+import time
+from collections.abc import Callable, Collection
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from tailrace.engine import tuning
+from tailrace.engine.context import Context
+from tailrace.engine.cycles import Cycles
+from tailrace.engine.ledger import Ledger
+from tailrace.engine.loads import Loads
+from tailrace.engine.preflight import require_same_source
+from tailrace.engine.roster import Roster
+from tailrace.engine.route import Route
+from tailrace.engine.runtime import Retry
+from tailrace.engine.steps import Steps
+from tailrace.model.checkpoint import Counts, Phase
+from tailrace.model.errors import Stopped, TailraceError, Transient
+from tailrace.model.position import Position
+from tailrace.model.target import Target, View
+
+log = logging.getLogger(__name__)
+
+Answer = TypeVar("Answer")
+
+_VOID_MARK = "!"
+"""Sorts before every real mark."""
+_IDLE_SECONDS = 0.05
+_HOLD_SECONDS = 2
+"""While a snapshot keeps `verify` waiting, apply still gets a cycle this often."""
+
+
+@dataclass(frozen=True)
+class Opening:
+    """How the user asked the task to start. It holds until the first commit."""
+
+    start: Position | None = None
+    """Replaces whatever position the target has."""
+    adopt: str = ""
+    """The argument of `--from`."""
+
+
+@dataclass
+class Hold:
+    """Stops apply, then lets it go exactly as far as `mark`, where it opens a view."""
+
+    mark: str | None = None
+    reached: "Future[tuple[View, dict[str, Route]] | None]" = field(default_factory=Future)
+    """None if apply had passed the mark."""
+    next_cycle_at: float = field(default_factory=lambda: time.monotonic() + _HOLD_SECONDS)
+
+
+@dataclass
+class Session:
+    """All that is thrown away when the target's connection is."""
+
+    ledger: Ledger
+    roster: Roster
+    loads: Loads
+    steps: Steps
+    cycles: Cycles
+
+
+class Applier:
+    def __init__(self, name: str, target: Target, context: Context, opening: Opening) -> None:
+        self.name, self.target, self._context, self._opening = name, target, context, opening
+        self.session: Session | None = None
+        self.totals: dict[str, Counts] = {}
+        self.goal = ""
+        """Someone waits for this mark, so no window holds it back."""
+        self.hold: Hold | None = None
+        self._reloads: dict[str, str] = {}
+        self._calls: SimpleQueue[tuple[Callable[[Session], Any], Future[Any]]] = SimpleQueue()
+        self._alarm = threading.Event()
+        self._owner, self.opened, self.retired = secrets.token_hex(16), False, False
+        self._retry = Retry(context.runtime, f"Target {name}")
+        self._committed_at = time.monotonic()
+        self._settled = False
+        context.spool.advance(self, None)
+        context.spool.listeners[self] = self.wake
+
+    def wake(self) -> None:
+        self._alarm.set()
+
+    def retire(self) -> None:
+        self.retired = True
+        self.wake()
+
+    def reload(self, names: Collection[str], mark: str) -> None:
+        """Asks for loads from snapshots at or after `mark`."""
+        self._reloads = self._reloads | dict.fromkeys(names, mark)
+        self.call(lambda session: self._start_reloads(session, names))
+
+    def call(self, work: Callable[[Session], Answer]) -> "Future[Answer]":
+        """Has the applier's own thread do something between two cycles."""
+        future: Future[Answer] = Future()
+        self._calls.put((work, future))
+        self.wake()
+        return future
+
+    def caught_up(self, mark: str, names: Collection[str] | None = None) -> bool:
+        """Whether everything through `mark` is committed on the target, and none of these tables is stale."""
+        session = self.session
+        if not session or session.roster.plan is not self._context.watcher.plan or not self._calls.empty():
+            return self.retired
+        checkpoint = session.ledger.committed if self._settled else None
+        if not checkpoint or not checkpoint.position or checkpoint.position.mark < mark:
+            return self.retired
+        states = (state for name, state in checkpoint.tables.items() if names is None or name in names)
+        return not any(state.phase is Phase.LOADING and state.since < mark for state in states)
+
+    def steps_done(self, cycle_id: int) -> bool:
+        session = self.session
+        return self.retired or bool(session and all(record.id > cycle_id for record in list(session.steps.pending)))
+
+    def run(self) -> None:
+        try:
+            while True:
+                try:
+                    session = self._open()
+                    while True:
+                        self._alarm.clear()
+                        self._require_wanted()
+                        self._wait(self._turn(session))
+                except Transient as error:
+                    self._close_session()
+                    deadline = time.monotonic() + self._retry.failed(error)
+                    while time.monotonic() < deadline:
+                        self._require_wanted()
+                        self._context.runtime.sleep(0.05)
+        except TailraceError:
+            if not self.retired:
+                raise
+        finally:
+            self._close_session(keep=True)
+            self._retry.connected()
+            if self.retired:
+                self._context.spool.leave(self)
+                self.target.close()
+
+    def _require_wanted(self) -> None:
+        self._context.runtime.sleep()
+        self.retired |= self.name not in self._context.watcher.plan.targets
+        if self.retired:
+            raise Stopped
+
+    def _wait(self, seconds: float) -> None:
+        if seconds > 0 and not self._alarm.wait(min(seconds, _IDLE_SECONDS)):
+            self.target.idle()
+            self._alarm.wait(seconds - _IDLE_SECONDS)
+
+    def _close_session(self, keep: bool = False) -> None:
+        """With `keep`, its states stay for a last report."""
+        self._settled = False
+        if self.session:
+            self.session.loads.close()
+        self.session = self.session if keep else None
+
+    def _open(self) -> Session:
+        context, opening = self._context, self._opening
+        ledger = Ledger(self.target, self.target.open(self._owner, self.opened))
+        self.opened = True
+        stored = None if opening.start else ledger.committed.position
+        if stored:
+            require_same_source(context.identity, {self.name: ledger.committed})
+        position = context.spool.enter(self, stored or opening.start)
+        plan = context.watcher.plan
+        self._require_wanted()
+        roster = Roster(self.name, ledger, context.source, plan)
+        roster.finish_evolutions()
+        if stored is None or position != stored:
+            ledger.draft = replace(ledger.draft, source=context.identity, position=position)
+            for name, state in list(ledger.tables.items()):
+                ledger.set(name, replace(state, since=_VOID_MARK if state.since else ""))
+                if state.phase is Phase.STREAMING:
+                    roster.load(name, "" if opening.adopt else "the log no longer reaches back to its position")
+            if opening.adopt:
+                roster.adopt(opening.adopt, position.mark)
+        loads, steps = (
+            Loads(roster, context, self.wake),
+            Steps(plan.settings, self.name, ledger, context.runtime, self.wake),
+        )
+        session = Session(ledger, roster, loads, steps, Cycles(roster, loads, steps, context, self.totals))
+        self._start_reloads(session, self._reloads)
+        roster.reconcile(plan)
+        if ledger.dirty:
+            ledger.save()
+        self.session, self._opening = session, Opening()
+        self._retry.connected()
+        return session
+
+    def _start_reloads(self, session: Session, names: Collection[str]) -> None:
+        for name in names:
+            if session.roster.state(name).since < self._reloads.get(name, ""):
+                if load := session.loads.running.get(name):
+                    session.loads.end(load, 0)
+                session.loads.not_before.pop(name, None)
+                session.roster.reload(name, "a reload was asked for")
+
+    def _turn(self, session: Session) -> float:
+        """Does what is due, and returns how long nothing more will be."""
+        watcher, ledger, roster, steps = self._context.watcher, session.ledger, session.roster, session.steps
+        read_at, plan = watcher.read_at, watcher.plan
+        if plan is not roster.plan or not self._calls.empty():
+            self._settled = False
+            self._require_wanted()
+            steps.settings = plan.settings
+            if plan is not roster.plan:
+                roster.reconcile(plan)
+            while not self._calls.empty():
+                self._answer(session, *self._calls.get())
+        position = ledger.draft.position
+        assert position
+        session.loads.tend(position.mark, session.cycles.refuse)
+        steps.advance()
+        pause = 1.0 if read_at <= session.cycles.review_after or steps.blocking else self._cycle(session, position)
+        if ledger.dirty and pause:
+            ledger.save()
+        self._settled = not ledger.dirty
+        return min(pause, 0.25) if roster.loading else pause
+
+    def _answer(self, session: Session, work: Callable[[Session], Any], future: "Future[Any]") -> None:
+        try:
+            future.set_result(work(session))
+        except TailraceError as error:
+            future.set_exception(error)
+            if isinstance(error, Transient):
+                raise
+
+    def _cycle(self, session: Session, position: Position) -> float:
+        spool, hold, now = self._context.spool, self.hold, time.monotonic()
+        if hold and hold.mark is None:
+            if now < hold.next_cycle_at:
+                return hold.next_cycle_at - now
+            hold.next_cycle_at = now + _HOLD_SECONDS
+        limit = hold.mark if hold else None
+        if hold and limit and position.mark >= limit:
+            self._open_view(session, hold, position.mark == limit)
+            return 0
+        settings = session.roster.plan.settings.targets[self.name]
+        window = self.target.default_window if settings.window is None else settings.window
+        end = spool.reach(position, math.inf if window else tuning.CYCLE_BYTES, limit)
+        loads = [load for load in session.loads.ready(bool(settings.after_cycle)) if load.mark <= end.mark]
+        awaited = any(position.mark < (mark or "") <= end.mark for mark in (self.goal, limit))
+        if not loads and not awaited:
+            if end == position:
+                return 1
+            if first := spool.first_after(position.mark):
+                pause = (first.arrived // window + 1) * window - time.time() if window and not spool.full else 0
+            else:
+                pause = self._committed_at + self.target.heartbeat - now
+            if pause > 0:
+                return min(pause, 1)
+        before = session.ledger.committed
+        session.cycles.run(position, end, loads)
+        if session.ledger.committed is not before:
+            spool.advance(self, end)
+            self._committed_at = now
+            self._retry.progressed()
+        return 0
+
+    def _open_view(self, session: Session, hold: Hold, exact: bool) -> None:
+        routes = {name: replace(route) for name, route in session.roster.routes.items() if not route.cut}
+        found = (self.target.view(), routes) if exact else None
+        self.hold = None
+        hold.reached.set_result(found)

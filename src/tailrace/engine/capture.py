@@ -1,0 +1,86 @@
+"""Reads the source's log into the spool, and releases what every target has committed."""
+
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+
+from tailrace.engine import tuning
+from tailrace.engine.runtime import Retry, Runtime
+from tailrace.engine.spool import Spool
+from tailrace.model.batch import Batch, Rows
+from tailrace.model.errors import Gap, TailraceError, Transient
+from tailrace.model.failpoints import failpoint
+from tailrace.model.source import Need, Source, Stream
+
+log = logging.getLogger(__name__)
+
+_RELEASE_SECONDS = 1
+_LAST_MARK = "\x7f"
+
+
+class Capture:
+    def __init__(self, source: Source, identity: str, spool: Spool, runtime: Runtime) -> None:
+        self._source, self._identity, self._spool, self._runtime = source, identity, spool, runtime
+        self._retry = Retry(runtime, "Source")
+        self._omitted: dict[str, frozenset[str]] = {}
+        self._layouts: dict[str, frozenset[str]] = {}
+        self.connected = False
+        self.reading_time: int | None = None
+        """The commit time of the changes last read, until a read finds no more."""
+
+    def want(self, needs: Sequence[Need]) -> None:
+        """A table that is no longer wanted keeps an outline, so that a target that still expects it can tell."""
+        self._layouts |= {need.table.id: frozenset(need.table.layout) for need in needs}
+        self._omitted = self._layouts | {n.table.id: self._layouts[n.table.id] - set(n.columns) for n in needs}
+
+    def run(self) -> None:
+        while True:
+            try:
+                if (identity := self._source.identity()) != self._identity:
+                    raise Gap(f"The source is now another database: {identity}, not {self._identity}.")
+                position, rewinds = self._spool.restart()
+                with closing(self._source.changes(position)) as stream:
+                    self.connected = True
+                    self._follow(stream, rewinds)
+            except Transient as error:
+                self.connected = False
+                self._runtime.sleep(self._retry.failed(error))
+
+    def _follow(self, stream: Stream, rewinds: int) -> None:
+        spool, released_at, rows, warned = self._spool, time.monotonic(), 0, False
+        while rewinds == spool.rewinds:
+            if self._runtime.stopping.wait(0.05 if spool.full else 0):
+                with suppress(TailraceError):
+                    stream.release(spool.release())
+                self._runtime.sleep()
+            if time.monotonic() - released_at >= _RELEASE_SECONDS:
+                failpoint("capture.release")
+                stream.release(spool.release())
+                released_at = time.monotonic()
+            if spool.full:
+                if not warned:
+                    log.warning("The spool is full, so capture waits for the slowest target. See `spool.max`.")
+                warned = True
+                continue
+            chunk, before = stream.read(tuning.linger(rows)), spool.position
+            # Read after the chunk: a table that was wanted before a change committed is wanted for that change.
+            omitted = self._omitted
+            fresh = (batch.between(before.mark, _LAST_MARK) for batch in chunk.batches if len(batch))
+            batches = [_without(b, omitted[b.table]) for b in fresh if len(b) and b.table in omitted]
+            spool.append(batches, omitted, chunk.position, rewinds)
+            rows = sum(map(len, chunk.batches))
+            self.reading_time = max((int(batch.times[-1]) for batch in batches), default=None)
+            if batches:
+                failpoint("capture.spooled")
+            if spool.position > before:
+                self._retry.progressed()
+            self._retry.connected()
+
+
+def _without(batch: Batch, names: frozenset[str]) -> Batch:
+    def kept(rows: Rows) -> Rows:
+        return rows.select(name for name in rows.cells if name not in names)
+
+    return replace(batch, new=kept(batch.new), old=kept(batch.old)) if names else batch

@@ -1,0 +1,21 @@
+"""What a task's targets share."""
+
+from dataclasses import dataclass
+
+from tailrace.engine.home import Home
+from tailrace.engine.runtime import Runtime
+from tailrace.engine.spool import Spool
+from tailrace.engine.watcher import Watcher
+from tailrace.model.source import Source
+
+
+@dataclass(frozen=True)
+class Context:
+    runtime: Runtime
+    home: Home
+    source: Source
+    identity: str
+    spool: Spool
+    watcher: Watcher
+    first_mark: str
+    """Past everything that was committed before the task started."""

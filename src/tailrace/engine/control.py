@@ -1,0 +1,83 @@
+"""The local socket by which commands reach a running task: one JSON request, one JSON reply."""
+
+import json
+import logging
+import shutil
+import socket
+import socketserver
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from tailrace.engine.home import Home
+from tailrace.model.errors import Stopped, TailraceError, UsageError
+from tailrace.model.secrets import redact
+
+log = logging.getLogger(__name__)
+
+Request = dict[str, Any]
+
+_MAX_REQUEST_BYTES = 1 << 20
+_PREFIX = "tailrace-socket-"
+
+
+@contextmanager
+def serving(home: Home, answer: Callable[[Request], str]) -> Iterator[None]:
+    """The caller holds the task's lock. `answer` returns JSON."""
+
+    class Handler(socketserver.StreamRequestHandler):
+        def handle(self) -> None:
+            with suppress(OSError, Stopped):
+                try:
+                    reply = "ok " + answer(json.loads(self.rfile.readline(_MAX_REQUEST_BYTES)))
+                except TailraceError as error:
+                    reply = "no " + json.dumps([error.exit_status, redact(error.message), redact(error.fix)])
+                except (Stopped, OSError):
+                    raise
+                except Exception as error:
+                    log.debug("A command failed.", exc_info=True)
+                    reply = "no " + json.dumps([1, redact(f"The running task could not answer: {error!r}"), ""])
+                self.wfile.write(reply.encode() + b"\n")
+
+    with suppress(OSError):
+        if (left := Path(home.address.read_text("utf-8")).parent).name.startswith(_PREFIX):
+            shutil.rmtree(left)
+    # Not in the home itself: a socket's path may have about 100 bytes.
+    with tempfile.TemporaryDirectory(prefix=_PREFIX, dir="/tmp") as folder:
+        server = socketserver.ThreadingUnixStreamServer(f"{folder}/socket", Handler)
+        server.daemon_threads = True
+        home.write(home.address, f"{folder}/socket")
+        threading.Thread(target=_accept, args=(server,), name="commands", daemon=True).start()
+        try:
+            yield
+        finally:
+            home.address.unlink(missing_ok=True)
+            server.server_close()
+
+
+def _accept(server: socketserver.BaseServer) -> None:
+    with suppress(OSError, ValueError):
+        while True:
+            server.handle_request()
+
+
+def ask(home: Home, request: Request, timeout: float | None = None) -> str | None:
+    """The JSON reply, or None if the task is not running or ended before it answered."""
+    try:
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(timeout)
+            connection.connect(home.address.read_text("utf-8"))
+            connection.sendall(json.dumps(request).encode() + b"\n")
+            with connection.makefile("rb") as replies:
+                reply = replies.readline().decode()
+    except TimeoutError:
+        raise TailraceError(f"The task is running, but did not answer in {timeout:g} s.") from None
+    except OSError:
+        return None
+    if reply.startswith("no "):
+        status, message, fix = json.loads(reply[3:])
+        raise (UsageError if status == UsageError.exit_status else TailraceError)(message, fix)
+    return reply[3:] if reply.endswith("\n") else None

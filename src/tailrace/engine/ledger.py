@@ -1,0 +1,56 @@
+"""A target's checkpoint, and the table states that wait to be committed with the next cycle."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from tailrace.model.checkpoint import Checkpoint, CycleRecord, Rejection, TableState
+from tailrace.model.target import Cycle, Target
+
+
+class Ledger:
+    def __init__(self, target: Target, checkpoint: Checkpoint) -> None:
+        self.target = target
+        self.committed = checkpoint
+        self.draft = checkpoint
+        """The next checkpoint, but for its tables."""
+        self.tables = dict(checkpoint.tables)
+        self._changed: set[str] = set()
+
+    @property
+    def dirty(self) -> bool:
+        return bool(self._changed) or self.draft is not self.committed
+
+    def set(self, name: str, state: TableState) -> None:
+        if self.tables.get(name) != state:
+            self.tables[name] = state
+            self._changed.add(name)
+
+    @contextmanager
+    def cycle(self) -> Iterator[Cycle]:
+        cycle = self.target.begin(self.draft.cycle_id + 1)
+        try:
+            yield cycle
+        except BaseException:
+            cycle.abort()
+            raise
+
+    def commit(
+        self,
+        cycle: Cycle,
+        checkpoint: Checkpoint,
+        states: Mapping[str, TableState],
+        record: CycleRecord | None,
+        rejected: Sequence[Rejection] = (),
+    ) -> None:
+        """`states` are those that hold only if this commit does."""
+        checkpoint = replace(checkpoint, tables={**self.tables, **states})
+        cycle.commit(checkpoint, self._changed | set(states), record, rejected)
+        self.tables.update(states)
+        self.committed = self.draft = checkpoint
+        self._changed = set()
+
+    def save(self, record: CycleRecord | None = None) -> None:
+        """Commits without rows."""
+        with self.cycle() as cycle:
+            self.commit(cycle, self.draft, {}, record)

@@ -1,0 +1,150 @@
+"""What can be done with a task, running or not. A running one is asked; a stopped one is run for the purpose."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+from tailrace.engine import control, maintenance
+from tailrace.engine.home import Busy, Home
+from tailrace.engine.report import saved_status
+from tailrace.engine.startup import Start
+from tailrace.engine.status import State, Status, TargetStatus
+from tailrace.engine.task import Task
+from tailrace.engine.verification import Verification
+from tailrace.model.checkpoint import CycleRecord, from_json, to_json
+from tailrace.model.errors import TailraceError, UsageError
+from tailrace.model.settings import TaskSettings
+from tailrace.model.taskfile import create_target
+
+CycleLists = dict[str, list[CycleRecord]]
+
+_STATUS_SECONDS = 10
+_BUSY_SECONDS = 10
+
+
+def start(settings: TaskSettings, how: Start) -> Task:
+    """A task to enter."""
+    return Task(settings, how, _answer)
+
+
+def finish(task: Task, until_caught_up: bool) -> None:
+    """Returns when the task has caught up, if that is wanted. Raises `Stopped` when it is asked to stop."""
+    if until_caught_up:
+        task.catch_up(task.context.first_mark)
+    else:
+        task.runtime.wait_for(lambda: False)
+
+
+def _answer(task: Task, request: control.Request) -> str:
+    if request["command"] == "status":
+        return to_json(task.status())
+    if task.settings.path and request["path"] != str(task.settings.path.resolve()):
+        raise TailraceError(f"A task of this name and source is running from another file, {task.settings.path}.")
+    match request["command"]:
+        case "verify":
+            from tailrace.engine.verify import verify
+
+            return to_json(verify(task, request["tables"], request["repair"]))
+        case "reload":
+            task.refresh()
+            chosen, mark = task.choose(request["tables"]), task.context.source.head().mark
+            for name, labels in chosen.items():
+                task.appliers[name].reload(labels, mark)
+            return to_json(_reloaded(task, chosen, mark))
+        case "cycles":
+            return to_json(_cycles(task, request["limit"], request["replay"], request["target"]), CycleLists)
+    raise UsageError(f"The running task does not know the command {request['command']}.", "Restart it to upgrade it.")
+
+
+def _reloaded(task: Task, chosen: dict[str, list[str]], mark: str) -> Status:
+    task.catch_up(mark, chosen)
+    status = task.status()
+    for name, target in status.targets.items():
+        status.targets[name] = replace(target, tables={n: t for n, t in target.tables.items() if n in chosen[name]})
+    return status
+
+
+def _cycles(task: Task, limit: int, replay: int | None, target: str | None) -> CycleLists:
+    task.refresh()
+    found = {}
+    for name in maintenance.chosen_targets(task.settings, target, replay):
+        applier = task.appliers[name]
+        if replay is not None:
+            task.result(applier.call(lambda session: session.steps.replay(replay)))
+            task.wait(lambda: applier.steps_done(replay))  # noqa: B023
+        found[name] = task.result(applier.call(lambda session: session.ledger.target.cycles(limit, replay)))
+    return found
+
+
+def _send(settings: TaskSettings, request: control.Request, when_stopped: Callable[[control.Request], str]) -> str:
+    request = request | {"path": str(settings.path.resolve()) if settings.path else ""}
+    deadline = time.monotonic() + _BUSY_SECONDS
+    while (reply := control.ask(Home.of(settings), request)) is None:
+        try:
+            return when_stopped(request)
+        except Busy:
+            # It was just starting or stopping.
+            if time.monotonic() > deadline:
+                raise
+    return reply
+
+
+def verify(settings: TaskSettings, tables: Sequence[str] = (), repair: bool = False) -> Verification:
+    def when_stopped(request: control.Request) -> str:
+        with start(settings, Start(bounded=True, resume_only=True)) as task:
+            return _answer(task, request)
+
+    request = {"command": "verify", "tables": list(tables), "repair": repair}
+    return from_json(Verification, _send(settings, request, when_stopped))
+
+
+def reload(settings: TaskSettings, tables: Sequence[str]) -> Status:
+    """With no tables, reloads all and accepts a lost log. The status has only the tables that were asked for."""
+
+    def when_stopped(_: control.Request) -> str:
+        with start(settings, Start(bounded=True, reload=tuple(tables), reload_all=not tables)) as task:
+            return to_json(at_rest(_reloaded(task, task.choose(tables), task.context.first_mark)))
+
+    return from_json(Status, _send(settings, {"command": "reload", "tables": list(tables)}, when_stopped))
+
+
+def cycles(settings: TaskSettings, limit: int, replay: int | None = None, target: str | None = None) -> CycleLists:
+    """By target, newest first. With `replay`, that cycle's steps are run again first, and the list starts there."""
+
+    def when_stopped(_: control.Request) -> str:
+        return to_json(maintenance.cycles(settings, limit, replay, target), CycleLists)
+
+    request: dict[str, Any] = {"command": "cycles", "limit": limit, "replay": replay, "target": target}
+    return from_json(CycleLists, _send(settings, request, when_stopped))
+
+
+def local_status(home: Home) -> Status | None:
+    """From the running task, or else as it last reported. No database is asked."""
+    if reply := control.ask(home, {"command": "status"}, _STATUS_SECONDS):
+        return from_json(Status, reply)
+    return at_rest(saved) if (saved := saved_status(home)) else None
+
+
+def at_rest(saved: Status) -> Status:
+    """Without what holds only while the task runs."""
+    targets = {name: replace(target, lag_seconds=None, error="") for name, target in saved.targets.items()}
+    state, error = (State.FAILED, saved.error) if saved.state is State.FAILED else (State.STOPPED, "")
+    return replace(saved, state=state, error=error, pid=None, spool_bytes=0, targets=targets)
+
+
+def status(settings: TaskSettings) -> Status:
+    """Of a task that is not running here, the targets' own word counts."""
+    found = local_status(Home.of(settings)) or Status(settings.name)
+    if found.pid:
+        return found
+    targets = {}
+    for name in settings.targets:
+        known = found.targets.get(name, TargetStatus())
+        try:
+            with closing(create_target(settings, name)) as target:
+                targets[name] = TargetStatus.of(target.peek(), known.counts)
+        except TailraceError as error:
+            targets[name] = replace(known, error=str(error))
+    return replace(found, tags=settings.tags, targets=targets)

@@ -1,0 +1,166 @@
+"""What the task file means for the source's tables as they are now."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from tailrace.model.checkpoint import Checkpoint
+from tailrace.model.errors import Problem, TableError, UsageError
+from tailrace.model.names import is_pattern, match_tables, suggest
+from tailrace.model.position import Position
+from tailrace.model.schema import Table, TableName
+from tailrace.model.settings import TableSettings, TaskSettings
+from tailrace.model.source import Need
+from tailrace.model.target import Target
+from tailrace.shape.compiler import Recipe
+from tailrace.shape.shape import Shape
+
+_EVERY_TABLE = [TableSettings.model_construct(name="*")]
+
+
+@dataclass(frozen=True)
+class Planned:
+    """One table on one target."""
+
+    table: Table
+    recipe: Recipe
+    shape: Shape | None
+    problems: tuple[Problem, ...] = ()
+    """What keeps it from being replicated."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: TaskSettings
+    catalog: dict[TableName, Table]
+    targets: dict[str, dict[str, Planned]]
+    """By target, then by the source table's name; a further entry for the same table has `as NAME` after that."""
+    unmatched: dict[str, list[str]]
+    """By target, the entries that match no table."""
+    source_problems: tuple[Problem, ...] = ()
+    head: Position | None = None
+    """At this position the tables were as `catalog` has them, but for the `unsettled` ones."""
+    unsettled: frozenset[TableName] = field(default_factory=frozenset)
+
+    @property
+    def planned(self) -> Iterator[Planned]:
+        return (planned for tables in self.targets.values() for planned in tables.values())
+
+    @property
+    def needs(self) -> list[Need]:
+        """Of all targets together."""
+        merged: dict[str, Need] = {}
+        for need in (need for planned in self.planned if planned.shape for need in planned.shape.needs):
+            other = merged.get(need.table.id, need)
+            columns = tuple(dict.fromkeys([*other.columns, *need.columns]))
+            whole, prefers = other.whole_before or need.whole_before, other.prefers_whole or need.prefers_whole
+            merged[need.table.id] = Need(need.table, columns, whole, prefers)
+        return list(merged.values())
+
+    @property
+    def problems(self) -> list[Problem]:
+        return list(dict.fromkeys([*self.source_problems, *(p for planned in self.planned for p in planned.problems)]))
+
+    def with_problems(self, problems: Sequence[Problem]) -> "Plan":
+        """Adds what the source has found."""
+        blocking = defaultdict(list)
+        for problem in problems:
+            if not problem.warning:
+                blocking[problem.table].append(problem)
+
+        def marked(planned: Planned) -> Planned:
+            needs = planned.shape.needs if planned.shape else ()
+            found = tuple(problem for need in needs for problem in blocking.get(str(need.table.name), ()))
+            return replace(planned, problems=found) if found else planned
+
+        targets = {target: {name: marked(p) for name, p in tables.items()} for target, tables in self.targets.items()}
+        return replace(self, targets=targets, source_problems=tuple(problems))
+
+    def mistyped(self, checkpoints: Mapping[str, Checkpoint]) -> list[Problem]:
+        """Entries that match nothing, and never did."""
+        known = {state.source.name for c in checkpoints.values() for state in c.tables.values() if state.source}
+        texts = dict.fromkeys(text for texts in self.unmatched.values() for text in texts)
+        return [
+            Problem("The source has no tables.", "Check the database in its URL.")
+            if text == "*" and not self.catalog
+            else Problem(f"No table of the source matches {text}.", self._hint(text))
+            for text in texts
+            if not match_tables(text, known)
+        ]
+
+    def _hint(self, text: str) -> str:
+        if match_tables(text, self.catalog):
+            return "`exclude` leaves out all that do."
+        return suggest(text, self.catalog) or "Check its spelling under `tables`."
+
+
+def draft(settings: TaskSettings, tables: Sequence[Table], targets: Mapping[str, Target], last: Plan | None) -> Plan:
+    """Before the source has had its say. Shapes of the `last` plan are used again where nothing changed."""
+    catalog = {table.name: table for table in tables}
+    excluded = {name for text in settings.exclude for name in match_tables(text, catalog)}
+    plan = Plan(settings, catalog, {}, {})
+    for name, target_settings in settings.targets.items():
+        target = targets[name]
+        mode = target_settings.mode or target.modes[0]
+        _require_support(name, settings, target)
+        entries = target_settings.tables or settings.tables or _EVERY_TABLE
+        chosen, plan.unmatched[name] = _choose(entries, catalog, excluded)
+        before = last.targets.get(name, {}) if last else {}
+        plan.targets[name] = {
+            label: _plan(
+                catalog[table], Recipe(entry, target_settings, mode, target.fills_missing), plan, before.get(label)
+            )
+            for label, (table, entry) in chosen.items()
+        }
+        _refuse_collisions(plan.targets[name])
+    return plan
+
+
+def _require_support(name: str, settings: TaskSettings, target: Target) -> None:
+    wanted = settings.targets[name]
+    if wanted.mode and wanted.mode not in target.modes:
+        raise UsageError(f"Target {name} has no {wanted.mode} mode.", f"Its modes are: {', '.join(target.modes)}.")
+    if wanted.origin_column and not target.shares_tables:
+        raise UsageError(f"Target {name} does not support `origin_column`.")
+    if any(step.sql for step in wanted.after_cycle) and not target.runs_sql:
+        raise UsageError(f"Target {name} cannot run SQL.", "Use a command, webhook or python step.")
+    if wanted.net and (wanted.mode or target.modes[0]) != "changes":
+        raise UsageError(f"Target {name} has `net: true`, which is for `mode: changes` only.")
+
+
+def _choose(
+    entries: Sequence[TableSettings], catalog: dict[TableName, Table], excluded: set[TableName]
+) -> tuple[dict[str, tuple[TableName, TableSettings]], list[str]]:
+    """An entry that names a table beats a pattern, and an earlier pattern a later one."""
+    chosen: dict[str, tuple[TableName, TableSettings]] = {}
+    unmatched = []
+    for entry in sorted(entries, key=lambda entry: is_pattern(entry.name)):
+        found = [table for table in match_tables(entry.name, catalog) if table not in excluded]
+        unmatched += [] if found else [entry.name]
+        for table in found:
+            label = str(table)
+            if label in chosen and not is_pattern(entry.name) and chosen[label][1] != entry:
+                label = f"{label} as {entry.as_ or table.name}"
+            chosen.setdefault(label, (table, entry))
+    return chosen, unmatched
+
+
+def _plan(table: Table, recipe: Recipe, plan: Plan, last: Planned | None) -> Planned:
+    if last and last.shape and not last.shape.lookups and (last.table, last.recipe.key) == (table, recipe.key):
+        return Planned(table, recipe, last.shape)
+    try:
+        return Planned(table, recipe, recipe.compile(table, plan.catalog))
+    except TableError as error:
+        return Planned(table, recipe, None, (Problem(error.message, error.fix, table=str(table.name)),))
+
+
+def _refuse_collisions(tables: dict[str, Planned]) -> None:
+    writers = defaultdict(list)
+    for label, planned in tables.items():
+        if planned.shape:
+            writers[planned.shape.destination.name].append(label)
+    for destination, (first, *others) in writers.items():
+        for label in others:
+            message = f"{first} and {label} would both be written to {destination}."
+            problem = Problem(message, "Give one another name with `as`.", table=str(tables[label].table.name))
+            tables[label] = replace(tables[label], shape=None, problems=(problem,))

@@ -1,0 +1,165 @@
+"""Decides where in the source's log a task starts, and makes the source ready for that."""
+
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from tailrace.engine.applier import Opening
+from tailrace.engine.plan import Plan, draft
+from tailrace.engine.preflight import refusal, require_same_source, source_findings, target_findings
+from tailrace.engine.runtime import Retry, Runtime
+from tailrace.engine.watcher import Watcher
+from tailrace.model.checkpoint import Checkpoint
+from tailrace.model.errors import Gap, TailraceError, Transient
+from tailrace.model.position import Position
+from tailrace.model.settings import TaskSettings
+from tailrace.model.source import Source
+from tailrace.model.target import Target
+
+log = logging.getLogger(__name__)
+
+_READER_GRACE_POLLS = 20
+"""A reader that has just been killed is gone within this many."""
+
+
+@dataclass(frozen=True)
+class Start:
+    """How the user wants the task started."""
+
+    bounded: bool = False
+    """Retries end after TAILRACE_RETRY_SECONDS."""
+    standby: bool = False
+    origin: str = ""
+    """The argument of `--from`."""
+    reload: tuple[str, ...] = ()
+    reload_all: bool = False
+    resume_only: bool = False
+    """A task that has never run is an error."""
+
+
+@dataclass(frozen=True)
+class Started:
+    identity: str
+    watcher: Watcher
+    position: Position
+    opening: Opening
+    mark: str
+
+
+class Startup:
+    def __init__(
+        self, settings: TaskSettings, start: Start, source: Source, targets: Mapping[str, Target], runtime: Runtime
+    ) -> None:
+        self._settings, self._start, self._runtime = settings, start, runtime
+        self._source, self._targets = source, targets
+        self.waiting = ""
+        self.undoable = False
+        """The source has been prepared for a first run, so a start that fails should leave nothing there."""
+
+    def run(self) -> Started:
+        retry = Retry(self._runtime, "Start")
+        while True:
+            try:
+                started = self._attempt()
+            except Transient as error:
+                self._runtime.sleep(retry.failed(error))
+            else:
+                retry.progressed()
+                return started
+
+    def _attempt(self) -> Started:
+        source, start = self._source, self._start
+        self._wait_for_log()
+        identity, checkpoints = source.identity(), self._checkpoints()
+        positions = [checkpoint.position for checkpoint in checkpoints.values() if checkpoint.position]
+        if not positions and start.resume_only:
+            raise TailraceError(
+                "This task has not run yet, so its targets hold no copy.", "Start it with `tailrace run`."
+            )
+        origin = self._origin(checkpoints)
+        afresh = (
+            origin == "now" if origin else not positions or (start.reload_all and self._lost(identity, checkpoints))
+        )
+        if not start.reload_all:
+            require_same_source(identity, checkpoints)
+        plan = draft(self._settings, source.tables(), self._targets, None)
+        self._refuse_mistakes(plan, checkpoints, first_run=not positions, adopting=bool(origin))
+        position = self._locate(origin, plan, checkpoints) if origin and not afresh else None
+        self.undoable = afresh and not positions
+        watcher = Watcher(source, plan)
+        watcher.review(self._settings, self._targets)
+        while self.undoable and any(problem.waiting for problem in watcher.plan.problems):
+            self._runtime.sleep(0.5)
+            watcher.review(self._settings, self._targets)
+        if afresh:
+            source.start_afresh()
+            position = source.head()
+        mark = max(watcher.head, position or watcher.head).mark
+        return Started(identity, watcher, position or min(positions), Opening(position, origin), mark)
+
+    def _wait_for_log(self) -> None:
+        polls = 0
+        while reader := self._source.reader():
+            polls += 1
+            if polls == _READER_GRACE_POLLS:
+                message = f"The task seems to be running elsewhere: {reader}."
+                if self._start.bounded and not self._start.standby:
+                    raise Transient(message, "Run this command there, or stop that copy first.")
+                self.waiting = message
+                log.warning("%s Waiting to take over.", message)
+            self._runtime.sleep(0.05 if polls < _READER_GRACE_POLLS else 0.5)
+        self.waiting = ""
+
+    def _checkpoints(self) -> dict[str, Checkpoint]:
+        """A target that is down is left out, if another's position shows that the log must be kept."""
+        checkpoints, failure = {}, None
+        for name, target in self._targets.items():
+            try:
+                checkpoints[name] = target.peek()
+            except Transient as error:
+                failure = error
+        moves = self._start.origin or self._start.reload_all
+        if failure and (moves or not any(checkpoint.position for checkpoint in checkpoints.values())):
+            raise failure
+        return checkpoints
+
+    def _origin(self, checkpoints: Mapping[str, Checkpoint]) -> str:
+        """A `--from` that stays on a service's command line must not skip changes at each restart."""
+        origin = self._start.origin
+        if origin and all(any(s.adopted == origin for s in c.tables.values()) for c in checkpoints.values()):
+            log.warning("The task was already started from %s, so it goes on from where it stands.", origin)
+            return ""
+        return origin
+
+    def _lost(self, identity: str, checkpoints: Mapping[str, Checkpoint]) -> bool:
+        try:
+            require_same_source(identity, checkpoints)
+            self._source.changes(min(c.position for c in checkpoints.values() if c.position)).close()
+        except Gap:
+            return True
+        self._wait_for_log()
+        return False
+
+    def _refuse_mistakes(
+        self, plan: Plan, checkpoints: Mapping[str, Checkpoint], first_run: bool, adopting: bool
+    ) -> None:
+        """Once a task has run, a table that is not ready is only suspended, so that the others go on."""
+        problems = plan.mistyped(checkpoints)
+        if first_run:
+            problems += source_findings(self._source, plan).problems
+            problems += target_findings(plan, self._targets, checkpoints, adopting)
+        if blocking := [problem for problem in problems if not problem.warning]:
+            raise refusal(blocking)
+
+    def _locate(self, origin: str, plan: Plan, checkpoints: Mapping[str, Checkpoint]) -> Position:
+        start: str | datetime = origin
+        # Only with a date's dashes: a position may be all digits.
+        with suppress(ValueError):
+            moment = datetime.fromisoformat(origin if origin[4:5] == "-" else "")
+            start = moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+        applied = max((c.source_committed_at for c in checkpoints.values() if c.source_committed_at), default=None)
+        position = self._source.locate(start, [need.table for need in plan.needs], applied)
+        self._wait_for_log()
+        return position

@@ -1,0 +1,80 @@
+"""What `tailrace status` reports. It is also kept on disk, for when the task is not running."""
+
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from enum import StrEnum
+
+from tailrace.model.checkpoint import Checkpoint, Counts, Phase
+from tailrace.model.secrets import redact
+
+
+class State(StrEnum):
+    STOPPED = "stopped"
+    STARTING = "starting"
+    LOADING = "loading"
+    STREAMING = "streaming"
+    RETRYING = "retrying"
+    FAILED = "failed"
+
+
+@dataclass
+class TableStatus:
+    state: Phase
+    reason: str = ""
+    destination: str = ""
+    counts: Counts = field(default_factory=Counts)
+    loaded_rows: int | None = None
+    """Read so far by a load that is under way."""
+    estimated_rows: int | None = None
+
+
+@dataclass
+class TargetStatus:
+    position: str | None = None
+    source_committed_at: datetime | None = None
+    lag_seconds: float | None = None
+    """The age of the oldest change that the target lacks. Known only while the task runs."""
+    cycle_id: int = 0
+    error: str = ""
+    tables: dict[str, TableStatus] = field(default_factory=dict)
+
+    @staticmethod
+    def of(checkpoint: Checkpoint, counts: dict[str, Counts]) -> "TargetStatus":
+        tables = {
+            name: TableStatus(
+                state.phase,
+                redact(state.reason),
+                str(state.destination.name) if state.destination else "",
+                counts.get(name) or Counts(),
+            )
+            for name, state in sorted(checkpoint.tables.items())
+            if state.phase is not Phase.REMOVED
+        }
+        position = checkpoint.position.mark if checkpoint.position else None
+        return TargetStatus(position, checkpoint.source_committed_at, None, checkpoint.cycle_id, "", tables)
+
+    @property
+    def counts(self) -> dict[str, Counts]:
+        return {name: table.counts for name, table in self.tables.items()}
+
+
+@dataclass
+class Status:
+    name: str
+    state: State = State.STOPPED
+    tags: list[str] = field(default_factory=list)
+    error: str = ""
+    """Why it failed, what it is retrying or waiting for, or why the last edit to its file was refused."""
+    pid: int | None = None
+    position: str | None = None
+    """How far the source's log has been captured."""
+    spool_bytes: int = 0
+    targets: dict[str, TargetStatus] = field(default_factory=dict)
+    updated_at: datetime = field(default_factory=lambda: datetime.now(UTC))
+    format_version: int = 1
+
+    @property
+    def suspended(self) -> list[tuple[str, str, TableStatus]]:
+        """Each with its target's name and its own."""
+        tables = ((target, *entry) for target, status in self.targets.items() for entry in status.tables.items())
+        return [(target, name, table) for target, name, table in tables if table.state is Phase.SUSPENDED]

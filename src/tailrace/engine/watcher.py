@@ -1,0 +1,85 @@
+"""Keeps the plan in step with the source's catalog and with the task file."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from tailrace.engine import tuning
+from tailrace.engine.plan import Plan, draft
+from tailrace.engine.preflight import refusal
+from tailrace.model.position import Position
+from tailrace.model.settings import TaskSettings
+from tailrace.model.source import Source
+from tailrace.model.target import Target
+
+log = logging.getLogger(__name__)
+
+_SETTLING_TRIES = 4
+_LOCK_RETRY_SECONDS = 1
+
+
+class Watcher:
+    """One thread calls `review`; it is the only one that prepares the source."""
+
+    def __init__(self, source: Source, plan: Plan) -> None:
+        self._source = source
+        self.plan = plan
+        self.read_at = 0.0
+        """The plan reflects all that happened to the catalog before this reading of the monotonic clock."""
+        self.due_at = 0.0
+        self.alarm = threading.Event()
+        self.announce: Callable[[Plan], None] = lambda plan: None
+        """Called with a new plan before anyone else can see it."""
+
+    @property
+    def head(self) -> Position:
+        """As of the last change to the plan."""
+        assert self.plan.head
+        return self.plan.head
+
+    def request(self) -> None:
+        self.due_at = 0
+        self.alarm.set()
+
+    def review(self, settings: TaskSettings, targets: Mapping[str, Target], since: float = 0) -> None:
+        """`since` is when the settings were read, on the monotonic clock."""
+        started, last = time.monotonic(), self.plan
+        self.due_at = float("inf")
+        try:
+            tables = self._source.tables()
+            seconds = time.monotonic() - started
+            same = last.head and settings is last.settings and {t.name: t for t in tables} == last.catalog
+            if not same or any(not problem.warning for problem in last.source_problems) or last.unsettled:
+                plan = self._settle(draft(settings, tables, targets, last), targets)
+                if not same or last.unsettled or (plan.catalog, plan.problems) != (last.catalog, last.problems):
+                    self._report(plan)
+                    self.announce(plan)
+                    self.plan = plan
+        except BaseException:
+            self.due_at = 0
+            raise
+        self.read_at = since or started
+        waiting = any(problem.waiting for problem in self.plan.source_problems)
+        interval = _LOCK_RETRY_SECONDS if waiting else tuning.review_interval(seconds)
+        self.due_at = min(self.due_at, time.monotonic() + interval)
+
+    def _settle(self, plan: Plan, targets: Mapping[str, Target]) -> Plan:
+        """Two equal readings of a table, around a position, show what it was like at that position."""
+        for attempt in range(_SETTLING_TRIES):
+            problems = self._source.prepare(plan.needs, plan.settings.source.prepare == "auto")
+            if general := [problem for problem in problems if problem.table is None and not problem.warning]:
+                raise refusal(general)
+            head, tables = self._source.head(), self._source.tables()
+            unsettled = frozenset(table.name for table in tables if plan.catalog.get(table.name) != table)
+            if not unsettled or attempt == _SETTLING_TRIES - 1:
+                break
+            plan = draft(plan.settings, tables, targets, plan)
+        return replace(plan.with_problems(problems), head=head, unsettled=unsettled)
+
+    def _report(self, plan: Plan) -> None:
+        known = set(self.plan.source_problems) if self.plan.head else set()
+        for problem in plan.source_problems:
+            if (problem.warning or problem.waiting) and problem not in known:
+                log.warning("%s", problem)

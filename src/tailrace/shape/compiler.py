@@ -1,0 +1,219 @@
+"""Turns a table's entry in the task file into a shape. DuckDB is imported only if the entry has an expression."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from tailrace.model.destination import Destination, Mode
+from tailrace.model.errors import TableError
+from tailrace.model.names import match_column, split_name, unquote
+from tailrace.model.schema import TEXT, Column, Kind, Table, TableName
+from tailrace.model.settings import TableSettings, TargetSettings
+from tailrace.model.source import Need
+from tailrace.shape.lookup import Lookup
+from tailrace.shape.shape import Shape
+
+if TYPE_CHECKING:
+    from tailrace.shape.aggregate import Aggregate
+    from tailrace.shape.expressions import Expression
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that a shape depends on besides the source's tables."""
+
+    entry: TableSettings
+    target: TargetSettings
+    mode: Mode
+    fills_missing: bool = True
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        """Equal for recipes that give the same shapes. Cheaper to compare than the target's whole list of tables."""
+        target = self.target
+        naming = (target.schema_, target.cycle_column, target.origin_column)
+        return self.entry, self.mode, self.fills_missing, naming, target.convert, target.net
+
+    def compile(self, table: Table, catalog: dict[TableName, Table]) -> Shape:
+        """Raises `TableError`, which names the key at fault."""
+        return _Compiler(self, table, catalog).shape()
+
+
+class _Compiler:
+    def __init__(self, recipe: Recipe, table: Table, catalog: dict[TableName, Table]) -> None:
+        self._recipe, self._entry, self._table = recipe, recipe.entry, table
+        where = self._at("lookup")
+        self._lookups = tuple(Lookup.compile(lookup, table.columns, catalog, where) for lookup in self._entry.lookup)
+        self._visible = {c.name: c for c in (*table.columns, *(c for lookup in self._lookups for c in lookup.columns))}
+        self._outputs = dict(self._visible)
+        self._computed: dict[str, Expression] = {}
+
+    def _at(self, key: str) -> str:
+        return f"{self._table.name}, `{key}`"
+
+    def _expression(self, text: str, key: str) -> "Expression":
+        from tailrace.shape.expressions import compile_expression
+
+        return compile_expression(text, list(self._visible.values()), self._at(key))
+
+    def shape(self) -> Shape:
+        entry, table = self._entry, self._table
+        where = self._filter()
+        self._map()
+        aggregate = self._aggregate()
+        outputs = {column.name: column for column in aggregate.columns} if aggregate else self._outputs
+        names = {name: name for name in outputs}
+        names |= {match_column(old, outputs, self._at("rename")): new for old, new in entry.rename.items()}
+        key, primary_key = self._keys(names, aggregate)
+        critical = [match_column(name, table.layout, self._at("critical")) for name in entry.critical]
+        if critical and (aggregate or not key):
+            raise TableError(f"{self._at('critical')}: it needs a key, and cannot go with `aggregate`.")
+        destination = self._destination(
+            [replace(column, name=names[name]) for name, column in outputs.items()],
+            tuple(names[name] for name in key),
+            tuple(names[name] for name in primary_key),
+        )
+        filtered_by, keyed_by = self._origins(where.names if where else ()), self._inputs(() if aggregate else key)
+        read = {*self._inputs(self._outputs), *filtered_by, *critical}
+        read |= self._origins(column.name for lookup in self._lookups for column in lookup.columns)
+        reasons = {
+            "its filter reads columns outside its key": not filtered_by <= set(table.key),
+            "it has critical columns": bool(critical),
+            "it is aggregated": aggregate is not None,
+            "its key on the target is not its key in the log": not keyed_by <= set(table.key) or not key,
+            "its target has `net: true`": self._recipe.target.net,
+        }
+        whole_before = next((reason for reason, holds in reasons.items() if holds), "")
+        columns = tuple(name for name in table.layout if name in read or (name in table.key and not whole_before))
+        steady = {*key, *(name for name in outputs if critical and self._inputs([name]) <= {*critical, *keyed_by})}
+        return Shape(
+            need=Need(table, columns, whole_before, self._prefers_whole(columns)),
+            destination=destination,
+            fingerprint=self._fingerprint(destination, where),
+            compared=tuple(new for name, new in names.items() if name in steady or not critical),
+            names=names,
+            key=key,
+            where=where,
+            computed=self._computed,
+            critical=(*critical, *sorted(keyed_by)) if critical else (),
+            lookups=self._lookups,
+            aggregate=aggregate,
+            rekeyed=bool(entry.key) and not (table.key and set(table.key) <= set(key) - set(self._computed)),
+        )
+
+    def _filter(self) -> "Expression | None":
+        where = self._expression(self._entry.where, "where") if self._entry.where else None
+        if where and where.type.kind is not Kind.BOOL:
+            raise TableError(f"{self._at('where')}: it gives {where.type_name}, not true or false.")
+        return where
+
+    def _map(self) -> None:
+        entry, outputs = self._entry, self._outputs
+        for text in entry.exclude:
+            outputs.pop(match_column(text, self._visible, self._at("exclude")), None)
+        for text, type_name in entry.cast.items():
+            name = match_column(text, outputs, self._at("cast"))
+            if type_name.strip().lower() in ("text", "varchar", "string"):
+                outputs[name] = replace(outputs[name], type=TEXT)
+            else:
+                from tailrace.shape.expressions import compile_cast
+
+                self._compute(name, compile_cast(outputs[name], type_name, self._at(f"cast.{text}")))
+        for text, sql in entry.derive.items():
+            alike = [name for name in self._visible if name.casefold() == text.casefold()]
+            self._compute(alike[0] if len(alike) == 1 else text, self._expression(sql, f"derive.{text}"))
+        if not outputs:
+            raise TableError(f"{self._at('exclude')}: no column is left.")
+
+    def _compute(self, name: str, expression: "Expression") -> None:
+        self._computed[name] = expression
+        unsure = any(column.may_be_missing for column in expression.inputs)
+        self._outputs[name] = Column(name, expression.type, may_be_missing=unsure)
+
+    def _aggregate(self) -> "Aggregate | None":
+        settings = self._entry.aggregate
+        if not settings:
+            return None
+        from tailrace.shape.aggregate import Aggregate, Measure
+
+        if self._entry.key:
+            raise TableError(f"{self._at('key')}: an aggregate's key is its `by`.")
+        by = [self._outputs[match_column(name, self._outputs, self._at("aggregate.by"))] for name in settings.by]
+        self._refuse_twins([*(column.name for column in by), *settings.columns])
+        visible = list(self._visible.values())
+        measures = [
+            Measure.compile(n, text, visible, self._at(f"aggregate.{n}")) for n, text in settings.columns.items()
+        ]
+        self._outputs = {column.name: column for column in by}
+        self._computed = {name: value for name, value in self._computed.items() if name in self._outputs}
+        for measure in measures:
+            self._compute(measure.name, measure.argument)
+        return Aggregate(tuple(replace(column, may_be_missing=False) for column in by), tuple(measures))
+
+    def _keys(self, names: dict[str, str], aggregate: "Aggregate | None") -> tuple[tuple[str, ...], tuple[str, ...]]:
+        table = self._table
+        if aggregate:
+            by = tuple(column.name for column in aggregate.by)
+            # NULL is a group like any other, and no database takes it in a key.
+            return () if any(column.nullable for column in aggregate.by) else by, by
+        if self._entry.key:
+            either = {name: name for name in names} | {new: name for name, new in names.items()}
+            key = tuple(dict.fromkeys(either[match_column(text, either, self._at("key"))] for text in self._entry.key))
+            return key, key
+        if lost := [name for name in table.key if name not in names]:
+            raise TableError(f"{self._at('exclude')}: {lost[0]} is part of the key.", "Give another with `key`.")
+        return table.key, table.primary_key if set(table.primary_key) <= set(names) else ()
+
+    def _origins(self, visible: Iterable[str]) -> set[str]:
+        """The source's columns behind these, which may be looked up."""
+        matched = {name: lookup.match for lookup in self._lookups for name in lookup.take}
+        return {origin for name in visible for origin in matched.get(name, [name])}
+
+    def _inputs(self, outputs: Iterable[str]) -> set[str]:
+        computed = self._computed
+        return self._origins(n for name in outputs for n in (computed[name].names if name in computed else [name]))
+
+    def _prefers_whole(self, columns: tuple[str, ...]) -> str:
+        large = {column.name for column in self._table.columns if column.may_be_missing and column.name in columns}
+        if large and not self._recipe.fills_missing:
+            return f"the log leaves an unchanged large value of {min(large)} out, and this target cannot look it up"
+        for name in self._computed:
+            inputs = self._inputs([name]) - set(self._table.key)
+            if len(inputs) > 1 and inputs & large:
+                return f"if the log leaves an unchanged large value out, {name} can only be derived by a reload"
+        return ""
+
+    def _destination(self, columns: list[Column], key: tuple[str, ...], primary_key: tuple[str, ...]) -> Destination:
+        target, name = self._recipe.target, self._table.name
+        parts = [target.schema_ or name.schema, *map(unquote, split_name(self._entry.as_) if self._entry.as_ else [])]
+        destination = Destination(
+            TableName(*parts[-2:]) if self._entry.as_ else TableName(parts[0], name.name),
+            tuple(columns),
+            key,
+            primary_key,
+            self._recipe.mode,
+            target.cycle_column,
+            target.origin_column,
+            tuple(target.convert),
+        )
+        self._refuse_twins([column.name for column in destination.all_columns])
+        return destination
+
+    def _refuse_twins(self, names: list[str]) -> None:
+        if twins := [name for name, count in Counter(names).items() if count > 1]:
+            raise TableError(f"{self._table.name} would have two columns named {twins[0]}.", "Use `rename`.")
+
+    def _fingerprint(self, destination: Destination, where: "Expression | None") -> str:
+        """Stored on targets: what goes in must not change between releases, or every table would be loaded again."""
+        expressions = [*self._computed.values(), *([where] if where else [])]
+        facts = [
+            self._entry.model_dump(mode="json", by_alias=True, exclude={"name"}, exclude_defaults=True),
+            [destination.name, destination.mode, destination.cycle_column, destination.origin_column],
+            sorted(destination.convert),
+            sorted({(column.name, str(column.type)) for expression in expressions for column in expression.inputs}),
+            [(lookup.table.id, lookup.table.signature, lookup.table.fingerprint) for lookup in self._lookups],
+        ]
+        return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]

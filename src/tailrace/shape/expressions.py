@@ -1,0 +1,174 @@
+"""Users' DuckDB expressions: checked once, then evaluated over whole batches in a sandbox."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+
+from tailrace.formats import typed
+from tailrace.model.batch import Mask, Rows
+from tailrace.model.errors import BadRow, TableError
+from tailrace.model.names import suggest
+from tailrace.model.schema import Column, Kind, Type
+
+MAX_LENGTH = 10_000
+
+_ANY_DECIMAL = Type(Kind.DECIMAL, 38, 12)
+_NOT_ROW_BY_ROW = {"SUBQUERY": "a subquery", "WINDOW": "a window", "STAR": "*", "PARAMETER": "a parameter"}
+_CLOCKS = "now today current_date current_time current_timestamp localtime localtimestamp transaction_timestamp ago"
+_UNREPEATABLE = frozenset(
+    f"{_CLOCKS} current_localtime current_localtimestamp get_current_time get_current_timestamp "
+    "random uuid uuidv4 uuidv7 gen_random_uuid nextval currval txid_current".split()
+)
+
+
+@dataclass(frozen=True)
+class Expression:
+    sql: str
+    inputs: tuple[Column, ...]
+    type_name: str
+
+    @property
+    def type(self) -> Type:
+        return typed.logical_type(self.type_name)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(column.name for column in self.inputs)
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    cells: dict[str, pa.Array]
+    faults: list[tuple[str, str, Mask]]
+    """A column, a reason, and the rows that have no value for that reason."""
+
+
+def input_type(type_: Type) -> str:
+    if type_.kind is Kind.DECIMAL and typed.type_name(type_) == "VARCHAR":
+        type_ = _ANY_DECIMAL if type_.scale is None else replace(type_, precision=38)
+    return typed.type_name(type_)
+
+
+def compile_expression(text: str, columns: Sequence[Column], where: str) -> Expression:
+    if len(text) > MAX_LENGTH:
+        raise TableError(f"{where}: an expression may have {MAX_LENGTH:,} characters.")
+    sql, words = f"(\n{text}\n)", set()
+    known = {column.name.casefold() for column in columns}
+    for node in _nodes(_parse(sql, where)):
+        names = {name.casefold() for name in node.get("column_names", ())}
+        words |= names
+        if what := _NOT_ROW_BY_ROW.get(node.get("class", "")):
+            raise TableError(f"{where}: an expression sees one row, so it cannot hold {what}.", "Use `lookup`.")
+        function = node.get("function_name", "").casefold()
+        clocks = (names - known) & set(_CLOCKS.split()) | {function} & _UNREPEATABLE
+        if clocks or (function == "age" and len(node.get("arguments", ())) == 1):
+            fix = "Use `cycle_column`, which leads to each row's time in tailrace_cycles, or compute it on the target."
+            raise TableError(f"{where}: {min(clocks, default='age')} would not give the same value twice.", fix)
+    inputs = tuple(column for column in columns if column.name.casefold() in words)
+    if len({column.name.casefold() for column in inputs}) < len(inputs):
+        raise TableError(f"{where}: it uses a column whose name differs from another's only in case.")
+    try:
+        # A WHERE clause admits neither aggregates nor functions that return several rows.
+        query = f"SELECT typeof(any_value({sql})) FROM {_typed_rows(inputs)} WHERE {sql} IS NULL"
+        name: str = typed.evaluate(query, rows=_texts(inputs, Rows(0)))[0][0].as_py()
+    except duckdb.Error as error:
+        unknown = [word for word in words - known if f'"{word}"' in str(error).casefold().partition("\n")[0]]
+        if unknown:
+            fix = suggest(unknown[0], (column.name for column in columns))
+            raise TableError(f"{where}: there is no column {unknown[0]}.", fix) from error
+        raise TableError(f"{where}: {_reason(error)}") from error
+    return Expression(sql, inputs, name)
+
+
+def compile_cast(column: Column, type_name: str, where: str) -> Expression:
+    return compile_expression(f"CAST({typed.quote(column.name)} AS {type_name})", [column], where)
+
+
+def _parse(sql: str, where: str) -> Any:
+    query = pa.table({"text": [f"SELECT {sql}"]})
+    found = typed.evaluate("SELECT json_serialize_sql(text, skip_empty := true, skip_null := true) FROM q", q=query)
+    try:
+        tree = json.loads(found[0][0].as_py())
+    except RecursionError:
+        raise TableError(f"{where}: the expression is nested too deeply.") from None
+    if tree["error"]:
+        raise TableError(f"{where}: {tree['error_message']}.", "Expressions are DuckDB SQL.")
+    node = tree["statements"][0]["node"]
+    clauses = {"where_clause", "modifiers", "group_expressions", "having", "qualify"} & set(node)
+    single = len(tree["statements"]) == 1 and len(node.get("select_list", ())) == 1
+    if not single or clauses or node["from_table"]["type"] != "EMPTY":
+        raise TableError(f"{where}: this is not one expression.")
+    return node["select_list"]
+
+
+def _nodes(tree: Any) -> Iterator[dict[str, Any]]:
+    waiting = [tree]
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, dict):
+            yield node
+        waiting += node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+
+
+def _reason(error: Exception) -> str:
+    return str(error).partition("\n")[0].partition("Error: ")[2] or str(error)
+
+
+def _texts(inputs: Sequence[Column], rows: Rows) -> pa.Table:
+    return typed.numbered([*(rows.column(column.name) for column in inputs), pa.nulls(len(rows), pa.string())])
+
+
+def _typed_rows(inputs: Sequence[Column]) -> str:
+    values = [
+        f"{typed.parse(f'rows.c{i}', input_type(column.type))} AS {typed.quote(column.name)}, "
+        f"rows.c{i} IS NOT NULL AS tailrace_given{i}"
+        for i, column in enumerate(inputs)
+    ]
+    return f"(SELECT {', '.join(values) or '1'} FROM rows)"
+
+
+def evaluate(expressions: Mapping[str, Expression], rows: Rows) -> Evaluated:
+    """The canonical text of each expression. A row on which one fails is reported, never given a NULL."""
+    try:
+        return _evaluate(expressions, rows, tolerant=False)
+    except duckdb.Error as error:
+        try:
+            return _evaluate(expressions, rows, tolerant=True)
+        except duckdb.Error:
+            raise BadRow(f"An expression failed: {_reason(error)}") from error
+
+
+def _evaluate(expressions: Mapping[str, Expression], rows: Rows, tolerant: bool) -> Evaluated:
+    inputs = list(dict.fromkeys(column for expression in expressions.values() for column in expression.inputs))
+    values = [f"{'TRY' * tolerant}{e.sql} AS v{i}" for i, e in enumerate(expressions.values())]
+    tests = [f"tailrace_given{i} AND {typed.quote(column.name)} IS NULL" for i, column in enumerate(inputs)]
+    tests += [f"TRY({e.sql} IS NULL) IS NULL" for e in expressions.values() if tolerant]
+    inner = ", ".join([*values, *(f"{test} AS t{i}" for i, test in enumerate(tests))])
+    spelled = [typed.spell(f"v{i}", e.type_name) for i, e in enumerate(expressions.values())]
+    outer = ", ".join([*spelled, *(f"t{i}" for i in range(len(tests)))])
+    query = f"SELECT {outer} FROM (SELECT {inner} FROM {_typed_rows(inputs)})"
+    result = typed.evaluate(query, rows=_texts(inputs, rows))
+    cells = Rows.from_arrow(result.select(range(len(values))).rename_columns(list(expressions))).cells
+    masks = [np.asarray(column) for column in result.columns[len(values) :]]
+    faults = [
+        (column.name, f"an expression reads it as {input_type(column.type)}, which cannot hold the value", mask)
+        for column, mask in zip(inputs, masks, strict=False)
+        if mask.any()
+    ]
+    for (name, expression), mask in zip(expressions.items(), masks[len(inputs) :], strict=False):
+        if mask.any():
+            faults.append((name, _why(expression, rows.take(np.flatnonzero(mask)[:1]), int(mask.sum())), mask))
+    return Evaluated(dict(cells), faults)
+
+
+def _why(expression: Expression, row: Rows, count: int) -> str:
+    try:
+        _evaluate({"": expression}, row, tolerant=False)
+    except duckdb.Error as error:
+        return _reason(error) if count == 1 else f"the expression fails; for the first such row: {_reason(error)}"
+    return "the expression fails"

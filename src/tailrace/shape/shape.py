@@ -1,0 +1,182 @@
+"""Turns source rows into target rows, alike for loads and for changes."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tailrace.model.batch import Batch, Mask, Op, Rows, as_mask
+from tailrace.model.checkpoint import Counts, Rejection
+from tailrace.model.destination import Destination
+from tailrace.model.errors import Stale
+from tailrace.model.fold import fold
+from tailrace.model.schema import Table
+from tailrace.model.source import Need, Part, Snapshot
+from tailrace.shape.lookup import Lookup, Reference
+
+if TYPE_CHECKING:
+    from tailrace.shape.aggregate import Aggregate
+    from tailrace.shape.expressions import Expression
+
+
+@dataclass(frozen=True)
+class Memory:
+    """What a shape must remember. It is replaced, never changed, so a cycle that fails leaves no trace in it."""
+
+    references: tuple[Reference, ...] = ()
+    groups: pa.Table | None = None
+
+
+@dataclass
+class Outcome:
+    """What became of the rows that went in."""
+
+    counts: Counts = field(default_factory=Counts)
+    rejected: list[Rejection] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Shape:
+    """In order: lookups, the filter, casts and derived columns, critical columns, the aggregate, then renames."""
+
+    need: Need
+    destination: Destination
+    fingerprint: str
+    """Changes whenever the same source rows could give other target rows."""
+    compared: tuple[str, ...]
+    """The target's columns that are always current; with critical columns, the others may be held back."""
+    names: Mapping[str, str]
+    """Each column's name on the target."""
+    key: tuple[str, ...]
+    where: "Expression | None"
+    computed: Mapping[str, "Expression"]
+    critical: tuple[str, ...]
+    lookups: tuple[Lookup, ...]
+    aggregate: "Aggregate | None"
+    rekeyed: bool
+    """The key is the user's, and may be unique only between transactions."""
+
+    @property
+    def table(self) -> Table:
+        return self.need.table
+
+    @property
+    def needs(self) -> list[Need]:
+        return [self.need, *(Need(lookup.table, lookup.reads) for lookup in self.lookups)]
+
+    def remember(self, snapshot: Snapshot) -> Memory:
+        return Memory(tuple(lookup.read(snapshot) for lookup in self.lookups))
+
+    def read(self, snapshot: Snapshot, outcomes: list[Outcome]) -> tuple[Sequence[Part], Memory]:
+        """The snapshot's target rows. Each piece that is read adds to `outcomes`."""
+        memory = self.remember(snapshot)
+
+        def shaped(part: Part) -> Iterator[Rows]:
+            for rows in part():
+                outcome = Outcome(Counts(read=len(rows)))
+                rows, passed = self._images(rows, np.ones(len(rows), np.bool_), self.computed, memory, outcome)
+                outcome.counts.filtered = len(rows) - int(passed.sum()) - len(outcome.rejected)
+                outcomes.append(outcome)
+                yield (rows if self.aggregate else rows.rename(self.names)).take(passed)
+
+        parts = [partial(shaped, part) for part in snapshot.parts(self.table, self.need.columns)]
+        if not self.aggregate:
+            return parts, memory
+        tallies = [self.aggregate.tally(Rows(0))]
+        for rows in (rows for part in parts for rows in part()):
+            tallies.append(self.aggregate.tally(rows))
+            if sum(map(len, tallies)) > 2 * len(tallies[0]):
+                tallies = [self.aggregate.merge(tallies)]
+        groups = self.aggregate.merge(tallies)
+        results = self.aggregate.results(groups).rename(self.names)
+        return [lambda: iter([results])], replace(memory, groups=groups)
+
+    def changes(self, batch: Batch, memory: Memory, outcome: Outcome, whole_old: bool) -> tuple[Batch, Memory]:
+        """With `whole_old`, old images get their derived columns too, where the log gave the means."""
+        outcome.counts.read += len(batch)
+        if self.where or self.computed or self.critical or self.lookups:
+            batch = self._reshape(batch, memory, outcome, whole_old or bool(self.aggregate) or not self.key)
+        if self.aggregate:
+            batch, groups = self.aggregate.changes(batch, memory.groups)
+            memory = replace(memory, groups=groups)
+        new, old = batch.new.rename(self.names), batch.old.rename(self.names)
+        batch = replace(batch, new=new, old=old, layout=self.destination.names)
+        if self.rekeyed and self.need.whole_before and not whole_old:
+            batch = fold(batch, (), batch.layout)
+        return batch, memory
+
+    def _reshape(self, batch: Batch, memory: Memory, outcome: Outcome, whole_old: bool) -> Batch:
+        rejected = len(outcome.rejected)
+        new, enters = self._images(batch.new, batch.has_new, self.computed, memory, outcome)
+        for_old = {
+            name: value for name, value in self.computed.items() if whole_old or self.rekeyed or name in self.key
+        }
+        # An old row that fails was rejected when it was new, so it is not on the target.
+        old, leaves = self._images(batch.old, batch.has_old, for_old, memory, Outcome())
+        ops = np.where(batch.is_op(Op.UPDATE) & (enters != leaves), np.where(enters, Op.INSERT, Op.DELETE), batch.ops)
+        self._require_known(batch, new, enters, ops == Op.INSERT)
+        sent = enters | leaves | batch.is_op(Op.TRUNCATE)
+        if self.critical:
+            sent &= (ops != Op.UPDATE) | batch.old.differs(batch.new, self.critical)
+        outcome.counts.filtered += max(int((~sent).sum()) - (len(outcome.rejected) - rejected), 0)
+        return replace(batch, ops=ops.astype(np.uint8), new=new, old=old).take(sent)
+
+    def _require_known(self, batch: Batch, new: Rows, enters: Mask, inserted: Mask) -> None:
+        """A derived cell may stay missing only if none of its inputs can have changed."""
+        if (new.lacks(self.names if not self.aggregate else ()) & inserted & enters).any():
+            raise Stale("a row entered its filter, and the log left a large value out")
+        matched = {name: list(lookup.match) for lookup in self.lookups for name in lookup.take}
+        inputs = {name: [o for n in e.names for o in matched.get(n, [n])] for name, e in self.computed.items()}
+        for name, origins in (matched | inputs).items():
+            unknown = new.lacks([name]) & enters
+            for origin in origins if unknown.any() else ():
+                changed = batch.old.lacks([origin]) | batch.old.differs(batch.new, [origin])
+                if (unknown & changed & ~batch.new.lacks([origin])).any():
+                    raise Stale(f"the log left out a large value from which {name} is derived")
+
+    def _images(
+        self, rows: Rows, counts: Mask, computed: Mapping[str, "Expression"], memory: Memory, outcome: Outcome
+    ) -> tuple[Rows, Mask]:
+        """The rows with their computed columns, and which of those that count pass the filter and fail nothing."""
+        for reference in memory.references:
+            rows = reference.extend(rows)
+        if self.where:
+            verdicts, counts = self._evaluate({"where": self.where}, rows, counts, outcome)
+            counts = counts & as_mask(pc.equal(verdicts.column("where"), "t"))
+        plain = rows.select(name for name in rows.cells if name not in self.computed)
+        if not computed:
+            return plain, counts
+        values, counts = self._evaluate(computed, rows, counts, outcome)
+        return plain.with_cells(values.cells, values.missing), counts
+
+    def _evaluate(
+        self, expressions: Mapping[str, "Expression"], rows: Rows, counts: Mask, outcome: Outcome
+    ) -> tuple[Rows, Mask]:
+        from tailrace.shape.expressions import evaluate
+
+        if not counts.any():
+            return Rows(len(rows)), counts
+        chosen = np.flatnonzero(counts)
+        inputs = {name for expression in expressions.values() for name in expression.names}
+        found = evaluate(expressions, rows.select(inputs).take(counts))
+        missing = {name: rows.lacks(expression.names) for name, expression in expressions.items()}
+        rank = np.cumsum(counts) - 1
+        cells = {
+            name: column.take(pa.array(rank, mask=missing[name] | ~counts)) for name, column in found.cells.items()
+        }
+        sound = counts.copy()
+        for column, reason, mask in found.faults:
+            for index in chosen[mask & sound[chosen] & ~missing.get(column, ~counts)[chosen]].tolist():
+                key, row = rows.row(index, set(self.table.key) & set(rows.cells)), rows.row(index, self._shown)
+                outcome.rejected.append(Rejection(str(self.destination.name), key, column, reason, row))
+                sound[index] = False
+        return Rows(len(rows)).with_cells(cells, missing), sound
+
+    @property
+    def _shown(self) -> list[str]:
+        """Columns that reach the target as they are. The others may be masked, so no exception records them."""
+        return [name for name in self.names if name not in self.computed]
