@@ -59,6 +59,8 @@ _REFUSALS = {
     "permission denied|must be superuser|not permitted to log in": "`tailrace check TASK` prints the grants.",
     "certificate|does not support SSL|invalid .* value": "Check sslmode, sslrootcert and other options in its URL.",
 }
+# With its type given, or Arrow tries to import dateutil each time it infers one.
+_NOTHING = pa.scalar(b"", pa.binary())
 _TRANSIENT_STATES = ("08", "40", "53", "55006", "55P03", "57", "58", "25006", "25P03")
 
 
@@ -253,7 +255,7 @@ class _TextArrayDumper(psycopg.adapt.Dumper):
         header = struct.pack(">5i", 1, 1, psycopg.postgres.types["text"].oid, count, 1)
         lengths = pc.binary_length(values).fill_null(-1).to_numpy().astype(">i4")
         prefixes = pa.Array.from_buffers(pa.binary(4), count, [None, pa.py_buffer(lengths)]).cast(pa.binary())
-        joined = pc.binary_join_element_wise(prefixes, values, b"", null_handling="skip")
+        joined = pc.binary_join_element_wise(prefixes, values, _NOTHING, null_handling="skip")
         return header + bytes(memoryview(joined.buffers()[2])[: 4 * count + int(lengths.clip(0).sum())])
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tailrace.formats.lossy import lossy_pattern
 from tailrace.model.batch import Mask, Rows, as_mask
 from tailrace.model.schema import TEXT, Column, Kind, Type
 
@@ -50,7 +51,6 @@ _OTHER_TYPES = {
     "TIMESTAMP_MS": Type(Kind.TIMESTAMP, 3),
 }
 _DATED = (Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMPTZ)
-_TIMED = (Kind.TIME, Kind.TIMETZ, Kind.TIMESTAMP, Kind.TIMESTAMPTZ)
 _ELEMENT = r'"(?:[^"\\]|\\.)*"|[^,{}"]+'
 _threads = threading.local()
 
@@ -106,9 +106,12 @@ def parse(text: str, name: str, depth: int = 0) -> str:
     elif type_.kind is Kind.INTERVAL:
         source = f"replace({text}, '+', '')"
     value = f"TRY_CAST({source} AS {name})"
-    if type_.kind in (Kind.INT, Kind.DECIMAL, *_TIMED):
-        digits = (type_.precision if type_.kind in _TIMED else type_.scale) or 0
-        return rf"CASE WHEN NOT regexp_matches({text}, '\.\d{{{digits}}}\d*[1-9]') THEN {value} END"
+    if type_.kind is Kind.FLOAT:
+        # Out of range, a number becomes infinity or zero.
+        kept = f"isfinite({value}) AND ({value} <> 0 OR NOT regexp_matches({text}, '^[^eE]*[1-9]'))"
+        return rf"CASE WHEN NOT regexp_matches({text}, '[eE]|\d{{38}}') THEN {value} WHEN {kept} THEN {value} END"
+    if lost := lossy_pattern(type_):
+        return f"CASE WHEN NOT regexp_matches({text}, '{lost}') THEN {value} END"
     return value
 
 
@@ -136,8 +139,9 @@ def spell(value: str, name: str, depth: int = 0) -> str:
         case Kind.JSON if name != "JSON":
             return f"CAST(to_json({value}) AS VARCHAR)"
         case Kind.INTERVAL:
-            # PostgreSQL's spelling, in which a sign is explicit after a negative part.
-            return rf"regexp_replace(replace({text}, 'month', 'mon'), '(-\d+ [a-z]+ )(\d)', '\1+\2', 'g')"
+            # PostgreSQL's spelling, in which -1 is plural and a sign is explicit after a negative part.
+            units = rf"regexp_replace(replace({text}, 'month', 'mon'), '(-1 (?:year|mon|day))\b', '\1s', 'g')"
+            return rf"regexp_replace({units}, '(-\d+ [a-z]+ )(\d)', '\1+\2', 'g')"
         case kind if kind in _DATED:
             return rf"regexp_replace({text}, ' \(BC\)(.*)', '\1 BC')"
     return text

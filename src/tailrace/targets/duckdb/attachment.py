@@ -54,7 +54,7 @@ def attachment(path: Path, memory_limit: str) -> "Attachment":
 
 class Attachment:
     def __init__(self, path: Path, memory_limit: str) -> None:
-        self._path, self._memory_limit = path, memory_limit
+        self.path, self._memory_limit = path, memory_limit
         self._database: duckdb.DuckDBPyConnection | None = None
         self._changed = threading.Condition()
         self._attached = self._writable = self._watched = False
@@ -106,9 +106,9 @@ class Attachment:
                 # A view or a long cycle has it, and waiting for them would only slow the rest.
                 self._due = time.monotonic() + 2 * _TURN
         if write and not self._changed.wait_for(lambda: self._writable or not self._attached, _PATIENCE):
-            raise Transient(f"{self._path} is being read in this process.")
+            raise Transient(f"{self.path} is being read in this process.")
         if self._database is None:
-            config = {**OFFLINE, "memory_limit": self._memory_limit, "temp_directory": f"{self._path}.tmp"}
+            config = {**OFFLINE, "memory_limit": self._memory_limit, "temp_directory": f"{self.path}.tmp"}
             self._database = duckdb.connect(config=config)
             self._database.execute("SET GLOBAL TimeZone = 'UTC'; SET GLOBAL catalog_error_max_schemas = 0")
         if not self._attached:
@@ -117,20 +117,20 @@ class Attachment:
         return self._database
 
     def _attach(self, database: duckdb.DuckDBPyConnection, write: bool) -> None:
-        path = str(self._path).replace("'", "''")
+        path = str(self.path).replace("'", "''")
         what = f"'{path}' AS {ALIAS} (TYPE duckdb{'' if write else ', READ_ONLY'})"
         deadline = time.monotonic() + _PATIENCE
         while True:
             try:
-                database.execute(f"ATTACH {what}" if write or self._path.exists() else f"ATTACH ':memory:' AS {ALIAS}")
+                database.execute(f"ATTACH {what}" if write or self.path.exists() else f"ATTACH ':memory:' AS {ALIAS}")
                 break
             except duckdb.Error as error:
                 reason = str(error).partition("\n")[0]
                 if not any(sign in reason for sign in ("Could not set lock", "handle conflict", "another process")):
                     fix = "Check that its folder exists and can be written, and that it is a DuckDB file."
-                    raise TailraceError(f"Cannot open {self._path}: {reason}", fix) from error
+                    raise TailraceError(f"Cannot open {self.path}: {reason}", fix) from error
                 if time.monotonic() > deadline:
-                    message = f"{self._path} is locked by another program; waiting for it."
+                    message = f"{self.path} is locked by another program; waiting for it."
                     raise Transient(message, "Close the file there, or read a copy of it.") from error
                 time.sleep(0.02)
         self._attached, self._writable = True, write

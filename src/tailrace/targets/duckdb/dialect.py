@@ -36,7 +36,7 @@ class DuckDBDialect(Dialect):
         with self._file.hold(write) as cursor:
             self._cursors.add(cursor)
             try:
-                yield DuckDBSession(cursor)
+                yield DuckDBSession(cursor, self._file.path)
             finally:
                 self._cursors.discard(cursor)
 

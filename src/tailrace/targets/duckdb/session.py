@@ -1,9 +1,11 @@
 """One connection to a DuckDB target."""
 
+import os
 import string
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import duckdb
@@ -52,16 +54,33 @@ def _column(
     return StoredColumn(name, declared, type_, nullable, default, generated, loose=loose)
 
 
+class _Loan:
+    """DuckDB keeps whatever was registered until the transaction ends, so it gets only a way to the rows."""
+
+    def __init__(self, table: pa.Table) -> None:
+        self.table = table
+
+    def __arrow_c_schema__(self) -> object:
+        return self.table.schema.__arrow_c_schema__()
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        return self.table.__arrow_c_stream__(requested_schema)
+
+
 class DuckDBSession(Session):
-    def __init__(self, cursor: duckdb.DuckDBPyConnection) -> None:
-        self.cursor = cursor
+    def __init__(self, cursor: duckdb.DuckDBPyConnection, path: Path) -> None:
+        self.cursor, self._path = cursor, path
 
     @contextmanager
     def _staged(self, arrays: Sequence[pa.Array]) -> Iterator[None]:
-        with errors():
-            if arrays:
-                self.cursor.register(STAGE, typed.numbered(arrays))
-            yield
+        loan = _Loan(typed.numbered(arrays))
+        try:
+            with errors():
+                if arrays:
+                    self.cursor.register(STAGE, loan)
+                yield
+        finally:
+            loan.table = loan.table.schema.empty_table()
 
     def query(self, *statements: str) -> list[tuple[Any, ...]]:
         with errors():
@@ -137,6 +156,8 @@ class DuckDBSession(Session):
         self.query(f"CREATE SCHEMA IF NOT EXISTS {ALIAS}.{typed.quote(schema)}")
 
     def problems(self, tables: Sequence[tuple[Destination, Stored | None]], control: Stored | None) -> list[Problem]:
+        if not os.access(self._path if self._path.exists() else self._path.parent, os.W_OK):
+            return [Problem(f"Cannot write {self._path}.", "Check that its folder exists, and who may write there.")]
         fix = "Make the table again without them."
         return [
             Problem(f"{table.name} has foreign keys, which DuckDB cannot silence.", fix, table=str(table.name))

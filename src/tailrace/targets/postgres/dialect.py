@@ -8,7 +8,7 @@ from tailrace.model.batch import Rows
 from tailrace.model.connector import Endpoint
 from tailrace.model.schema import Kind, TableName, Type
 from tailrace.targets.postgres.catalog import PostgresCatalog
-from tailrace.targets.postgres.session import PostgresSession, lock_number
+from tailrace.targets.postgres.session import PostgresSession, begin_statements, lock_number
 from tailrace.targets.postgres.types import type_name
 from tailrace.targets.sql.dialect import Dialect, Snapshot, Stored, StoredColumn
 from tailrace.targets.sql.target import SqlTarget
@@ -32,11 +32,9 @@ class PostgresDialect(Dialect):
         self.server = Server(endpoint.url, "target", search_path="", random_page_cost="1.1", work_mem="32MB")
         self._catalog = PostgresCatalog()
         self._idle: list[PostgresSession] = []
-        self._closed = False
-        # Nothing waits for this lock. It marks the transactions that a new owner has to end.
+        self._closings = 0
         self._writer_lock = lock_number(repr((endpoint.task, endpoint.name)))
-        marked = f"SELECT pg_advisory_xact_lock_shared({self._writer_lock})"
-        self.begin = ("BEGIN", "SET CONSTRAINTS ALL DEFERRED", marked)
+        self.begin = begin_statements(self._writer_lock)
 
     def _take(self) -> PostgresSession:
         while True:
@@ -51,11 +49,11 @@ class PostgresDialect(Dialect):
 
     @contextmanager
     def session(self, write: bool = True) -> Iterator[PostgresSession]:
-        session = self._take()
+        closings, session = self._closings, self._take()
         try:
             yield session
         finally:
-            if not self._closed and session.reset():
+            if closings == self._closings and session.reset():
                 self._idle.append(session)
             else:
                 session.connection.close()
@@ -67,7 +65,7 @@ class PostgresDialect(Dialect):
             yield _Snapshot(self, name)
 
     def close(self) -> None:
-        self._closed = True
+        self._closings += 1
         self.server.interrupt()
         with suppress(IndexError):
             while True:

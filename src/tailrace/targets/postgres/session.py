@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from psycopg.pq import TransactionStatus
 
 from tailrace.drivers.postgres import Connection, Server, copy_in, literal, quote, run, select_text
+from tailrace.formats.lossy import lossy_pattern
 from tailrace.model.batch import Indices, Rows, as_mask
 from tailrace.model.destination import Destination
 from tailrace.model.errors import Problem, TailraceError
@@ -21,7 +22,6 @@ from tailrace.targets.postgres.types import definitions, has_schema, is_native, 
 from tailrace.targets.sql.dialect import Session, Stored, StoredColumn
 from tailrace.targets.sql.screen import bisect
 
-_TIMED = (Kind.TIME, Kind.TIMETZ, Kind.TIMESTAMP, Kind.TIMESTAMPTZ)
 _SEQUENCES = """
 SELECT DISTINCT a.attname, s.seqrelid::regclass::text, s.seqincrement > 0
 FROM pg_attribute a, LATERAL (
@@ -36,6 +36,11 @@ WHERE a.attrelid = %s::regclass AND a.attnum > 0
 
 def lock_number(name: str) -> int:
     return int.from_bytes(hashlib.sha256(f"tailrace {name}".encode()).digest()[:7])
+
+
+def begin_statements(writer_lock: int) -> tuple[str, ...]:
+    """Nothing waits for this lock. It marks the transactions that a new owner has to end."""
+    return "BEGIN", "SET CONSTRAINTS ALL DEFERRED", f"SELECT pg_advisory_xact_lock_shared({writer_lock})"
 
 
 class PostgresSession(Session):
@@ -133,7 +138,7 @@ class PostgresSession(Session):
         needed = dict.fromkeys(definition for column in columns for definition in definitions(column.type))
         with self._server.errors():
             if needed or not has_schema(self.connection, schema):
-                self.query("BEGIN")
+                self.query(*begin_statements(self._writer_lock))
                 self.lock("schemas and types")
                 provide_schema(self.connection, schema)
                 for definition in needed:
@@ -150,7 +155,7 @@ class PostgresSession(Session):
 
     def execute(self, statement: str, values: Sequence[object]) -> None:
         if not self._lent:
-            ours = {*self._local, "search_path", "row_security", "random_page_cost", "lock_timeout", "jit"}
+            ours = {*self._local, "search_path", "row_security", "random_page_cost", "work_mem", "lock_timeout", "jit"}
             self._lent = True
             self.query(*(f"SET LOCAL {name} TO DEFAULT" for name in ours))
         with self._server.errors():
@@ -168,7 +173,9 @@ class PostgresSession(Session):
             misleading = "relpages > 0 AND reltuples >= 0 AND reltuples * 10 < relpages"
             hashed = bool(self.query(f"SELECT 1 FROM pg_class WHERE oid = ANY (ARRAY({family})) AND {misleading}"))
         if searches:
-            self._set(enable_nestloop="off" if hashed else "DEFAULT")
+            # Left to itself, the planner hashes a whole table for a batch that touches a twentieth of it.
+            scans = "off" if searches >= 100 and indexed and not hashed else "DEFAULT"
+            self._set(enable_nestloop="off" if hashed else "DEFAULT", enable_seqscan=scans, enable_mergejoin=scans)
 
     def lock(self, name: str) -> None:
         # Whoever queues behind DDL that waits for a reader is held up as long.
@@ -204,10 +211,8 @@ def _silent_losses(values: pa.Array, source: Type, column: StoredColumn) -> list
     if source.kind in (Kind.TEXT, Kind.JSON, Kind.ARRAY) and not is_native(source):
         losses.append((pc.match_substring(values, "\0"), "PostgreSQL cannot store a NUL character in text"))
     if stored.kind is Kind.TEXT and stored.precision:
-        losses.append((pc.greater(pc.utf8_length(values), stored.precision), f"too long for {column.declared}"))
-    stored = stored.element or stored
-    if stored.precision is not None and stored.kind in (Kind.DECIMAL, *_TIMED):
-        digits = max((stored.scale or 0) if stored.kind is Kind.DECIMAL else stored.precision, 0)
-        finer = pc.match_substring_regex(values, rf"\.\d{{{digits}}}\d*[1-9]")
-        losses.append((finer, f"{column.declared} would round it"))
+        longest = pa.scalar(stored.precision, pa.int32())
+        losses.append((pc.greater(pc.utf8_length(values), longest), f"too long for {column.declared}"))
+    if pattern := lossy_pattern(stored.element or stored):
+        losses.append((pc.match_substring_regex(values, pattern), f"{column.declared} would round or cut it"))
     return losses

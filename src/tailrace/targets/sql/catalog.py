@@ -32,11 +32,24 @@ class Catalog:
             raise TableError(f"{name} does not exist on the target.", f"Run `tailrace reload TASK {name}`.")
         return stored
 
+    def find(self, session: Session, name: TableName) -> Stored | None:
+        """For DDL, which must not go by columns that have changed since they were read."""
+        if (present := session.glance(name)) is None:
+            return None
+        _, known = self._known.get(self._dialect.fold_table(name), (0.0, None))
+        if known and _outline(known) != _outline(present):
+            self.forget(name)
+        return self.require(session, name)
+
     def forget(self, name: TableName | None = None) -> None:
         if name is None:
             self._known.clear()
         else:
             self._known.pop(self._dialect.fold_table(name), None)
+
+
+def _outline(table: Stored) -> list[tuple[str, str, bool]]:
+    return [(column.name, column.declared, column.nullable) for column in table.columns.values()]
 
 
 def refuse(problems: Iterable[Problem]) -> None:

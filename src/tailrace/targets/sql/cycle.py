@@ -8,10 +8,11 @@ from tailrace.model.checkpoint import Checkpoint, CycleRecord, Rejection
 from tailrace.model.destination import Destination
 from tailrace.model.errors import BadRow, TableError, TailraceError, Transient
 from tailrace.model.target import Care, Cycle, Loader, Written
-from tailrace.targets.sql.catalog import Catalog, column_problems, name_problems, refuse
+from tailrace.targets.sql.alter import adapt
+from tailrace.targets.sql.catalog import Catalog
 from tailrace.targets.sql.control import Control
 from tailrace.targets.sql.dialect import Dialect
-from tailrace.targets.sql.layout import Alterer, alters, create
+from tailrace.targets.sql.layout import alters, create
 from tailrace.targets.sql.loader import SqlLoader
 from tailrace.targets.sql.merge import Merge
 from tailrace.targets.sql.table import SqlTable
@@ -27,36 +28,25 @@ class SqlCycle(Cycle):
             control.begin(self._session)
             self._stack = stack.pop_all()
 
-    def _table(self, table: Destination) -> SqlTable:
-        return SqlTable(self._dialect, table, self._catalog.require(self._session, table.name), self._task, self._id)
-
     def write(self, table: Destination, batch: Batch, care: Care) -> Written:
-        return Merge(self._session, self._table(table), care, self._id).write(batch) if len(batch) else Written()
+        if not len(batch):
+            return Written()
+        bound = SqlTable(self._dialect, table, self._catalog.require(self._session, table.name), self._task, self._id)
+        return Merge(self._session, bound, care, self._id).write(batch)
 
     def join(self, loader: Loader, time: int) -> None:
         assert isinstance(loader, SqlLoader)
         dialect, session, evolution, new = self._dialect, self._session, loader.evolution, loader.evolution.new
         if new.origin_column or alters(evolution):
             session.lock(str(new.name))
-        existing = session.glance(new.name)
-        refuse(name_problems(dialect, new))
-        if existing is None:
-            self._catalog.forget(new.name)
-            if loader.renamable:
-                return loader.rename(session)
-            create(dialect, session, new)
-        else:
-            stored = self._catalog.require(session, new.name)
-            refuse(name_problems(dialect, new, stored))
-            if alters(evolution):
-                session.prepare(stored, 0, True)
-                Alterer(dialect, session, evolution, self._task, replacing=True).run()
-                self._catalog.forget(new.name)
-        table = self._table(new)
-        refuse(column_problems(dialect, new, table.stored))
-        session.prepare(table.stored, 1, False)
+        if session.glance(loader.name) is None:
+            raise loader.interrupted()
+        stored = adapt(dialect, session, self._catalog, evolution, self._task, replacing=True)
+        if stored is None and loader.renamable:
+            return loader.rename(session)
+        table = SqlTable(dialect, new, stored or create(dialect, session, new), self._task, self._id)
         try:
-            loader.copy(session, table, time)
+            loader.copy(session, table, time, empty=stored is None)
         except BadRow as error:
             raise BadRow(f"{new.name}: {error.message}", "Mend the row, or the target's table.") from error
 

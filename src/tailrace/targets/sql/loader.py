@@ -3,7 +3,7 @@
 import hashlib
 import secrets
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -17,7 +17,7 @@ from tailrace.model.schema import TableName
 from tailrace.model.target import Loader, Written
 from tailrace.targets.sql.control import Control
 from tailrace.targets.sql.dialect import Dialect, Session, Stored
-from tailrace.targets.sql.layout import create_statement, key_statements, keys_of, outcome
+from tailrace.targets.sql.layout import create_statement, key_statements, keys_of, outcome, rename_statement
 from tailrace.targets.sql.screen import Screen
 from tailrace.targets.sql.table import SqlTable
 
@@ -37,7 +37,9 @@ class SqlLoader(Loader):
     ) -> None:
         self._dialect, self._control, self._on_discard = dialect, control, on_discard
         self.evolution = evolution
-        self.name = TableName(evolution.new.name.schema, prefix + secrets.token_hex(4))
+        # A name of its own once it is finished, so that a failover cannot take us back to part of it unnoticed.
+        self.names = [TableName(evolution.new.name.schema, prefix + secrets.token_hex(4)) for _ in range(2)]
+        self._filling, self.name = self.names
         self.renamable = False
         self._count, self._lock = 0, threading.Lock()
 
@@ -47,8 +49,8 @@ class SqlLoader(Loader):
         loaded = tuple(column for column in table.columns if not columns[column.name].generated)
         self._control.begin(session)
         shadow = [replace(columns[column.name], default=None) for column in loaded]
-        session.query(create_statement(self._dialect, self.name, shadow), "COMMIT")
-        stored = session.glance(self.name)
+        session.query(create_statement(self._dialect, self._filling, shadow), "COMMIT")
+        stored = session.glance(self._filling)
         assert stored
         bare = replace(table, columns=loaded, mode=Mode.MIRROR, cycle_column=None, origin_column=None)
         self._shadow = SqlTable(self._dialect, bare, stored, "")
@@ -72,7 +74,7 @@ class SqlLoader(Loader):
             self._control.begin(session)
             # A failover, or a commit whose reply was lost, leaves other rows than we counted.
             if session.query(f"SELECT count(*) FROM {shadow.stored.relation}") != [(self._count,)]:
-                raise Transient(f"The load of {table.name} was interrupted on the target, and has to start again.")
+                raise self.interrupted()
             fix = "Give the key a type on the target that keeps the source's values apart."
             try:
                 if table.key and not any(key.kind != "INDEX" for key in keys):
@@ -80,30 +82,34 @@ class SqlLoader(Loader):
                     twice = f"SELECT 1 FROM {shadow.stored.relation} t GROUP BY {key} HAVING count(*) > 1"
                     if session.query(f"SELECT 1 WHERE EXISTS ({twice})"):
                         raise BadRow(f"two rows have the same ({', '.join(table.key)}) on the target")
-                indexes = key_statements(dialect, keys, self.name, table.name.name)
-                session.query(*indexes, *dialect.analyze(self.name), "COMMIT")
+                indexes = key_statements(dialect, keys, self._filling, table.name.name)
+                renaming = rename_statement(dialect, self._filling, self.name.name)
+                session.query(*indexes, *dialect.analyze(self._filling), renaming, "COMMIT")
             except BadRow as error:
                 raise BadRow(f"{table.name}: duplicate key: {error.message}", fix) from error
+
+    def interrupted(self) -> Transient:
+        return Transient(f"The load of {self.evolution.new.name} was interrupted on the target, and starts again.")
 
     def discard(self) -> None:
         self._on_discard(self)
         with suppress(TailraceError), self._dialect.session() as session:
-            drop(self._dialect, session, self.name)
+            drop(self._dialect, session, self.names)
 
     def rename(self, session: Session) -> None:
-        name = self._dialect.quote(self.evolution.new.name.name)
-        session.query(f"ALTER TABLE {self._dialect.table(self.name)} RENAME TO {name}")
+        session.query(rename_statement(self._dialect, self.name, self.evolution.new.name.name))
 
-    def copy(self, session: Session, table: SqlTable, time: int) -> None:
+    def copy(self, session: Session, table: SqlTable, time: int, empty: bool) -> None:
         """Outside a mirror, a keyed row that the load finds unchanged is left as it is."""
         dialect, mode, now = self._dialect, table.destination.mode, timestamps(np.array([time]))[0].as_py()
-        shadow, relation = f"{self._shadow.stored.relation} s", table.stored.relation
+        shadow, relation = f"{dialect.table(self.name)} s", table.stored.relation
         values = {name: self._shadow.ref(name, "s") for name in table.writable(self._shadow.names)}
         marks = {Mode.SOFT_DELETE: {DELETED: "FALSE"}, Mode.HISTORY: {VALID_FROM: dialect.literal(now)}}.get(mode, {})
         new = "TRUE"
-        if mode is Mode.MIRROR or not table.key:
+        session.prepare(table.stored, self._count, indexed=False)
+        if not empty and (mode is Mode.MIRROR or not table.key):
             table.end_all(session, now)
-        else:
+        elif not empty:
             match = table.match({name: values[name] for name in table.key})
             differs = f"{table.image({name: table.ref(name) for name in values})} <> {table.image(values)}"
             unless = f" AND NOT {differs}" if mode is Mode.HISTORY else ""
@@ -122,7 +128,7 @@ class SqlLoader(Loader):
         )
 
 
-def drop(dialect: Dialect, session: Session, shadow: TableName) -> None:
+def drop(dialect: Dialect, session: Session, shadows: Sequence[TableName]) -> None:
     session.query(*dialect.begin)
-    session.lock(shadow.name)
-    session.query(f"DROP TABLE IF EXISTS {dialect.table(shadow)}", "COMMIT")
+    session.lock(shadows[0].name)
+    session.query(*(f"DROP TABLE IF EXISTS {dialect.table(shadow)}" for shadow in shadows), "COMMIT")

@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tailrace.model import changelog
 from tailrace.model.batch import Batch, Indices, Mask, Op, Rows
@@ -18,6 +19,7 @@ from tailrace.targets.sql.dialect import Session
 from tailrace.targets.sql.screen import Screen
 from tailrace.targets.sql.table import SqlTable
 
+_BY_BOTH = [("a", "ascending"), ("b", "ascending")]
 _DUPLICATE = "duplicate key: the target already has such a row"
 
 
@@ -100,8 +102,11 @@ class Merge:
             # A row moved here from a key that we do not have. It must not inherit the cells of the row it replaces.
             net = self._whole(fold(complete(batch, self._key, self._names, self._fetch), self._key, self._names))
         net = self._admit(net)
-        self._written.unmatched += self._end(net.old.select(self._key or self._names).take(net.is_op(Op.DELETE)))
-        self._written.unmatched += self._upsert(net.new.take(net.is_op(Op.UPDATE)), self._names)
+        deletes = self._in_key_order(net.old.select(self._key or self._names), net.is_op(Op.DELETE))
+        self._written.unmatched += self._end(deletes)
+        self._written.unmatched += self._upsert(self._in_key_order(net.new, net.is_op(Op.UPDATE)), self._names)
+        if not (net.ops <= Op.INSERT).any():
+            return
         inserts = net.new.take(net.ops <= Op.INSERT)
         whole = ~inserts.lacks(self._names)
         self._written.unmatched += int((~whole).sum())
@@ -110,6 +115,15 @@ class Merge:
             inserts = inserts.take(_last_of_each(codes(inserts.encode(self._key))))
             self._table.delete(self._session, inserts)
         self._insert(inserts, self._names)
+
+    def _in_key_order(self, rows: Rows, which: Mask) -> Rows:
+        """So that the target visits each page once. Shorter first puts whole numbers in order too."""
+        chosen = np.flatnonzero(which)
+        if len(chosen) >= 1000 and self._key:
+            values = rows.column(self._key[0]).take(chosen)
+            order = pc.sort_indices(pa.table({"a": pc.binary_length(values), "b": values}), _BY_BOTH)
+            chosen = chosen[order.to_numpy()]
+        return rows.take(chosen) if len(chosen) else Rows(0)
 
     def _upsert(self, rows: Rows, names: Sequence[str]) -> int:
         """Of one row per key. Returns how many found no row; those that are whole are inserted."""
@@ -183,7 +197,7 @@ class Merge:
             images = np.flatnonzero(~events.is_old)
             final = images[_last_of_each(events.code[images])]
             self._end(events.keys(events.first & live & ~np.isin(events.code, events.code[final])))
-            deleted = pa.array(["t", "f"]).take(events.last[final].view(np.int8))
+            deleted = pa.array(["t", "f"], pa.string()).take(events.last[final].view(np.int8))
             self._upsert(batch.new.take(events.row[final]).with_cells({DELETED: deleted}), [*self._names, DELETED])
 
     def _keep_keyless(self, batch: Batch) -> None:

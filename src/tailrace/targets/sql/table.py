@@ -10,10 +10,10 @@ import pyarrow.compute as pc
 from tailrace.model.batch import Indices, Mask, Rows, constant
 from tailrace.model.destination import DELETED, VALID_FROM, VALID_TO, Destination, Mode
 from tailrace.model.errors import TableError
-from tailrace.model.schema import Kind
+from tailrace.model.schema import Kind, Type
 from tailrace.targets.sql.dialect import Dialect, Session, Stored, StoredColumn
 
-_SELECTIVE = (Kind.INT, Kind.UUID, Kind.TIMESTAMP, Kind.TIMESTAMPTZ, Kind.DATE)
+_COMPARABLE = (Kind.INT, Kind.DECIMAL, Kind.UUID, Kind.TIMESTAMP, Kind.TIMESTAMPTZ, Kind.DATE)
 
 
 class Stage:
@@ -192,13 +192,14 @@ class SqlTable:
         """A column whose `=` spares most rows the cost of their image, through an index if there is one."""
         indexed = {index.columns[0] for index in self.stored.indexes if index.columns}
 
-        def merit(name: str) -> tuple[bool, int, int]:
+        def merit(name: str) -> tuple[bool, int, bool]:
             distinct, kind = pc.count_distinct(rows.column(name)).as_py(), self.column(name).type.kind
-            return self.dialect.fold(name) in indexed, distinct, kind is not Kind.DATE
+            return self.dialect.fold(name) in indexed, distinct, kind not in (Kind.TEXT, Kind.DATE)
 
         def usable(name: str) -> bool:
             column = self.column(name)
-            comparable = column.type.kind in _SELECTIVE or (self.dialect.fold(name) in indexed and column.equals == "=")
+            text = column.declared == self.dialect.type_name(Type(Kind.TEXT, column.type.precision))
+            comparable = text or column.type.kind in _COMPARABLE
             return comparable and not rows.column(name).null_count
 
         return max(filter(usable, names), key=merit, default=None)

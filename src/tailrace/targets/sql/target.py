@@ -9,11 +9,12 @@ from tailrace.model.destination import Destination, Evolution, Mode
 from tailrace.model.errors import Problem, TableError, TailraceError
 from tailrace.model.schema import TableName
 from tailrace.model.target import Cycle, Loader, Occupancy, Target, View
+from tailrace.targets.sql.alter import adapt
 from tailrace.targets.sql.catalog import Catalog, column_problems, name_problems, refuse, twin_problems
 from tailrace.targets.sql.control import Control
 from tailrace.targets.sql.cycle import SqlCycle
 from tailrace.targets.sql.dialect import Dialect, Session, Stored
-from tailrace.targets.sql.layout import Alterer, alters, create
+from tailrace.targets.sql.layout import alters, create
 from tailrace.targets.sql.loader import SqlLoader, drop, shadow_prefix
 from tailrace.targets.sql.table import SqlTable
 from tailrace.targets.sql.view import SqlView
@@ -88,9 +89,9 @@ class SqlTarget(Target):
         session.evict()
         leftovers = set(session.tables_named(self._prefix))
         if again:
-            leftovers -= {loader.name for loader in tuple(self._loaders)}
+            leftovers -= {name for loader in tuple(self._loaders) for name in loader.names}
         for name in leftovers:
-            drop(self._dialect, session, name)
+            drop(self._dialect, session, [name])
 
     def evolve(self, evolution: Evolution) -> None:
         dialect, new = self._dialect, evolution.new
@@ -100,21 +101,12 @@ class SqlTarget(Target):
             self._control.begin(session)
             session.lock(str(new.name))
             try:
-                if session.glance(new.name) is None:
+                if adapt(dialect, session, self._catalog, evolution, self._task, replacing=False) is None:
                     create(dialect, session, new)
-                else:
-                    stored = self._catalog.require(session, new.name)
-                    refuse(name_problems(dialect, new, stored))
-                    if alters(evolution):
-                        session.prepare(stored, 0, True)
-                        Alterer(dialect, session, evolution, self._task, replacing=False).run()
-                    if alters(evolution) or column_problems(dialect, new, stored):
-                        stored = self._catalog.read(session, [new.name])[new.name]
-                    refuse(column_problems(dialect, new, stored))
                 self._control.commit_alteration(session)
-            finally:
-                self._catalog.forget(new.name)
-                self._committed.forget(new.name)
+            except BaseException:
+                self._catalog.forget()
+                raise
 
     def _provide(self, session: Session, table: Destination) -> None:
         self._control.begin(session)
@@ -129,30 +121,23 @@ class SqlTarget(Target):
         refuse(name_problems(dialect, new))
         with dialect.session() as session:
             self._provide(session, new)
-            if stored := session.glance(new.name):
-                if evolution.old:
-                    self._committed.forget(new.name)
-                stored = self._committed.require(session, new.name)
+            if stored := self._committed.find(session, new.name):
                 refuse(name_problems(dialect, new, stored))
                 if not alters(evolution):
-                    stored = self._sound(session, new, stored)
-                # A shadow has none of the table's constraints, so the rows that break them could not be isolated.
-                guarded = stored.checks or SqlTable(dialect, new, stored, self._task).has_other_unique
-                if (guarded and not (evolution.rekeyed or evolution.retyped)) or not session.may_create(
-                    new.name.schema
-                ):
+                    refuse(column_problems(dialect, new, stored))
+                if not self._suits_shadow(session, evolution, stored):
                     return None
             loader = SqlLoader(dialect, self._control, evolution, self._prefix, self._loaders.discard)
             self._loaders.add(loader)
             loader.create(session, stored)
             return loader
 
-    def _sound(self, session: Session, table: Destination, stored: Stored) -> Stored:
-        """The user may have mended the table since it was last read."""
-        if column_problems(self._dialect, table, stored):
-            stored = self._committed.read(session, [table.name]).get(table.name, stored)
-            refuse(column_problems(self._dialect, table, stored))
-        return stored
+    def _suits_shadow(self, session: Session, evolution: Evolution, stored: Stored) -> bool:
+        """A shadow has none of the table's constraints, so rows that break them could not be isolated."""
+        table = SqlTable(self._dialect, evolution.new, stored, self._task)
+        generated = any(column.generated for column in stored.columns.values())
+        guarded = stored.checks or table.has_other_unique or generated
+        return bool(evolution.rekeyed or evolution.retyped or not guarded) and session.may_create(stored.name.schema)
 
     def begin(self, cycle_id: int) -> Cycle:
         return SqlCycle(self._dialect, self._control, self._catalog, self._task, cycle_id)

@@ -1,0 +1,243 @@
+"""Brings a table that exists to a new layout."""
+
+import secrets
+
+from tailrace.model.destination import DELETED, Evolution, Mode
+from tailrace.model.errors import BadRow, TableError
+from tailrace.model.schema import TableName
+from tailrace.targets.sql.catalog import Catalog, column_problems, name_problems, refuse
+from tailrace.targets.sql.dialect import Dialect, Index, Session, Stored, StoredColumn
+from tailrace.targets.sql.layout import (
+    INDEX_MARK,
+    Key,
+    alters,
+    create_statement,
+    key_statements,
+    keys_of,
+    outcome,
+    rename_statement,
+)
+from tailrace.targets.sql.table import SqlTable
+
+
+def adapt(
+    dialect: Dialect, session: Session, catalog: Catalog, evolution: Evolution, task: str, replacing: bool
+) -> Stored | None:
+    """The table, altered if need be and found fit for its rows. None if it does not exist."""
+    new = evolution.new
+    if (stored := catalog.find(session, new.name)) is None:
+        catalog.forget(new.name)
+        return None
+    refuse(name_problems(dialect, new, stored))
+    if alters(evolution):
+        session.prepare(stored, 0, True)
+        _Alterer(dialect, session, evolution, task, replacing).run()
+        stored = catalog.read(session, [new.name])[new.name]
+    refuse(column_problems(dialect, new, stored))
+    return stored
+
+
+class _Alterer:
+    """Goes by the table as it is now, so that whatever was already done is not done again."""
+
+    def __init__(self, dialect: Dialect, session: Session, evolution: Evolution, task: str, replacing: bool) -> None:
+        """`replacing` says that a load follows, so a mirror's present rows need not survive."""
+        assert evolution.old
+        self._dialect, self._session, self._evolution, self._task = dialect, session, evolution, task
+        self._old, self._new = evolution.old, evolution.new
+        self._replacing = replacing and self._new.mode is Mode.MIRROR
+        self._keep = evolution.keep or bool(self._new.origin_column)
+        self._alter = f"ALTER TABLE {dialect.table(self._new.name)}"
+
+    def run(self) -> None:
+        self._refuse_losses()
+        wanted = outcome(self._dialect, self._evolution, self._read().stored)
+        copies = self._rename()
+        fills = self._add(wanted)
+        table = self._read()
+        sources = {name: table.ref(source) for name, source in copies.items()}
+        retyped = {n: c for n, c in wanted.items() if c.declared != table.column(n).declared}
+        gone = [column.name for column in self._evolution.dropped] + list(copies.values())
+        dropped = [table.column(name) for name in gone if self._find(table, name)]
+        if self._replacing:
+            table.end_all(self._session, "")
+        try:
+            self._restructure(
+                table, retyped, [] if self._keep else [c for c in dropped if c.name not in copies.values()]
+            )
+        except BadRow as error:
+            message = f"{self._new.name}: the rows on the target do not fit its new layout: {error.message}"
+            raise TableError(message, self._set_aside) from error
+        table = self._read()
+        loosened = [name for name, column in wanted.items() if column.nullable]
+        for name in loosened + [column.name for column in dropped]:
+            if (column := self._find(table, name)) and not column.nullable and not self._in_key(name):
+                self._session.query(f"{self._alter} ALTER COLUMN {self._dialect.quote(name)} DROP NOT NULL")
+        sources = {n: self._dialect.convert(v, table.column(copies[n]), wanted[n].type) for n, v in sources.items()}
+        if values := (sources | fills) if self._new.mode is not Mode.CHANGES else sources:
+            update = f"UPDATE {table.stored.relation} t SET {table.assignments(values)}"
+            self._session.run(f"{update} WHERE {table.scope(live=not sources)}")
+
+    @property
+    def _set_aside(self) -> str:
+        return f"Rename or drop that table on the target, then run `tailrace reload TASK {self._new.name}`."
+
+    def _refuse_losses(self) -> None:
+        old, new = self._old, self._new
+        if old.mode is not new.mode and old.mode in (Mode.HISTORY, Mode.CHANGES):
+            raise TableError(
+                f"{new.name} was written in {old.mode} mode, and {new.mode} would lose that.", self._set_aside
+            )
+        if old.origin_column not in (None, new.origin_column):
+            raise TableError(
+                f"{new.name} is shared by its column {old.origin_column}, which must stay.", self._set_aside
+            )
+
+    def _read(self) -> SqlTable:
+        fold, name = self._dialect.fold_table, self._new.name
+        stored = next(stored for stored in self._session.describe([name]) if fold(stored.name) == fold(name))
+        return SqlTable(self._dialect, self._new, stored, self._task)
+
+    def _find(self, table: SqlTable, name: str) -> StoredColumn | None:
+        return table.stored.columns.get(self._dialect.fold(name))
+
+    def _in_key(self, name: str) -> bool:
+        primary = (key for key in keys_of(self._dialect, self._new) if key.kind == "PRIMARY KEY")
+        return any(name in key.columns for key in primary)
+
+    def _rename(self) -> dict[str, str]:
+        """Returns the columns to fill from another, because both names have to exist."""
+        table, copies, quote = self._read(), {}, self._dialect.quote
+        for old, new in self._evolution.pairs:
+            source, taken = self._find(table, old.name), self._find(table, new.name)
+            if source is None or old.name == new.name or source.name == new.name:
+                continue
+            shared = self._old.origin_column and old.name not in self._old.key
+            if taken is source or not (taken or shared):
+                self._session.query(f"{self._alter} RENAME COLUMN {quote(old.name)} TO {quote(new.name)}")
+            else:
+                copies[new.name] = old.name
+        return copies
+
+    def _add(self, wanted: dict[str, StoredColumn]) -> dict[str, str]:
+        """Returns the values that the task's rows are still to get."""
+        table, dialect, fills = self._read(), self._dialect, {}
+        known = {new.name for _, new in self._evolution.pairs}
+        values: dict[str, str | None] = {DELETED: "f"} if self._new.mode is Mode.SOFT_DELETE else {}
+        values = {**values, **self._evolution.added, self._new.origin_column or "": self._task}
+        for name, column in wanted.items():
+            text, found = values.get(name) if name not in known else None, self._find(table, name)
+            if found is None:
+                self._session.query(
+                    f"{self._alter} ADD COLUMN {dialect.quote(name)} {column.declared}" + self._default(column, text)
+                )
+                if text is not None and not self._old.origin_column:
+                    self._session.query(f"{self._alter} ALTER COLUMN {dialect.quote(name)} DROP DEFAULT")
+                    continue
+            # A column that was kept, or that another task added, may hold anything.
+            stale = found is not None and not found.generated and name not in known and name in self._new.names
+            if stale or text is not None:
+                fills[name] = self._constant(column, text)
+        return fills
+
+    def _default(self, column: StoredColumn, text: str | None) -> str:
+        return "" if text is None or self._old.origin_column else f" DEFAULT {self._constant(column, text)}"
+
+    def _constant(self, column: StoredColumn, text: str | None) -> str:
+        try:
+            return "NULL" if text is None else self._dialect.constant(text, column)
+        except BadRow as error:
+            message = f"{self._new.name}: new column {column.name} cannot hold its default: {error.message}"
+            raise TableError(message, f"Run `tailrace reload TASK {self._new.name}`.") from error
+
+    def _restructure(self, table: SqlTable, retyped: dict[str, StoredColumn], dropped: list[StoredColumn]) -> None:
+        dialect, quote, stored = self._dialect, self._dialect.quote, table.stored
+        for name, column in retyped.items():
+            self._require_lossless(table, name, column)
+        obsolete, missing = self._key_changes(stored)
+        order, indexed = list(stored.columns), {name for index in stored.indexes for name in index.columns}
+        last = max(map(order.index, indexed), default=-1)
+        blocked = any(order.index(dialect.fold(column.name)) <= last for column in dropped)
+        narrowed = any(not c.type.holds(table.column(n).type) or dialect.fold(n) in indexed for n, c in retyped.items())
+        if not dialect.alters_keys and (obsolete or missing or blocked or narrowed):
+            return self._rebuild(table, retyped, dropped, obsolete, missing)
+        statements = [
+            f"{self._alter} DROP CONSTRAINT {quote(index.name)}"
+            if index.constraint
+            else f"DROP INDEX {dialect.table(TableName(stored.name.schema, index.name))}"
+            for index in obsolete
+        ]
+        statements += [f"{self._alter} DROP COLUMN {quote(column.name)}" for column in dropped]
+        for name, column in retyped.items():
+            converted = dialect.convert(quote(name), table.column(name), column.type)
+            statements.append(f"{self._alter} ALTER COLUMN {quote(name)} TYPE {column.declared} USING {converted}")
+        if statements := statements + key_statements(dialect, missing, stored.name, stored.name.name):
+            self._session.query(*statements)
+
+    def _require_lossless(self, table: SqlTable, name: str, to: StoredColumn) -> None:
+        column, value = table.column(name), table.ref(name)
+        if to.type.holds(column.type) and not to.type.rounds(column.type):
+            return
+        back = self._dialect.convert(self._dialect.convert(value, column, to.type), to, column.type)
+        differs = f"{table.image({name: back})} <> {table.image({name: value})}"
+        if self._session.query(f"SELECT 1 WHERE EXISTS (SELECT 1 FROM {table.stored.relation} t WHERE {differs})"):
+            raise BadRow(f"column {name} has values that {to.declared} would change")
+
+    def _key_changes(self, stored: Stored) -> tuple[list[Index], list[Key]]:
+        """The indexes that served only the old keys, and the new keys that have none."""
+        if not self._evolution.rekeyed:
+            return [], []
+        renamed = {old.name: new.name for old, new in self._evolution.pairs}
+
+        def signature(key: Key) -> tuple[bool, frozenset[str]]:
+            return key.kind != "INDEX", frozenset(self._dialect.fold(renamed.get(name, name)) for name in key.columns)
+
+        old, new = keys_of(self._dialect, self._old), keys_of(self._dialect, self._new)
+        # All are made again: which of them is the primary key may have changed.
+        served = {*map(signature, old), *map(signature, new)}
+        obsolete = [
+            index
+            for index in stored.indexes
+            if INDEX_MARK in index.name or (index.unique and (True, frozenset(index.columns)) in served)
+        ]
+        return obsolete, new
+
+    def _rebuild(
+        self,
+        table: SqlTable,
+        retyped: dict[str, StoredColumn],
+        dropped: list[StoredColumn],
+        obsolete: list[Index],
+        keys: list[Key],
+    ) -> None:
+        dialect, stored = self._dialect, table.stored
+        if (
+            stored.checks
+            or any(c.generated for c in stored.columns.values())
+            or not all(index.constraint for index in stored.indexes)
+        ):
+            message = f"{dialect.title} can alter {stored.name} only by making it again, and it has parts of yours."
+            raise TableError(
+                message, "Drop its indexes, checks and generated columns, or alter it yourself; then reload it."
+            )
+        changed = {dialect.fold(name): column for name, column in retyped.items()}
+        columns = {name: changed.get(name, column) for name, column in stored.columns.items() if column not in dropped}
+        values = [
+            dialect.convert(table.ref(name), table.column(name), column.type) if name in changed else table.ref(name)
+            for name, column in columns.items()
+        ]
+        ours = {frozenset(map(dialect.fold, key.columns)): key.kind for key in keys_of(dialect, self._new)}
+        keys = keys + [
+            Key(ours.get(frozenset(index.columns), "UNIQUE"), index.columns)
+            for index in stored.indexes
+            if index not in obsolete
+            and all(n in columns and dialect.indexable(columns[n].declared) for n in index.columns)
+        ]
+        rebuilt = TableName(stored.name.schema, f"tailrace_rebuild_{secrets.token_hex(4)}")
+        self._session.query(
+            create_statement(dialect, rebuilt, list(columns.values())),
+            *key_statements(dialect, keys, rebuilt, stored.name.name),
+            f"INSERT INTO {dialect.table(rebuilt)} SELECT {', '.join(values)} FROM {stored.relation} t",
+            f"DROP TABLE {dialect.table(stored.name)}",
+            rename_statement(dialect, rebuilt, stored.name.name),
+        )
