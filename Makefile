@@ -3,16 +3,19 @@ BIN := .venv/bin
 # Extra arguments: make test ARGS="-k toast", make bench ARGS="oltp --rows 100000".
 ARGS ?=
 
-.PHONY: demo test test-heavy lint bench
+.PHONY: demo test test-heavy test-soak lint bench
 
 demo: .venv/installed-base
 	$(BIN)/tailrace demo $(ARGS)
 
 test: .venv/installed-dev
-	$(BIN)/pytest -m "not heavy" -n 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest -m "not heavy and not soak" -n 2 --dist worksteal $(ARGS)
 
 test-heavy: .venv/installed-dev
-	$(BIN)/pytest -m heavy -n 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest -m "heavy and not soak" -n 2 --dist worksteal $(ARGS)
+
+test-soak: .venv/installed-dev
+	$(BIN)/pytest -m soak $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -199,7 +199,7 @@ class TestLostLog:
         impostor = own_postgres().create_database(source.name)
         impostor.script(ITEMS + self.GAP)
         (slot,), (publication,) = source.slots(), source.publications()
-        impostor.sql(f'CREATE PUBLICATION "{publication}" FOR TABLE items')
+        impostor.sql(f'CREATE PUBLICATION "{publication}" FOR TABLE items WITH (publish_via_partition_root)')
         impostor.sql("SELECT pg_create_logical_replication_slot(%s, 'pgoutput')", [slot])
         proxy.server_port = impostor.server.port
         self.assert_stops_then_recovers(task, impostor, target)

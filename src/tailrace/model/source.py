@@ -5,7 +5,7 @@ Methods of `Source` are called from several threads. Drivers' errors are raised 
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 
 from tailrace.model.batch import Chunk, Rows
@@ -30,6 +30,27 @@ class Need:
     """Why whole before images are needed, if they are."""
     prefers_whole: str = ""
     """What may happen without them, if that is only worth a warning."""
+
+
+@dataclass(frozen=True)
+class LogHealth:
+    """What `diagnose` and alerts learn from a source. Whatever it cannot tell stays as it is here."""
+
+    written_bytes: int | None = None
+    """Where the log ends, on any scale that rises by one for each byte written."""
+    unread_bytes: int | None = None
+    headroom_bytes: int | None = None
+    """How much more can be written before log that the task needs is discarded."""
+    headroom_seconds: float | None = None
+    """The same, where the log is kept by age."""
+    obstacle: Problem | None = None
+    """What holds changes back on the source itself: a long open transaction, a capture job that has stopped."""
+    reader_stalled: Problem | None = None
+    """The source's process that serves our stream has stopped working."""
+    sender_waits: bool = False
+    """That process has changes ready, and waits for the network or for us to take them."""
+    facts: dict[str, str] = field(default_factory=dict)
+    """Shown as they are, such as the journal receiver being read and the attached one."""
 
 
 class Snapshot(ABC):
@@ -117,6 +138,10 @@ class Source(ABC):
     def reader(self) -> str | None:
         """Describes another process that is reading this task's log, where the source can tell."""
         return None
+
+    def health(self, captured: Position) -> LogHealth:
+        """Only reads, and is quick. It is called from another process too, when the task is not running."""
+        return LogHealth()
 
     def start_afresh(self) -> None:  # noqa: B027
         """Begins keeping the log for this task, and discards any kept before.

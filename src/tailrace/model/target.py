@@ -171,6 +171,14 @@ class Target(ABC):
     def view(self) -> View:
         raise NotImplementedError
 
+    def obstacle(self) -> Problem | None:
+        """For `diagnose`, from any thread: what the task's writes wait for now, such as a lock and its holder."""
+        return None
+
+    def round_trip(self) -> float | None:
+        """For `diagnose`, from any thread: the seconds that the cheapest request takes, where there is a network."""
+        return None
+
     def idle(self) -> None:  # noqa: B027
         """No cycle has been due for a moment."""
 
