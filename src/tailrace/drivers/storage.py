@@ -1,0 +1,189 @@
+"""A folder on local disk, S3, Azure, GCS or HDFS, as one of Arrow's file systems. Importing this loads no driver."""
+
+import errno
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from pydantic import Field
+
+from tailrace.model.connector import Options
+from tailrace.model.errors import TailraceError, Transient, UsageError
+from tailrace.model.secrets import conceal
+
+_DENIED = re.compile(
+    r"ACCESS_?DENIED|InvalidAccessKeyId|INVALID_ACCESS_KEY|SIGNATURE_?DOES_?NOT_?MATCH|Authoriz|Authenticat|Forbidden"
+    r"|PERMISSION.DENIED|credentials",
+    re.IGNORECASE,
+)
+_NO_BUCKET = re.compile(r"NO_?SUCH_?BUCKET|ContainerNotFound|(bucket|container) does not exist", re.IGNORECASE)
+_PASSING = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EMFILE, errno.ENOENT)
+
+
+class StorageOptions(Options):
+    """All optional: without them, each cloud's usual variables, files and machine identity are used."""
+
+    endpoint: str | None = Field(None, pattern=r"^https?://[^/\s]+")
+    """For S3-compatible stores, private endpoints and emulators."""
+    region: str | None = None
+    access_key: str | None = None
+    """S3's access key id, or the name of the Azure storage account."""
+    secret_key: str | None = None
+    """S3's secret access key, or the key of the Azure storage account."""
+
+
+@dataclass(frozen=True)
+class Access:
+    """The options, completed from the environment."""
+
+    endpoint: str | None = None
+    region: str | None = None
+    access_key: str | None = None
+    secret_key: str | None = None
+    sas_token: str | None = None
+
+
+class Storage:
+    """Nothing connects until `files` is used. Use it inside `errors()`, with paths from `path`.
+
+    The URL is file:///absolute, file://relative (to `folder`), s3://bucket/path, az://container/path,
+    az://container@account/path, gs://bucket/path or hdfs://namenode:port/path.
+    """
+
+    def __init__(self, url: str, options: StorageOptions, folder: Path = Path()) -> None:
+        scheme, _, rest = url.partition("://")
+        self.url, self.scheme = url.rstrip("/"), scheme.lower()
+        self.host, _, path = rest.partition("/")
+        self.bucket, account = self.host, ""
+        if self.scheme == "file":
+            local = folder / unquote(f"/{path}" if self.host == "localhost" else rest)
+            self.root = os.path.normpath(local.absolute())
+        elif self.scheme == "hdfs":
+            self.root = "/" + path.strip("/")
+        else:
+            if self.scheme == "az":
+                self.bucket, _, account = self.host.partition("@")
+            self.root = f"{self.bucket}/{path.strip('/')}".rstrip("/")
+        remote = self.scheme != "file"
+        if not rest or (remote and self.scheme != "hdfs" and not re.fullmatch(r"[\w.-]+", self.bucket)):
+            example = f"{self.scheme}://bucket/path" if remote else "file:///absolute/path"
+            raise UsageError(f"{url} names no folder.", f"Write {example}. Credentials go beside `url`, not in it.")
+        if remote and ("?" in rest or {"", ".", ".."} & set(self.root.strip("/").split("/")[1:])):
+            fix = "Leave out `?`, `..` and `//`. Options such as `endpoint` and `region` go beside `url`."
+            raise UsageError(f"{url} is not a plain path.", fix)
+        self.access = _access(self.scheme, options, account.partition(".")[0])
+        for secret in (self.access.secret_key, self.access.sas_token):
+            conceal(secret or "")
+
+    def path(self, *parts: str) -> str:
+        """What `files` calls a file under the root."""
+        return "/".join([self.root.rstrip("/"), *parts]) or "/"
+
+    @cached_property
+    def files(self) -> Any:
+        """A `pyarrow.fs.FileSystem`."""
+        from pyarrow import fs
+
+        access, place = self.access, urlsplit(self.access.endpoint or "")
+        match self.scheme:
+            case "s3":
+                # Arrow does not follow a redirect to the bucket's own region.
+                region = access.region or ("us-east-1" if access.endpoint else fs.resolve_s3_region(self.bucket))
+                return fs.S3FileSystem(
+                    access_key=access.access_key,
+                    secret_key=access.secret_key,
+                    region=region,
+                    scheme=place.scheme or None,
+                    endpoint_override=place.netloc or None,
+                    connect_timeout=10,
+                    request_timeout=60,
+                    allow_delayed_open=True,
+                    tls_ca_file_path=os.environ.get("AWS_CA_BUNDLE"),
+                )
+            case "az":
+                # Arrow puts the account before an authority that starts with a dot, and otherwise in the path.
+                authority = place.netloc.removeprefix(access.access_key or "") or None
+                return fs.AzureFileSystem(
+                    access.access_key,
+                    account_key=access.secret_key,
+                    sas_token=access.sas_token,
+                    blob_storage_authority=authority,
+                    dfs_storage_authority=authority and authority.replace(".blob.", ".dfs."),
+                    blob_storage_scheme=place.scheme or None,
+                    dfs_storage_scheme=place.scheme or None,
+                )
+            case "gs":
+                return fs.GcsFileSystem(
+                    anonymous=place.scheme == "http",
+                    scheme=place.scheme or None,
+                    endpoint_override=place.netloc or None,
+                    retry_time_limit=timedelta(seconds=30),
+                )
+            case "hdfs":
+                try:
+                    return fs.HadoopFileSystem.from_uri(f"hdfs://{self.host or 'default'}")
+                except OSError as error:
+                    if "Unable to load" not in str(error):
+                        raise
+                    fix = "Install Hadoop's client, and set JAVA_HOME, HADOOP_HOME and CLASSPATH."
+                    raise TailraceError(f"{self.url} needs Hadoop's libhdfs: {error}", fix) from error
+        return fs.LocalFileSystem()
+
+    @contextmanager
+    def errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise self.explain(error) from error
+
+    def explain(self, error: Exception) -> TailraceError:
+        """A failed request, from any library, as one of our kinds."""
+        reason = " ".join(str(error).split())[:600]
+        message = f"{self.url}: {reason}"
+        if self.scheme == "file":
+            if getattr(error, "errno", None) in _PASSING:
+                return Transient(message)
+            return TailraceError(message, "Name a folder that this user may use.")
+        if _NO_BUCKET.search(reason):
+            return TailraceError(f"{self.url}: there is no bucket or container {self.bucket}.", "Create it first.")
+        if _DENIED.search(reason.replace(self.root, "")):
+            return TailraceError(message, "Check the credentials, and what they may do under this path.")
+        return Transient(message)
+
+
+def _access(scheme: str, options: StorageOptions, account: str) -> Access:
+    env = os.environ.get
+    if scheme == "s3":
+        if (options.access_key is None) != (options.secret_key is None):
+            raise UsageError("Give both `access_key` and `secret_key`, or neither.")
+        endpoint = options.endpoint or env("AWS_ENDPOINT_URL_S3") or env("AWS_ENDPOINT_URL")
+        region = options.region or env("AWS_REGION") or env("AWS_DEFAULT_REGION")
+        return Access(endpoint, region, options.access_key, options.secret_key)
+    if scheme == "az":
+        pairs = (pair.partition("=") for pair in env("AZURE_STORAGE_CONNECTION_STRING", "").split(";"))
+        given = {name.strip().lower(): value for name, _, value in pairs}
+        usual = given.get("accountname") or env("AZURE_STORAGE_ACCOUNT") or env("AZURE_STORAGE_ACCOUNT_NAME")
+        account = account or options.access_key or usual or ""
+        if not account:
+            fix = "Write az://container@account/path, or set AZURE_STORAGE_ACCOUNT or AZURE_STORAGE_CONNECTION_STRING."
+            raise UsageError("The Azure storage account is not named.", fix)
+        given = given if given.get("accountname", account) == account else {}
+        suffix = given.get("endpointsuffix", "core.windows.net")
+        endpoint = options.endpoint or given.get("blobendpoint") or f"https://{account}.blob.{suffix}"
+        if not urlsplit(endpoint).netloc.startswith(f"{account}."):
+            endpoint = f"{endpoint.rstrip('/').removesuffix('/' + account)}/{account}"
+        key = options.secret_key or given.get("accountkey") or env("AZURE_STORAGE_KEY")
+        key = key or env("AZURE_STORAGE_ACCOUNT_KEY")
+        token = None if key else given.get("sharedaccesssignature") or env("AZURE_STORAGE_SAS_TOKEN")
+        return Access(endpoint.rstrip("/"), None, account, key, token)
+    if scheme == "gs":
+        endpoint = options.endpoint or env("STORAGE_EMULATOR_HOST")
+        return Access(endpoint if not endpoint or "://" in endpoint else f"http://{endpoint}")
+    return Access()
