@@ -96,7 +96,7 @@ class Server:
         self._lock = threading.Lock()
 
     def connect(self, replication: bool = False) -> Connection:
-        parameters = (
+        parameters: dict[str, Any] = (
             self._parameters | {"client_encoding": "UTF8"} | ({"replication": "database"} if replication else {})
         )
         try:
