@@ -1,0 +1,220 @@
+"""Connections to MySQL and MariaDB, and their errors."""
+
+import socket
+import ssl
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+import pymysql
+from pymysql.constants import CLIENT
+
+from tailrace.model.errors import BadRow, TableError, TailraceError, Transient, UsageError
+from tailrace.model.names import suggest
+
+# These fix how values and literals are spelled, whatever the server's own defaults are. Values are SQL.
+_SETTINGS = {
+    "time_zone": "'+00:00'",
+    "sql_mode": "'NO_ENGINE_SUBSTITUTION'",
+    "sql_select_limit": "18446744073709551615",
+    "sql_big_selects": "1",
+    "sql_safe_updates": "0",
+    "sql_quote_show_create": "1",
+    "completion_type": "0",
+    "wait_timeout": "604800",
+    "net_write_timeout": "86400",
+}
+_ENGINE_SETTINGS = {
+    "mysql": {"max_execution_time": "0"},
+    "mariadb": {"max_statement_time": "0", "idle_transaction_timeout": "0", "idle_readonly_transaction_timeout": "0"},
+}
+_URL_OPTIONS = ("ssl_mode", "ssl_ca", "ssl_cert", "ssl_key", "unix_socket")
+_SSL_MODES = ("disabled", "preferred", "required", "verify_ca", "verify_identity")
+_TLS_FIX = "Check ssl_mode, ssl_ca, ssl_cert and ssl_key in its URL."
+_REFUSALS = {
+    **dict.fromkeys((1045, 1698, 1820, 1862, 3118, 4151), "Check the user and password in its URL."),
+    **dict.fromkeys((1044, 1130), "Grant this user access to the database from this host."),
+    **dict.fromkeys((2026, 3159), _TLS_FIX),
+    1049: "Check the database in its URL, or create it.",
+    2059: "Use an account that logs in with caching_sha2_password or mysql_native_password.",
+}
+_DISK_FULL = (3, 1021, 1114)
+# Too many connections, shutdown, network, locks, a killed query, a read-only server, a changed definition.
+_TRANSIENT = {1040, 1047, 1053, 1152, 1158, 1159, 1160, 1161, 1203, 1205, 1213, 1226, 1290, 1317, 1412, 1792, 1836}
+_TRANSIENT |= {1927, 2002, 2003, 2006, 2013, 2014, 2055, 3101, 3169, 3572, 4031, *_DISK_FULL}
+_BAD_ROW = {1048, 1062, 1216, 1217, 1263, 1264, 1265, 1292, 1300, 1364, 1366, 1367, 1406, 1416, 1451, 1452, 1526}
+_BAD_ROW |= {1586, 1690, 3140, 3157, 3819, 3854, 3988, 4025}
+_TABLE = {1005, 1050, 1051, 1054, 1059, 1060, 1063, 1067, 1069, 1070, 1071, 1074, 1091, 1103, 1115, 1117, 1118, 1138}
+_TABLE |= {1142, 1143, 1146, 1166, 1167, 1170, 1171, 1194, 1267, 1273, 1291, 1347, 1425, 1426, 1553, 1644, 1832, 1932}
+
+
+class Connection(pymysql.Connection):  # type: ignore[type-arg,unused-ignore]
+    """In autocommit mode, unless told otherwise."""
+
+    _sock: socket.socket
+    server_version: str
+    server_capabilities: int
+    insists_on_tls = False
+
+    @property
+    def engine(self) -> str:
+        return "mariadb" if "mariadb" in self.server_version.lower() else "mysql"
+
+    @property
+    def version(self) -> tuple[int, ...]:
+        return tuple(map(int, self.server_version.removeprefix("5.5.5-").partition("-")[0].split(".")[:2]))
+
+    def run(self, statement: str, parameters: Sequence[object] | None = None) -> list[tuple[Any, ...]]:
+        """Without `parameters`, % means nothing."""
+        with self.cursor() as cursor:
+            cursor.execute(statement, parameters)
+            return list(cursor.fetchall())
+
+    def close(self) -> None:
+        """May be called twice."""
+        with suppress(pymysql.Error, OSError):
+            super().close()
+
+    def _request_authentication(self) -> None:
+        # Some versions of the driver would go on in the clear, and others would fail.
+        if self.ssl and not self.server_capabilities & CLIENT.SSL:
+            if self.insists_on_tls:
+                raise pymysql.OperationalError(2026, "the server does not offer TLS")
+            self.ssl = False
+            self.client_flag &= ~CLIENT.SSL
+        super()._request_authentication()  # type: ignore[misc]
+
+
+def quote(*names: str) -> str:
+    return ".".join("`" + name.replace("`", "``") + "`" for name in names)
+
+
+def literal(text: str) -> str:
+    """For connections made here, which never have NO_BACKSLASH_ESCAPES."""
+    return "'" + text.replace("\\", "\\\\").replace("'", "''").replace("\0", "\\0") + "'"
+
+
+def error_code(error: BaseException) -> int:
+    """Of the driver's error, or of the one behind one of ours."""
+    cause = error if isinstance(error, pymysql.Error) else error.__cause__
+    return cause.args[0] if isinstance(cause, pymysql.Error) and cause.args and isinstance(cause.args[0], int) else 0
+
+
+class Server:
+    """Makes connections to one database, and can interrupt them all. `settings` are session variables, as SQL."""
+
+    def __init__(self, url: str, role: str, **settings: str) -> None:
+        try:
+            parts = urlsplit(url)
+            self.port = parts.port or 3306
+            self._options = dict(parse_qsl(parts.query, keep_blank_values=True))
+        except ValueError:
+            # The message would quote the piece that could not be read, which may be part of the password.
+            parts = urlsplit("")
+        self.database = unquote(parts.path.removeprefix("/"))
+        if not self.database or parts.fragment or "@" in parts.path + parts.query:
+            fix = "Write mysql://user:password@host:port/database, with the password as ${NAME} or %-encoded."
+            raise UsageError(f"The URL of the {role} is not a valid MySQL URL, or names no database.", fix)
+        for name in self._options.keys() - _URL_OPTIONS:
+            fix = suggest(name, _URL_OPTIONS) or f"The options are: {', '.join(_URL_OPTIONS)}."
+            raise UsageError(f"The URL of the {role} has an unknown option, {name}.", fix)
+        self.role = role
+        self.host = parts.hostname or "localhost"
+        self._login = {
+            "user": unquote(parts.username or "") or None,
+            "password": unquote(parts.password or "").encode(),
+        }
+        self._mode = self._options.get("ssl_mode", "verify_identity" if "ssl_ca" in self._options else "preferred")
+        self._mode = self._mode.lower()
+        if self._mode not in _SSL_MODES:
+            raise UsageError(
+                f"The URL of the {role} has an unknown ssl_mode.", f"Write one of {', '.join(_SSL_MODES)}."
+            )
+        self._settings = _SETTINGS | settings
+        self._connections: weakref.WeakSet[Connection] = weakref.WeakSet()
+        self._lock = threading.Lock()
+
+    def _tls(self) -> dict[str, Any]:
+        if self._mode == "disabled":
+            return {"ssl_disabled": True}
+        try:
+            if self._mode.startswith("verify"):
+                context = ssl.create_default_context(cafile=self._options.get("ssl_ca"))
+                context.check_hostname = self._mode == "verify_identity"
+            else:
+                context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+                context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+            if "ssl_cert" in self._options:
+                context.load_cert_chain(self._options["ssl_cert"], self._options.get("ssl_key"), password="")
+        except OSError as error:
+            raise TailraceError(f"Cannot read the TLS files of the {self.role}: {error}", _TLS_FIX) from error
+        return {"ssl": context}
+
+    def connect(self, **options: Any) -> Connection:
+        """`options` are PyMySQL's."""
+        connection = Connection(
+            **{
+                "host": self.host,
+                "port": self.port,
+                "unix_socket": self._options.get("unix_socket"),
+                "database": self.database,
+                "charset": "utf8mb4",
+                "autocommit": True,
+                "connect_timeout": 10,
+                "read_timeout": 30,
+                "max_allowed_packet": 1 << 30,
+                "program_name": "tailrace",
+                "defer_connect": True,
+                **self._login,
+                **self._tls(),
+                **options,
+            }
+        )
+        connection.insists_on_tls = self._mode != "preferred"
+        try:
+            connection.connect()
+        except (pymysql.Error, OSError) as error:
+            reason = str(error.args[-1]) if error.args else repr(error)
+            message = f"Cannot connect to the {self.role}: {reason}"
+            if fix := _TLS_FIX if "CERTIFICATE" in reason.upper() else _REFUSALS.get(error_code(error)):
+                raise TailraceError(message, fix) from error
+            raise Transient(message, "Check the host and port in its URL, and that the server is up.") from error
+        # Only the greeting has a time limit. After it, keepalives notice a dead peer.
+        connection._read_timeout = options.get("read_timeout")  # type: ignore[attr-defined]
+        for name, value in (("TCP_KEEPIDLE", 20), ("TCP_KEEPINTVL", 5), ("TCP_KEEPCNT", 4)):
+            with suppress(AttributeError, OSError):
+                connection._sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+        with self._lock:
+            self._connections.add(connection)
+        settings = _ENGINE_SETTINGS[connection.engine] | self._settings
+        with self.errors():
+            connection.run("SET " + ", ".join(f"SESSION {name} = {value}" for name, value in settings.items()))
+        return connection
+
+    def interrupt(self) -> None:
+        """Cuts every connection, so that a call that waits on one raises `Transient`."""
+        with self._lock:
+            connections = list(self._connections)
+        for connection in connections:
+            with suppress(AttributeError, OSError):
+                socket.socket.shutdown(connection._sock, socket.SHUT_RDWR)
+
+    @contextmanager
+    def errors(self) -> Iterator[None]:
+        """Raises the driver's errors as ours. The driver's stays reachable as the cause."""
+        try:
+            yield
+        except pymysql.Error as error:
+            code = error_code(error)
+            reason = (str(error.args[-1]) if error.args else "") or "the connection is closed"
+            if code in _BAD_ROW:
+                raise BadRow(reason) from error
+            message = f"The {self.role} reports: {reason}"
+            if code in _TRANSIENT or (not code and isinstance(error, pymysql.InterfaceError | pymysql.InternalError)):
+                raise Transient(
+                    message, "Free some disk space on that server." if code in _DISK_FULL else ""
+                ) from error
+            raise (TableError if code in _TABLE else TailraceError)(message) from error

@@ -1,0 +1,13 @@
+from dataclasses import replace
+
+from tailrace.model.connector import Connector
+
+CONNECTOR = Connector(
+    title="MySQL",
+    factory="tailrace.sources.mysql.source:MySQLSource",
+    method="row binlog",
+    guarantee="every committed change, in commit order",
+    tested_against="real MySQL 8.4",
+    extra="mysql",
+)
+MARIADB = replace(CONNECTOR, title="MariaDB", tested_against="real MariaDB 10.11", extra="mariadb")
