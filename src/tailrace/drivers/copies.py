@@ -1,0 +1,284 @@
+"""The reusable part of a source that has no log: it compares each new copy of a table with the last.
+
+Subclass `CopySource`, take options derived from `copies_options.CopyOptions`, and write:
+
+    identity()                  as for any source; it also names the local folder
+    catalog()                   the tables now; `key` if a table has one, else it is compared as a multiset
+    read_copy(table, columns)   one consistent copy, as pieces of canonical text
+    version(table)              optional: saves reading a table that has not changed
+    check(needs)                optional: what keeps a table from being copied
+
+All else of `Source` is done here. Call `super().close()` if you add to it.
+
+- Copies and unreleased changes are kept under TAILRACE_HOME. The copies found in one look are one transaction.
+- A copy that raises `TableError`, repeats a key or deletes more than `max_deletes` is refused: its table is
+  suspended, keeps its rows, and resumes by itself with the next good copy. The other tables go on.
+- A position carries each copy's row count and version. So on an empty disk an unchanged table just goes on, one
+  that has shrunk too much is still refused, and any other is stale, which makes the engine load it by difference.
+
+In the conformance suite such a source lacks EVERY_CHANGE, FOOTPRINT, LOSE_LOG and both LOCATE capabilities.
+"""
+
+import hashlib
+import os
+import shutil
+import threading
+import time
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from datetime import UTC, datetime
+from functools import cached_property
+from pathlib import Path
+
+import platformdirs
+import pyarrow as pa
+
+from tailrace.drivers import copies_compare as compare
+from tailrace.drivers.copies_log import Changes, Copy, Entry, Index, Log, remembered, time_of
+from tailrace.drivers.copies_options import CopyOptions
+from tailrace.drivers.copies_stream import CopySnapshot, CopyStream
+from tailrace.model.batch import Op, Rows
+from tailrace.model.connector import Endpoint
+from tailrace.model.errors import Gap, Problem, Stale, Stopped, TableError, TailraceError, Transient
+from tailrace.model.position import Position
+from tailrace.model.schema import Table
+from tailrace.model.source import LogHealth, Need, Snapshot, Source, Stream
+
+FEW_ROWS = 3
+"""So many deletes are never a mass, unless they empty the table."""
+_PATIENCE_SECONDS = 15
+
+
+class Unfinished(Transient):
+    """From `version` or `read_copy`: the table's next copy is still being written. The last one stands meanwhile."""
+
+
+def _digest(*facts: object) -> str:
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:20]
+
+
+def _form(table: Table, columns: Sequence[str]) -> str:
+    types = {column.name: str(column.type) for column in table.columns}
+    return _digest([(name, types.get(name)) for name in columns], table.layout, table.key, table.signature)
+
+
+class CopySource(Source):
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._task = endpoint.task
+        self._copy_options: CopyOptions = endpoint.options
+        self._wanted: dict[str, tuple[str, ...]] | None = None
+        self._refusals: dict[str, tuple[str, float]] = {}
+        """The version last refused, and when. Not stored, so that a restart with other options tries again."""
+        self._closed = threading.Event()
+
+    @abstractmethod
+    def catalog(self) -> list[Table]:
+        """Called every few seconds."""
+
+    @abstractmethod
+    def read_copy(self, table: Table, columns: Sequence[str]) -> Iterator[Rows]:
+        """Raises `TableError` for a bad copy, and `Stale` if `table` no longer describes it."""
+
+    def version(self, table: Table) -> str:
+        """Differs whenever the rows may, and is the same on every machine. Empty means that only a copy can tell."""
+        return ""
+
+    def check(self, needs: Sequence[Need]) -> list[Problem]:
+        return []
+
+    @cached_property
+    def _log(self) -> Log:
+        home = Path(os.environ.get("TAILRACE_HOME") or platformdirs.user_state_dir("tailrace"))
+        return Log(home / "copies" / f"{self._task}-{_digest(self.identity())[:8]}")
+
+    def tables(self) -> list[Table]:
+        """A refusal shows in the fingerprint, which makes the engine call `prepare` and learn of it."""
+        refused = self._log.read().refused
+        marks = {table: {"refused": message} for table, (message, _) in refused.items()}
+        return [replace(t, whole_before=True, fingerprint=t.fingerprint | marks.get(t.id, {})) for t in self.catalog()]
+
+    def prepare(self, needs: Sequence[Need], alter: bool) -> list[Problem]:
+        problems = self.check(needs)
+        blocked = {problem.table for problem in problems if not problem.warning}
+        if None in blocked:
+            return problems
+        ready = [need for need in needs if str(need.table.name) not in blocked]
+        self._wanted = {
+            need.table.id: tuple(name for name in need.table.layout if name in (*need.columns, *need.table.key))
+            for need in ready
+        }
+        with self._refreshed(patient=True, every=False) as index:
+            found = [(str(need.table.name), index.refused.get(need.table.id)) for need in ready]
+        return problems + [Problem(*refusal, table=name) for name, refusal in found if refusal]
+
+    def start_afresh(self) -> None:
+        with self._editing() as index:
+            index.copies = {table: copy for table, copy in index.copies.items() if table not in index.refused}
+            index.append({})
+            del index.entries[:-1]
+            self._refusals.clear()
+
+    def head(self) -> Position:
+        with self._refreshed(patient=True) as index:
+            return index.head
+
+    def snapshot(self) -> Snapshot:
+        with self._refreshed() as index:
+            return CopySnapshot(self._log, index, _form)
+
+    def changes(self, after: Position) -> Stream:
+        if self._log.read().find(after) is None:
+            self._adopt(after)
+
+        def refresh() -> None:
+            with self._refreshed():
+                pass
+
+        return CopyStream(self._log, after, refresh, self._copy_options.poll)
+
+    def health(self, captured: Position) -> LogHealth:
+        index = self._log.read()
+        facts = {"copies kept in": str(self._log.folder)}
+        if index.entries:
+            facts["last new copy"] = f"{datetime.fromtimestamp(time_of(index.head) / 1e6, UTC):%Y-%m-%d %H:%M:%S} UTC"
+        return LogHealth(obstacle=next((Problem(*refusal) for refusal in index.refused.values()), None), facts=facts)
+
+    def drop(self) -> list[str]:
+        if not self._log.folder.exists():
+            return []
+        shutil.rmtree(self._log.folder)
+        return [f"the copies in {self._log.folder}"]
+
+    def close(self) -> None:
+        self._closed.set()
+
+    @contextmanager
+    def _editing(self) -> Iterator[Index]:
+        try:
+            with self._log.editing() as index:
+                yield index
+        except OSError as error:
+            message = f"Cannot keep copies in {self._log.folder}: {error.strerror or error}."
+            raise Transient(message, "Free some space there, or point TAILRACE_HOME at another disk.") from error
+
+    @contextmanager
+    def _refreshed(self, patient: bool = False, every: bool = True) -> Iterator[Index]:
+        """With new copies of `every` table, or of those that lack one. If `patient`, waits for unfinished ones."""
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while True:
+            with self._editing() as index:
+                unfinished = self._look(index, every)
+                if not (unfinished and patient):
+                    yield index
+                    return
+            if time.monotonic() > deadline or self._closed.wait(0.2):
+                raise unfinished
+
+    def _look(self, index: Index, every: bool) -> Unfinished | None:
+        kept = {table: copy.columns for table, copy in index.copies.items() if copy.file}
+        wanted = kept if self._wanted is None else self._wanted
+        for gone in kept.keys() - wanted.keys():
+            index.copies[gone] = Copy(index.copies[gone].rows)
+        index.refused = {table: refusal for table, refusal in index.refused.items() if table in wanted}
+        before, changes, unfinished = dict(index.copies), {}, None
+        for table in (table for table in self.catalog() if table.id in wanted):
+            columns = tuple(name for name in wanted[table.id] if name in table.layout)
+            try:
+                if found := self._take(index, table, columns, every):
+                    changes[table.id] = found
+            except Unfinished as error:
+                unfinished = error
+            except Stale as error:
+                unfinished = Unfinished(error.message)
+        if changes or index.copies != before:
+            index.append(changes)
+        return unfinished
+
+    def _take(self, index: Index, table: Table, columns: tuple[str, ...], every: bool) -> Changes | None:
+        last, form, version = index.copies.get(table.id), _form(table, columns), ""
+        usable = last if last and last.form == form and (self._log.folder / last.file).is_file() else None
+        if usable and not every and table.id not in index.refused:
+            return None
+        try:
+            version = (told := self.version(table)) and _digest(told, form)
+            tried, when = self._refusals.get(table.id, (None, 0))
+            recent = version or (not every and time.monotonic() - when < self._copy_options.poll)
+            if table.id in index.refused and tried == version and recent:
+                return None
+            found = None
+            if not (usable and version and usable.version == version):
+                index.copies[table.id], found = self._compare(
+                    table, Copy(0, version, "", columns, form), last, bool(usable)
+                )
+        except TableError as error:
+            index.refused[table.id] = f"The copy of {table.name} was refused. {error.message}", error.fix
+            self._refusals[table.id] = version, time.monotonic()
+            return None
+        index.refused.pop(table.id, None)
+        return found
+
+    def _compare(self, table: Table, new: Copy, last: Copy | None, comparable: bool) -> tuple[Copy, Changes | None]:
+        path = self._log.new_file()
+        new = replace(
+            new, file=path.name, rows=compare.write_copy(path, self._pieces(table, new), new.columns, table.key)
+        )
+        if table.key:
+            compare.refuse_repeated_keys(path, new.columns, table.key)
+        if last is None:
+            return new, None
+        self._guard(last.rows - new.rows, last.rows)
+        if not comparable:
+            return new, None if new.version and new.version == last.version else Changes(layout=table.layout)
+        found = self._log.new_file()
+        try:
+            counts = compare.write_changes(found, self._log.folder / last.file, path, len(new.columns), bool(table.key))
+        except pa.ArrowInvalid:  # The last copy is damaged.
+            return new, Changes(layout=table.layout)
+        # Without a key an update is a delete too, so only the fall in the count says anything.
+        self._guard(counts[Op.DELETE] if table.key else 0, last.rows)
+        if not counts.total():
+            return replace(last, version=new.version), None
+        return new, Changes(found.name, new.columns, table.layout, table.signature)
+
+    def _pieces(self, table: Table, copy: Copy) -> Iterator[Rows]:
+        for rows in self.read_copy(table, copy.columns):
+            if self._closed.is_set():
+                raise Stopped
+            yield rows
+
+    def _guard(self, deleted: int, rows: int) -> None:
+        limit = self._copy_options.max_deletes
+        if deleted > limit * rows and (deleted > FEW_ROWS or deleted == rows):
+            raise TableError(
+                f"It would delete {deleted:,} of {rows:,} rows, and `max_deletes` is {limit * 100:g}%.",
+                "If it is incomplete, the next whole copy mends this. If those rows are really gone, "
+                "run the task once with `max_deletes: 100%` on the source.",
+            )
+
+    def _adopt(self, after: Position) -> None:
+        """Goes on from a position that was made on another disk, or on this one before it was emptied."""
+        known, failure = remembered(after), None
+        with self._editing() as index:
+            if after.mark.endswith(index.chain) and after < index.entries[0].position:
+                raise Gap(f"The changes after position {after} were released, so the target has gone back in time.")
+            touched = {table for entry in index.entries for table in entry.changes}
+            current = {t: copy for t, copy in index.copies.items() if t in (self._wanted or ()) and copy.file}
+            index.copies, stale = dict(known), {}
+            for table in (table for table in self.catalog() if table.id in current and table.id not in index.refused):
+                new, last = current[table.id], known.get(table.id, Copy(0))
+                try:
+                    self._guard(last.rows - new.rows, last.rows)
+                except TableError as error:
+                    failure = TailraceError(f"The copy of {table.name} was refused. {error.message}", error.fix)
+                    continue
+                index.copies[table.id] = new
+                if not new.version or new.version != last.version or table.id in touched:
+                    stale[table.id] = Changes(layout=table.layout)
+            index.append(stale, past=after)
+            index.entries[:-1] = [Entry(after)]
+            self._refusals.clear()
+        if failure:
+            # A load may already have read that copy, so the position must not move. The next start suspends the table.
+            raise failure
