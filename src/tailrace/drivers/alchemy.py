@@ -1,0 +1,102 @@
+"""Connections to any database that SQLAlchemy has a dialect for, its errors, and its types."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy import exc
+
+from tailrace.drivers.dbapi import CHECK_ADDRESS
+from tailrace.model.errors import BadRow, TableError, TailraceError, Transient, UsageError
+from tailrace.model.schema import TEXT, Kind, Type
+
+_REFUSED = re.compile(r"(?i)password|denied|authenticat|login failed|does not exist|unknown database|certificate")
+_PASSING = re.compile(r"(?i)deadlock|lock|time(d )?out|serializ|connection|gone away|shut(ting )?down|disk|too many")
+_PLAIN: list[tuple[type[Any], Type]] = [
+    (sa.Boolean, Type(Kind.BOOL)),
+    (sa.Date, Type(Kind.DATE)),
+    (sa.Uuid, Type(Kind.UUID)),
+    (sa.JSON, Type(Kind.JSON)),
+    (sa.Enum, TEXT),
+]
+
+
+def logical_type(type_: sa.types.TypeEngine[Any]) -> Type:
+    """Whatever has no kind of its own is text. Where systems disagree on a type's size, it is the widest."""
+    if plain := next((found for class_, found in _PLAIN if isinstance(type_, class_)), None):
+        return plain
+    if isinstance(type_, sa.Integer):
+        unsigned = isinstance(type_, sa.BigInteger) and getattr(type_, "unsigned", False)
+        return Type(Kind.DECIMAL, 20, 0) if unsigned else Type(Kind.INT, 64)
+    if isinstance(type_, sa.Float):
+        return Type(Kind.FLOAT, 64)
+    if isinstance(type_, sa.Numeric):
+        return Type(Kind.DECIMAL, type_.precision, type_.scale or 0) if type_.precision else Type(Kind.DECIMAL)
+    if isinstance(type_, sa.DateTime):
+        return Type(Kind.TIMESTAMPTZ if type_.timezone else Kind.TIMESTAMP, 6)
+    if isinstance(type_, sa.Time):
+        return Type(Kind.TIMETZ if type_.timezone else Kind.TIME, 6)
+    if isinstance(type_, sa.String):
+        return Type(Kind.TEXT, type_.length if isinstance(type_, sa.VARCHAR | sa.NVARCHAR) else None)
+    return Type(Kind.BINARY) if isinstance(type_, sa.types._Binary) else TEXT
+
+
+class Server:
+    """`url` is SQLAlchemy's with sql+ before it. A relative SQLite path starts at `folder`."""
+
+    def __init__(self, url: str, role: str, folder: Path = Path()) -> None:
+        self.role = role
+        fix = "Write sql+ and then a SQLAlchemy URL, such as sql+teradatasql://user:password@host."
+        try:
+            self.url = sa.make_url(url.partition("+")[2] if url.lower().startswith("sql+") else "")
+        except (exc.ArgumentError, ValueError):
+            raise UsageError(f"The URL of the {role} is not valid.", fix) from None
+        if self.url.get_backend_name() == "sqlite" and self.url.database:
+            self.url = self.url.set(database=str(folder / self.url.database))
+        try:
+            self.engine = sa.create_engine(self.url, pool_pre_ping=True, hide_parameters=True)
+        except exc.NoSuchModuleError:
+            fix = "Install the package that provides it; docs/generic-source.md lists some."
+            raise UsageError(f"SQLAlchemy has no dialect {self.url.drivername} for the {role}.", fix) from None
+        except ImportError as error:
+            message = f"The {role} needs the driver {error.name or self.url.drivername}, which is not installed."
+            raise UsageError(message, "Install it with pip, or name another after + in the URL.") from None
+        except (exc.ArgumentError, ValueError, TypeError) as error:
+            raise UsageError(f"The URL of the {role} is not valid: {error}", fix) from None
+
+    def quote(self, *names: str) -> str:
+        """For `exec_driver_sql` with parameters: where the driver gives % a meaning, it comes doubled."""
+        return ".".join(map(self.engine.dialect.identifier_preparer.quote, names))
+
+    def connect(self) -> sa.Connection:
+        try:
+            return self.engine.connect()
+        except (exc.SQLAlchemyError, OSError, TypeError) as error:
+            message = f"Cannot connect to the {self.role}: {_reason(error)}"
+            if _REFUSED.search(message) or isinstance(error, TypeError | exc.ProgrammingError):
+                raise TailraceError(message, "Check the user, password, database and options in its URL.") from error
+            raise Transient(message, CHECK_ADDRESS) from error
+
+    @contextmanager
+    def errors(self) -> Iterator[None]:
+        """Raises SQLAlchemy's errors as ours."""
+        try:
+            yield
+        except (exc.DataError, exc.IntegrityError) as error:
+            raise BadRow(_reason(error)) from error
+        except exc.SQLAlchemyError as error:
+            message = f"The {self.role} reports: {_reason(error)}"
+            lost = getattr(error, "connection_invalidated", False) or isinstance(error, exc.TimeoutError)
+            if lost or (isinstance(error, exc.OperationalError | exc.InterfaceError) and _PASSING.search(message)):
+                raise Transient(message) from error
+            raise TableError(message) from error
+
+    def close(self) -> None:
+        self.engine.dispose()
+
+
+def _reason(error: Exception) -> str:
+    return " ".join(str(getattr(error, "orig", None) or error).partition("\n")[0].split())

@@ -1,0 +1,187 @@
+"""What connections through a DB-API driver share: reading the URL, reuse, and results in bounded pieces."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+from tailrace.model.errors import TailraceError, Transient, UsageError
+from tailrace.model.source import CHUNK_BYTES
+
+Record = Sequence[Any]
+Parameters = Sequence[Any] | Mapping[str, Any]
+
+CHECK_ADDRESS = "Check the host and port in its URL, and that the server is up."
+_MOST_FETCHED = 5000
+_SAMPLED = 50
+
+
+def quote(*names: str) -> str:
+    return ".".join('"' + name.replace('"', '""') + '"' for name in names)
+
+
+def literal(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
+
+
+@dataclass(frozen=True, repr=False)
+class Address:
+    host: str
+    port: int | None
+    database: str
+    user: str
+    password: str
+    options: dict[str, str]
+
+    @staticmethod
+    def of(url: str, role: str, last_part: str = "database") -> "Address":
+        with suppress(ValueError):
+            parts = urlsplit(url)
+            database = unquote(parts.path.removeprefix("/"))
+            if parts.hostname and database and not parts.fragment and "@" not in parts.path:
+                user, password = unquote(parts.username or ""), unquote(parts.password or "")
+                options = dict(parse_qsl(parts.query, keep_blank_values=True))
+                return Address(unquote(parts.hostname), parts.port, database, user, password, options)
+        form = f"{url.partition(':')[0]}://user:password@host:port/{last_part}"
+        fix = f"Write {form}, with the password as ${{NAME}} or %-encoded."
+        raise UsageError(f"The URL of the {role} is not valid.", fix)
+
+
+class Session:
+    """One connection, used by one thread. Errors are raised as our kinds, with the driver's as their cause."""
+
+    def __init__(self, server: "DbapiServer", connection: Any) -> None:
+        self.server, self.connection = server, connection
+
+    @contextmanager
+    def _cursor(self, statement: str, parameters: Parameters) -> Iterator[Any]:
+        with self.server.errors():
+            cursor = self.connection.cursor()
+            try:
+                cursor.execute(statement, *([parameters] if parameters else []))
+                yield cursor
+            finally:
+                with suppress(self.server.driver_error):
+                    cursor.close()
+
+    def run(self, statement: str, parameters: Parameters = ()) -> int:
+        """Returns the number of rows changed, as the driver gives it."""
+        with self._cursor(statement, parameters) as cursor:
+            return int(cursor.rowcount)
+
+    def rows(self, query: str, parameters: Parameters = ()) -> list[Record]:
+        with self._cursor(query, parameters) as cursor:
+            return [tuple(record) for record in cursor.fetchall()]
+
+    def value(self, query: str, parameters: Parameters = ()) -> Any:
+        """None if there is no row."""
+        return next((record[0] for record in self.rows(query, parameters)), None)
+
+    def pieces(self, query: str, parameters: Parameters = ()) -> Iterator[list[Record]]:
+        with self._cursor(query, parameters) as cursor:
+            yield from fetch_pieces(cursor)
+
+
+def fetch_pieces(cursor: Any) -> Iterator[list[Record]]:
+    """A result in pieces of about half a chunk. Each fetch is sized by the rows of the last."""
+    piece: list[Record] = []
+    size, wanted = 0, 8
+    while records := cursor.fetchmany(wanted):
+        sample = records[:: 1 + len(records) // _SAMPLED]
+        each = 1 + sum(len(v) + 8 if isinstance(v, str | bytes) else 16 for r in sample for v in r) // len(sample)
+        piece += records
+        size += each * len(records)
+        wanted = min(4 * wanted, _MOST_FETCHED, 1 + CHUNK_BYTES // 8 // each)
+        if size >= CHUNK_BYTES // 2:
+            yield piece
+            piece, size = [], 0
+    if piece:
+        yield piece
+
+
+class DbapiServer(ABC):
+    """Makes connections to one database. `role` is what messages call it: "source", or "target NAME"."""
+
+    driver_error: type[Exception]
+
+    def __init__(self, role: str) -> None:
+        self.role = role
+        self._idle: list[Any] = []
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+
+    @abstractmethod
+    def _open(self) -> Any:
+        """The driver's connection, in autocommit."""
+
+    @abstractmethod
+    def _translate(self, error: Any, connecting: bool) -> TailraceError: ...
+
+    @contextmanager
+    def errors(self, connecting: bool = False) -> Iterator[None]:
+        """Raises the driver's errors as ours. The driver's stays reachable as the cause."""
+        try:
+            yield
+        except self.driver_error as error:
+            raise self._translate(error, connecting) from error
+
+    def connect(self) -> Any:
+        """A new connection of the driver's, in autocommit, for the caller to close."""
+        with self.errors(connecting=True):
+            return self._open()
+
+    @contextmanager
+    def session(self) -> Iterator[Session]:
+        """Lends a connection. One that has seen an error is not lent again."""
+        with self._lock:
+            connection = self._idle.pop() if self._idle else None
+        connection = connection or self.connect()
+        try:
+            yield Session(self, connection)
+        except BaseException as error:
+            self._discard([connection])
+            if isinstance(error, Transient):
+                self._discard_idle()
+            raise
+        with self._lock:
+            self._idle.append(connection)
+        if self._closed.is_set():
+            self._discard_idle()
+
+    def rows(self, query: str, parameters: Parameters = ()) -> list[Record]:
+        with self.session() as session:
+            return session.rows(query, parameters)
+
+    def value(self, query: str, parameters: Parameters = ()) -> Any:
+        with self.session() as session:
+            return session.value(query, parameters)
+
+    def run(self, statement: str, parameters: Parameters = ()) -> int:
+        with self.session() as session:
+            return session.run(statement, parameters)
+
+    def pieces(self, query: str, parameters: Parameters = ()) -> Iterator[list[Record]]:
+        with self.session() as session, closing(session.pieces(query, parameters)) as pieces:  # type: ignore[type-var]
+            yield from pieces
+
+    def pause(self, seconds: float) -> None:
+        """Sleeps, unless the server is closed meanwhile."""
+        if self._closed.wait(seconds):
+            raise Transient(f"The connection to the {self.role} was closed.")
+
+    def close(self) -> None:
+        self._closed.set()
+        self._discard_idle()
+
+    def _discard_idle(self) -> None:
+        with self._lock:
+            idle, self._idle = self._idle, []
+        self._discard(idle)
+
+    def _discard(self, connections: Sequence[Any]) -> None:
+        for connection in connections:
+            with suppress(self.driver_error):
+                connection.close()

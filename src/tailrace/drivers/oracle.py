@@ -1,0 +1,181 @@
+"""Connections to Oracle through python-oracledb, its errors, and its types."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import datetime, timedelta
+from decimal import Decimal
+from typing import Any
+
+import oracledb
+import pyarrow as pa
+
+from tailrace.drivers import spelling
+from tailrace.drivers.dbapi import CHECK_ADDRESS, Address, DbapiServer, literal, quote
+from tailrace.model.errors import BadRow, TableError, TailraceError, Transient, UsageError
+from tailrace.model.schema import TEXT, Kind, Native, Type
+
+__all__ = ["ENGINE", "Server", "error_number", "literal", "logical_type", "quote", "selected", "spell"]
+
+ENGINE = "oracle"
+
+# These fix how dates are written, by TO_CHAR and by LogMiner alike. The S keeps the sign of a year BC.
+_SETTINGS = (
+    "ALTER SESSION SET NLS_DATE_FORMAT = 'SYYYY-MM-DD HH24:MI:SS' "
+    "NLS_TIMESTAMP_FORMAT = 'SYYYY-MM-DD HH24:MI:SS.FF9' "
+    "NLS_TIMESTAMP_TZ_FORMAT = 'SYYYY-MM-DD HH24:MI:SS.FF9 TZH:TZM' "
+    "NLS_CALENDAR = 'GREGORIAN' NLS_NUMERIC_CHARACTERS = '.,' TIME_ZONE = '+00:00'"
+)
+_URL_OPTIONS = ("protocol", "wallet_location", "wallet_password", "ssl_server_cert_dn", "server_type", "config_dir")
+_PASSING = {18, 20, 28, 54, 60, 257, 1012, 1033, 1034, 1089, 1092, 1109, 1652, 1653, 1654, 2396, 3113, 3114, 3135}
+_PASSING |= {4021, 4030, 4031, 8177, 12514, 12516, 12520, 12528, 12537, 12541, 12570, 25408, 30006}
+_BAD_VALUE = {1, 1400, 1401, 1407, 1426, 1438, 1461, 1722, 1840, 1841, 1843, 1847, 1858, 1861, 2290, 2291, 2292, 12899}
+_ABOUT_A_TABLE = {904, 942, 955, 957, 972, 997, 1031, 1430, 1439, 1440, 1441, 1450, 1758, 22858, 41900}
+_REFUSALS = {
+    r"ORA-(01017|01005|2800[01])|DPY-4001": "Check the user and password in its URL.",
+    r"ORA-01045": "Grant CREATE SESSION to this user.",
+    r"DPY-300[01]|DPY-301[05]": "The driver's thin mode cannot use this server's settings. Use TLS: ?protocol=tcps.",
+    r"CERTIFICATE|DPY-6006": "Check protocol, wallet_location and ssl_server_cert_dn in its URL.",
+}
+_TYPES = {
+    "BINARY_FLOAT": Type(Kind.FLOAT, 32),
+    "BINARY_DOUBLE": Type(Kind.FLOAT, 64),
+    "FLOAT": Type(Kind.DECIMAL),
+    "DATE": Type(Kind.TIMESTAMP, 0),
+    "BLOB": Type(Kind.BINARY),
+    "LONG RAW": Type(Kind.BINARY),
+    "BOOLEAN": Type(Kind.BOOL),
+    "JSON": Type(Kind.JSON),
+}
+_MOMENT = re.compile(r" ?(-?)(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d)(\.\d*)?(?: ?([-+])(\d\d):(\d\d))? *")
+_SPAN = re.compile(r"([-+]?)(?:(\d+)-(\d+)|(\d+) (\d+):(\d+):(\d+)(?:\.(\d{0,9}))?)")
+
+
+def error_number(error: BaseException) -> int:
+    """The ORA number of the error behind one of ours, or 0."""
+    found = re.match(r"ORA-(\d+)", str(error.__cause__))
+    return int(found[1]) if found else 0
+
+
+def logical_type(name: str, length: int | None, precision: int | None, scale: int | None) -> Type:
+    """From ALL_TAB_COLUMNS. `length` is CHAR_LENGTH, or DATA_LENGTH for RAW."""
+    if name == "NUMBER":
+        if scale is None:
+            return Type(Kind.DECIMAL, native=Native(ENGINE, name))
+        digits = precision or 38
+        native = Native(ENGINE, f"NUMBER({digits},{scale})")
+        if scale == 0 and digits <= 18:
+            return Type(Kind.INT, 16 if digits <= 4 else 32 if digits <= 9 else 64, native=native)
+        return Type(Kind.DECIMAL, max(digits - min(scale, 0), scale), max(scale, 0), native=native)
+    if name.startswith("TIMESTAMP"):
+        return Type(Kind.TIMESTAMPTZ if "ZONE" in name else Kind.TIMESTAMP, scale, native=Native(ENGINE, name))
+    if name.startswith("INTERVAL"):
+        return Type(Kind.INTERVAL, native=Native(ENGINE, name))
+    if name in ("CHAR", "VARCHAR2", "NCHAR", "NVARCHAR2", "RAW"):
+        unit = " CHAR" if name in ("CHAR", "VARCHAR2") else ""
+        kind = Kind.BINARY if name == "RAW" else Kind.TEXT
+        return Type(kind, length, native=Native(ENGINE, f"{name}({length}{unit})"))
+    return replace(_TYPES.get(name, TEXT), native=Native(ENGINE, name))
+
+
+def selected(column: str, type_: Type) -> str:
+    """SQL for a quoted column, in a form that the driver returns whole and `spell` accepts."""
+    if type_.kind is Kind.JSON:
+        return f"JSON_SERIALIZE({column} RETURNING CLOB)"
+    return f"TO_CHAR({column})" if type_.kind in (Kind.TIMESTAMP, Kind.TIMESTAMPTZ, Kind.INTERVAL) else column
+
+
+def spell(values: Sequence[Any], type_: Type) -> pa.Array:
+    """Canonical text of values as `selected` or LogMiner gives them. Raises ValueError for any other text."""
+    if type_.kind in (Kind.TIMESTAMP, Kind.TIMESTAMPTZ):
+        return pa.array([value and _moment(value, type_.kind is Kind.TIMESTAMPTZ) for value in values], pa.string())
+    if type_.kind is Kind.INTERVAL:
+        return pa.array([value and _span(value) for value in values], pa.string())
+    if type_.kind is Kind.BOOL:
+        values = [{"TRUE": 1, "FALSE": 0, "1": 1, "0": 0}.get(value, value) for value in values]
+    try:
+        return spelling.spell(values, type_)
+    except ArithmeticError as error:
+        raise ValueError("a number is not readable") from error
+
+
+def _moment(text: str, zoned: bool) -> str:
+    found = _MOMENT.fullmatch(text) if isinstance(text, str) else None
+    if not found:
+        raise ValueError("a date is not readable")
+    before_christ, clock, fraction, sign, hours, minutes = found.groups()
+    if sign and (shift := timedelta(hours=int(sign + hours), minutes=int(sign + minutes))):
+        if before_christ or clock.startswith(("0001-01-01", "9999-12-31")):
+            return f"{clock}{(fraction or '').rstrip('.0')}{sign}{hours}:{minutes}{before_christ and ' BC'}"
+        clock = (datetime.fromisoformat(clock) - shift).isoformat(" ")
+    return f"{clock}{(fraction or '').rstrip('.0')}{'+00' if zoned else ''}{before_christ and ' BC'}"
+
+
+def _span(text: str) -> str:
+    found = _SPAN.fullmatch(text.strip()) if isinstance(text, str) else None
+    if not found:
+        raise ValueError("an interval is not readable")
+    years, months, days, hours, minutes, seconds = (int(part or 0) for part in found.groups()[1:7])
+    sign, fraction = -1 if found[1] == "-" else 1, int((found[8] or "").ljust(9, "0"))
+    nanoseconds = (hours * 3600 + minutes * 60 + seconds) * 10**9 + fraction
+    return spelling.interval(sign * (12 * years + months), sign * days, sign * nanoseconds)
+
+
+def _whole_values(cursor: Any, column: Any) -> Any:
+    """Numbers never pass through a float, and large values come with their row."""
+    if column.type_code is oracledb.DB_TYPE_NUMBER and not (column.scale == 0 and column.precision):
+        return cursor.var(Decimal, arraysize=cursor.arraysize)
+    inline = {
+        oracledb.DB_TYPE_CLOB: oracledb.DB_TYPE_LONG,
+        oracledb.DB_TYPE_NCLOB: oracledb.DB_TYPE_LONG_NVARCHAR,
+        oracledb.DB_TYPE_BLOB: oracledb.DB_TYPE_LONG_RAW,
+    }.get(column.type_code)
+    return inline and cursor.var(inline, arraysize=cursor.arraysize)
+
+
+class Server(DbapiServer):
+    """A NUMBER without a precision is returned as a Decimal. With `container`, each connection moves there."""
+
+    driver_error = oracledb.Error
+
+    def __init__(self, url: str, role: str, container: str = "") -> None:
+        super().__init__(role)
+        self.address, self._container = Address.of(url, role, "service"), container
+        if unknown := [key for key in self.address.options if key not in _URL_OPTIONS]:
+            fix = f"Its options are: {', '.join(_URL_OPTIONS)}."
+            raise UsageError(f"{unknown[0]} in the URL of the {role} is not an option for Oracle.", fix)
+
+    def _open(self) -> Any:
+        address = self.address
+        parameters: dict[str, Any] = {"host": address.host, "port": address.port or 1521, **address.options}
+        try:
+            connection = oracledb.connect(
+                user=address.user, password=address.password, service_name=address.database, expire_time=1, **parameters
+            )
+        except OSError as error:
+            raise self._translate(error, True) from error
+        connection.autocommit, connection.outputtypehandler = True, _whole_values
+        with self.errors():
+            cursor = connection.cursor()
+            if self._container:
+                cursor.execute(f"ALTER SESSION SET CONTAINER = {quote(self._container)}")
+            cursor.execute(_SETTINGS)
+            cursor.close()
+        return connection
+
+    def _translate(self, error: Any, connecting: bool) -> TailraceError:
+        reason = " ".join(re.sub(r"Help: \S+", "", str(error)).split())
+        found = re.match(r"ORA-(\d+)", reason)
+        number = int(found[1]) if found else 0
+        if connecting:
+            message = f"Cannot connect to the {self.role}: {reason}"
+            for pattern, fix in _REFUSALS.items():
+                if re.search(pattern, reason):
+                    return TailraceError(message, fix)
+            return Transient(message, CHECK_ADDRESS)
+        message = f"The {self.role} reports: {reason}"
+        if number in _PASSING or reason.startswith(("DPY-4011", "DPY-1001", "DPY-4024", "DPY-6005")):
+            return Transient(message)
+        if number in _BAD_VALUE:
+            return BadRow(reason)
+        return TableError(message) if number in _ABOUT_A_TABLE else TailraceError(message)

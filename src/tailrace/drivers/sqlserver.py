@@ -1,0 +1,141 @@
+"""Connections to SQL Server and Azure SQL through Microsoft's mssql-python, its errors, and its types."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+import mssql_python
+
+from tailrace.drivers.dbapi import CHECK_ADDRESS, Address, DbapiServer
+from tailrace.model.errors import BadRow, TableError, TailraceError, Transient, UsageError
+from tailrace.model.schema import TEXT, Kind, Native, Type
+
+ENGINE = "sqlserver"
+
+_LOGIN_SECONDS = 15
+_DEFAULTS = {"encrypt": "yes"}
+# Deadlock, lock timeout, a database that is recovering or failing over, a full log, and Azure's throttling.
+_PASSING = {922, 926, 976, 978, 983, 1105, 1204, 1205, 1222, 3960, 3961, 4221, 6005, 9002, 10928, 10929, 10936}
+_PASSING |= {40143, 40197, 40501, 40540, 40613, 49918, 49919, 49920}
+_BAD_VALUE = {220, 232, 241, 242, 245, 515, 547, 1946, 2601, 2627, 2628, 8114, 8115, 8152, 8169}
+_REFUSALS = {
+    "certificate": "Trust the server's certificate authority, or add ?TrustServerCertificate=yes to its URL.",
+    "cannot open (database|server)": "Check the database in its URL, and on Azure the server's firewall rules.",
+    "login failed|authenticat|credential": "Check the user, password and `Authentication` in its URL.",
+    "invalid (value|connection string)": "Check the options in its URL.",
+}
+_TYPES = {
+    "bit": Type(Kind.BOOL),
+    "tinyint": Type(Kind.INT, 16),
+    "smallint": Type(Kind.INT, 16),
+    "int": Type(Kind.INT, 32),
+    "bigint": Type(Kind.INT, 64),
+    "real": Type(Kind.FLOAT, 32),
+    "float": Type(Kind.FLOAT, 64),
+    "money": Type(Kind.DECIMAL, 19, 4),
+    "smallmoney": Type(Kind.DECIMAL, 10, 4),
+    "date": Type(Kind.DATE),
+    "datetime": Type(Kind.TIMESTAMP, 3),
+    "smalldatetime": Type(Kind.TIMESTAMP, 0),
+    "uniqueidentifier": Type(Kind.UUID),
+    "json": Type(Kind.JSON),
+    "image": Type(Kind.BINARY),
+}
+_TIMED = {"time": Kind.TIME, "datetime2": Kind.TIMESTAMP, "datetimeoffset": Kind.TIMESTAMPTZ}
+_SERIALISED = ("hierarchyid", "geometry", "geography")
+
+
+def quote(*names: str) -> str:
+    return ".".join("[" + name.replace("]", "]]") + "]" for name in names)
+
+
+def literal(text: str) -> str:
+    return "N'" + text.replace("'", "''") + "'"
+
+
+def error_number(error: BaseException) -> int:
+    """SQL Server's number for the error behind one of ours, or 0."""
+    return getattr(error.__cause__, "native_error", None) or 0
+
+
+def logical_type(name: str, length: int, precision: int, scale: int) -> Type:
+    """From sys.columns: the system type's name, `max_length` in bytes, `precision` and `scale`."""
+    if name in ("timestamp", "rowversion"):
+        return logical_type("binary", 8, 0, 0)  # A copy must be able to store the same bytes.
+    if name in _SERIALISED:
+        return Type(Kind.BINARY)
+    if name in ("decimal", "numeric"):
+        return Type(Kind.DECIMAL, precision, scale, native=Native(ENGINE, f"{name}({precision},{scale})"))
+    if name in _TIMED:
+        return Type(_TIMED[name], scale, native=Native(ENGINE, f"{name}({scale})"))
+    if name.endswith(("char", "binary")):
+        size = None if length < 0 else length // 2 if name.startswith("n") else length
+        kind = Kind.TEXT if name.endswith("char") else Kind.BINARY
+        return Type(kind, size, native=Native(ENGINE, f"{name}({size or 'max'})"))
+    return replace(_TYPES.get(name, TEXT), native=Native(ENGINE, name))
+
+
+def selected(column: str, type_: Type) -> str:
+    """SQL for a quoted column, in a form that the driver returns whole and `spelling.spell` accepts."""
+    if type_.kind is Kind.TIMESTAMPTZ:
+        return f"CONVERT(varchar(40), SWITCHOFFSET({column}, '+00:00'), 121)"
+    if type_.kind in (Kind.TIME, Kind.TIMESTAMP) and (type_.precision or 0) > 3:
+        return f"CONVERT(varchar(40), {column}, 121)"
+    if type_.kind is Kind.BINARY and not type_.native:
+        return f"CONVERT(varbinary(max), {column})"
+    name = type_.native.name if type_.native else ""
+    # The server knows each column's code page; the driver would have to guess it.
+    if name.startswith(("char", "varchar", "text", "xml", "json", "vector")):
+        return f"CONVERT(nvarchar({type_.precision if 0 < (type_.precision or 0) <= 4000 else 'max'}), {column})"
+    return column
+
+
+class Server(DbapiServer):
+    """The URL's query holds the driver's own keywords, such as Authentication=ActiveDirectoryMSI."""
+
+    driver_error = mssql_python.Error
+
+    def __init__(self, url: str, role: str) -> None:
+        super().__init__(role)
+        self.address = address = Address.of(url, role)
+        keywords = _DEFAULTS | {key.lower(): value for key, value in address.options.items()}
+        keywords |= {"server": f"tcp:{address.host}" + (f",{address.port}" if address.port else "")}
+        keywords |= {"database": address.database, "uid": address.user, "pwd": address.password}
+        if odd := [key for key in keywords if not re.fullmatch(r"[\w ]+", key)]:
+            raise UsageError(f"{odd[0]} in the URL of the {role} is not an option of SQL Server's driver.")
+        self._keywords = ";".join(f"{key}={_braced(value)}" for key, value in keywords.items() if value)
+
+    def _open(self) -> Any:
+        try:
+            return mssql_python.connect(self._keywords, autocommit=True, attrs_before={103: _LOGIN_SECONDS})
+        except (mssql_python.ConnectionStringParseError, ValueError) as error:
+            reason = " ".join(str(error).split())
+            raise UsageError(f"The URL of the {self.role} has a wrong option. {reason}") from error
+        except RuntimeError as error:
+            fix = "On Debian, the driver needs libltdl7, libkrb5-3 and libgssapi-krb5-2."
+            reason = " ".join(str(error).split())
+            raise TailraceError(
+                f"Cannot connect to the {self.role}: {reason}", fix if "load" in reason else ""
+            ) from error
+
+    def _translate(self, error: Any, connecting: bool) -> TailraceError:
+        reason = re.sub(r"^(\[[^\]]*\])+", "", " ".join((error.ddbc_error or error.driver_error).split()))
+        number, state = getattr(error, "native_error", None), getattr(error, "sqlstate", None) or ""
+        if connecting:
+            message = f"Cannot connect to the {self.role}: {reason}"
+            for pattern, fix in _REFUSALS.items():
+                if number not in _PASSING and re.search(pattern, reason, re.IGNORECASE):
+                    return TailraceError(message, fix)
+            return Transient(message, CHECK_ADDRESS)
+        message = f"The {self.role} reports: {reason}"
+        if number in _PASSING or state.startswith(("08", "40", "HYT")):
+            return Transient(message)
+        if number in _BAD_VALUE or state.startswith(("22", "23")):
+            return BadRow(reason)
+        if isinstance(error, mssql_python.OperationalError):
+            return Transient(message)
+        return TableError(message) if state.startswith("42") else TailraceError(message)
+
+
+def _braced(value: str) -> str:
+    return value if re.fullmatch(r"[\w.,:\\@-]+", value) else "{" + value.replace("}", "}}") + "}"
