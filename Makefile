@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Extra arguments: make test ARGS="-k toast", make bench ARGS="oltp --rows 100000".
 ARGS ?=
+# Tests and benchmarks start the command many times; an installed package has its bytecode too.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-heavy test-soak lint bench
 

@@ -16,6 +16,7 @@ from tailrace.engine.context import Context
 from tailrace.engine.cycles import Cycles
 from tailrace.engine.ledger import Ledger
 from tailrace.engine.loads import Loads
+from tailrace.engine.meter import Meter
 from tailrace.engine.preflight import require_same_source
 from tailrace.engine.roster import Roster
 from tailrace.engine.route import Route
@@ -73,6 +74,9 @@ class Applier:
         self.name, self.target, self._context, self._opening = name, target, context, opening
         self.session: Session | None = None
         self.totals: dict[str, Counts] = {}
+        self.meter = Meter()
+        self.position: Position | None = None
+        """As last committed. It outlasts a lost connection."""
         self.goal = ""
         """Someone waits for this mark, so no window holds it back."""
         self.hold: Hold | None = None
@@ -187,12 +191,12 @@ class Applier:
             Loads(roster, context, self.wake),
             Steps(plan.settings, self.name, ledger, context.runtime, self.wake),
         )
-        session = Session(ledger, roster, loads, steps, Cycles(roster, loads, steps, context, self.totals))
+        session = Session(ledger, roster, loads, steps, Cycles(roster, loads, steps, context, self.totals, self.meter))
         self._start_reloads(session, self._reloads)
         roster.reconcile(plan)
         if ledger.dirty:
             ledger.save()
-        self.session, self._opening = session, Opening()
+        self.session, self.position, self._opening = session, position, Opening()
         self._retry.connected()
         return session
 
@@ -262,6 +266,7 @@ class Applier:
         session.cycles.run(position, end, loads)
         if session.ledger.committed is not before:
             spool.advance(self, end)
+            self.position = end
             self._committed_at = now
             self._retry.progressed()
         return 0

@@ -17,6 +17,7 @@ from tailrace.model.source import Need, Source, Stream
 log = logging.getLogger(__name__)
 
 _RELEASE_SECONDS = 1
+_WARN_SECONDS = 300
 _LAST_MARK = "\x7f"
 
 
@@ -26,7 +27,10 @@ class Capture:
         self._retry = Retry(runtime, "Source")
         self._omitted: dict[str, frozenset[str]] = {}
         self._layouts: dict[str, frozenset[str]] = {}
+        self._warned: dict[str, float] = {}
         self.connected = False
+        self.heard_at = time.time()
+        self.cpu_seconds = 0.0
         self.reading_time: int | None = None
         """The commit time of the changes last read, until a read finds no more."""
 
@@ -49,7 +53,7 @@ class Capture:
                 self._runtime.sleep(self._retry.failed(error))
 
     def _follow(self, stream: Stream, rewinds: int) -> None:
-        spool, released_at, rows, warned = self._spool, time.monotonic(), 0, False
+        spool, released_at, rows = self._spool, time.monotonic(), 0
         while rewinds == spool.rewinds:
             if self._runtime.stopping.wait(0.05 if spool.full else 0):
                 with suppress(TailraceError):
@@ -59,10 +63,8 @@ class Capture:
                 failpoint("capture.release")
                 stream.release(spool.release())
                 released_at = time.monotonic()
+            self._warn_of_spool()
             if spool.full:
-                if not warned:
-                    log.warning("The spool is full, so capture waits for the slowest target. See `spool.max`.")
-                warned = True
                 continue
             chunk, before = stream.read(tuning.linger(rows)), spool.position
             # Read after the chunk: a table that was wanted before a change committed is wanted for that change.
@@ -72,11 +74,20 @@ class Capture:
             spool.append(batches, omitted, chunk.position, rewinds)
             rows = sum(map(len, chunk.batches))
             self.reading_time = max((int(batch.times[-1]) for batch in batches), default=None)
+            self.heard_at, self.cpu_seconds = time.time(), time.thread_time()
             if batches:
                 failpoint("capture.spooled")
             if spool.position > before:
                 self._retry.progressed()
             self._retry.connected()
+
+    def _warn_of_spool(self) -> None:
+        spool = self._spool
+        if spool.nbytes > spool.max_bytes / 2:
+            state = "full, so capture waits" if spool.full else "over half full. Once it is full, capture will wait"
+            if time.monotonic() - self._warned.get(state, -_WARN_SECONDS) >= _WARN_SECONDS:
+                self._warned[state] = time.monotonic()
+                log.warning("The spool is %s for the slowest target. See `tailrace diagnose` and `spool.max`.", state)
 
 
 def _without(batch: Batch, names: frozenset[str]) -> Batch:

@@ -10,10 +10,11 @@ from datetime import UTC, datetime, timedelta
 from tailrace.engine.context import Context
 from tailrace.engine.load import Load
 from tailrace.engine.loads import Loads
+from tailrace.engine.meter import Meter
 from tailrace.engine.roster import Roster, intend, made
 from tailrace.engine.route import Cut, Mismatch, Route
 from tailrace.engine.steps import Steps
-from tailrace.engine.writer import Policy, RouteFailed, Writer
+from tailrace.engine.writer import WRITING, Policy, RouteFailed, Writer
 from tailrace.model.checkpoint import Counts, CycleRecord, Phase, TableState
 from tailrace.model.errors import BadRow, Stale, TableError, TailraceError
 from tailrace.model.failpoints import failpoint
@@ -26,9 +27,11 @@ _WARN_SECONDS = 60
 
 
 class Cycles:
-    def __init__(self, roster: Roster, loads: Loads, steps: Steps, context: Context, totals: dict[str, Counts]) -> None:
+    def __init__(
+        self, roster: Roster, loads: Loads, steps: Steps, context: Context, totals: dict[str, Counts], meter: Meter
+    ) -> None:
         self._roster, self._loads, self._steps, self._context, self._totals = roster, loads, steps, context, totals
-        self._ledger = roster.ledger
+        self._ledger, self._meter = roster.ledger, meter
         self._joining: dict[Load, Route] = {}
         self._reviewed: set[str] = set()
         self._warned_at: dict[str, float] = defaultdict(lambda: -_WARN_SECONDS)
@@ -39,7 +42,8 @@ class Cycles:
         """If a table fails, nothing is committed, and the next call will do better."""
         self._joining = {load: self._joining.get(load) or self._route(load) for load in self._make_tables(loads)}
         try:
-            self._attempt(start, end)
+            with self._meter.spending(WRITING):
+                self._attempt(start, end)
         except RouteFailed as failure:
             self._recover(failure.route, failure.error, failure.mark)
         else:
@@ -71,7 +75,7 @@ class Cycles:
         earliest = min((load.mark for load in self._joining), default=start.mark)
         segments = spool.segments(earliest, end.mark) if earliest < start.mark else fresh
         with self._ledger.cycle() as cycle:
-            writer = Writer(cycle, start.mark, end.mark, checkpoint.next_seq, policy)
+            writer = Writer(cycle, start.mark, end.mark, checkpoint.next_seq, policy, self._meter)
             for load, route in self._joining.items():
                 if route.shape is not load.shape:
                     route.shape, route.state = load.shape, replace(route.state, source=load.shape.table)

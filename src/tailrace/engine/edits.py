@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from tailrace.engine.alerts import require_sendable
 from tailrace.engine.plan import Plan, draft
 from tailrace.engine.preflight import refusal, source_findings
 from tailrace.model.checkpoint import Checkpoint
@@ -60,6 +61,7 @@ class Edits:
         self, new: TaskSettings, plan: Plan, targets: Mapping[str, Target], checkpoints: Mapping[str, Checkpoint]
     ) -> tuple[TaskSettings, dict[str, Target]]:
         old = plan.settings
+        require_sendable(new)
         if new.name != old.name or not _same_endpoint(new.source, old.source):
             raise UsageError("A running task cannot change its name or its source.", "Stop it and start it again.")
         kept = {

@@ -1,25 +1,20 @@
 """A task's local files. None is needed to resume."""
 
 import hashlib
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import platformdirs
 from filelock import FileLock, Timeout
 
 from tailrace.model.errors import TailraceError
+from tailrace.model.local import root
 from tailrace.model.settings import TaskSettings
 
 
 class Busy(TailraceError):
     """Another process holds the task's lock."""
-
-
-def root() -> Path:
-    return Path(os.environ.get("TAILRACE_HOME") or platformdirs.user_state_dir("tailrace"))
 
 
 def disk_error(what: str, folder: Path, error: OSError) -> tuple[str, str]:

@@ -12,7 +12,7 @@ from tailrace.engine.plan import draft
 from tailrace.engine.preflight import owned, refusal, target_findings
 from tailrace.engine.runtime import Runtime
 from tailrace.engine.steps import Steps
-from tailrace.model.checkpoint import CycleRecord
+from tailrace.model.checkpoint import CycleRecord, Quarantined
 from tailrace.model.destination import Evolution
 from tailrace.model.errors import TailraceError, UsageError
 from tailrace.model.names import suggest
@@ -47,6 +47,11 @@ def cycles(settings: TaskSettings, limit: int, replay: int | None, only: str | N
             with Home.of(settings).locked():
                 _replay(settings, names[0], targets[names[0]], replay)
         return {name: targets[name].cycles(limit, replay) for name in names}
+
+
+def exceptions(settings: TaskSettings, limit: int) -> dict[str, list[Quarantined]]:
+    with _targets(settings) as targets:
+        return {name: target.exceptions(limit) for name, target in targets.items()}
 
 
 def _replay(settings: TaskSettings, name: str, target: Target, cycle_id: int) -> None:

@@ -7,18 +7,20 @@ from dataclasses import replace
 from typing import Any
 
 from tailrace.engine import control, maintenance
+from tailrace.engine.diagnosis import Diagnosis
 from tailrace.engine.home import Busy, Home
 from tailrace.engine.report import saved_status
 from tailrace.engine.startup import Start
-from tailrace.engine.status import State, Status, TargetStatus
+from tailrace.engine.status import Status, TargetStatus, at_rest
 from tailrace.engine.task import Task
 from tailrace.engine.verification import Verification
-from tailrace.model.checkpoint import CycleRecord, from_json, to_json
+from tailrace.model.checkpoint import CycleRecord, Quarantined, from_json, to_json
 from tailrace.model.errors import TailraceError, UsageError
 from tailrace.model.settings import TaskSettings
 from tailrace.model.taskfile import create_target
 
 CycleLists = dict[str, list[CycleRecord]]
+ExceptionLists = dict[str, list[Quarantined]]
 
 _STATUS_SECONDS = 10
 _BUSY_SECONDS = 10
@@ -53,6 +55,13 @@ def _answer(task: Task, request: control.Request) -> str:
             for name, labels in chosen.items():
                 task.appliers[name].reload(labels, mark)
             return to_json(_reloaded(task, chosen, mark))
+        case "diagnose":
+            from tailrace.engine.diagnose import diagnose
+
+            return to_json(diagnose(task))
+        case "exceptions":
+            limit = request["limit"]
+            return to_json({name: a.target.exceptions(limit) for name, a in task.appliers.items()}, ExceptionLists)
         case "cycles":
             return to_json(_cycles(task, request["limit"], request["replay"], request["target"]), CycleLists)
     raise UsageError(f"The running task does not know the command {request['command']}.", "Restart it to upgrade it.")
@@ -120,18 +129,31 @@ def cycles(settings: TaskSettings, limit: int, replay: int | None = None, target
     return from_json(CycleLists, _send(settings, request, when_stopped))
 
 
+def diagnose(settings: TaskSettings) -> Diagnosis:
+    """Takes a few seconds."""
+
+    def when_stopped(_: control.Request) -> str:
+        from tailrace.engine.diagnose import diagnose_stopped
+
+        return to_json(diagnose_stopped(settings, local_status(Home.of(settings)) or Status(settings.name)))
+
+    return from_json(Diagnosis, _send(settings, {"command": "diagnose"}, when_stopped))
+
+
+def exceptions(settings: TaskSettings, limit: int) -> ExceptionLists:
+    """By target, the latest quarantined rows."""
+
+    def when_stopped(_: control.Request) -> str:
+        return to_json(maintenance.exceptions(settings, limit), ExceptionLists)
+
+    return from_json(ExceptionLists, _send(settings, {"command": "exceptions", "limit": limit}, when_stopped))
+
+
 def local_status(home: Home) -> Status | None:
     """From the running task, or else as it last reported. No database is asked."""
     if reply := control.ask(home, {"command": "status"}, _STATUS_SECONDS):
         return from_json(Status, reply)
     return at_rest(saved) if (saved := saved_status(home)) else None
-
-
-def at_rest(saved: Status) -> Status:
-    """Without what holds only while the task runs."""
-    targets = {name: replace(target, lag_seconds=None, error="") for name, target in saved.targets.items()}
-    state, error = (State.FAILED, saved.error) if saved.state is State.FAILED else (State.STOPPED, "")
-    return replace(saved, state=state, error=error, pid=None, spool_bytes=0, targets=targets)
 
 
 def status(settings: TaskSettings) -> Status:

@@ -54,7 +54,7 @@ class Plan:
             other = merged.get(need.table.id, need)
             columns = tuple(dict.fromkeys([*other.columns, *need.columns]))
             whole, prefers = other.whole_before or need.whole_before, other.prefers_whole or need.prefers_whole
-            merged[need.table.id] = Need(need.table, columns, whole, prefers)
+            merged[need.table.id] = Need(need.table, columns, whole, prefers, other.key or need.key)
         return list(merged.values())
 
     @property

@@ -6,13 +6,15 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
-from tailrace.engine.applier import Applier
+from tailrace.engine.applier import Applier, Session
 from tailrace.engine.capture import Capture
 from tailrace.engine.context import Context
 from tailrace.engine.home import Home
 from tailrace.engine.runtime import Runtime
+from tailrace.engine.spool import Spool
 from tailrace.engine.status import State, Status, TargetStatus
 from tailrace.model.checkpoint import Counts, Phase, from_json, to_json
+from tailrace.model.position import Position
 from tailrace.model.secrets import redact
 from tailrace.model.settings import TaskSettings
 
@@ -52,10 +54,11 @@ class Reporter:
         )
         for name in settings.targets:
             applier = appliers.get(name)
-            if context and capture and applier and (found := _of_applier(applier, context, capture)):
-                self._targets[name] = found
+            if applier and (session := applier.session):
+                self._targets[name] = _of_session(session, applier.totals)
+            lag = _lag(applier.position, context.spool, capture) if applier and context and capture else None
             known = self._targets.get(name, TargetStatus())
-            status.targets[name] = replace(known, error=troubles.get(f"Target {name}", known.error))
+            status.targets[name] = replace(known, lag_seconds=lag, error=troubles.get(f"Target {name}", ""))
         if context:
             status.position, status.spool_bytes = context.spool.position.mark, context.spool.nbytes
         tables = [table for target in status.targets.values() for table in target.tables.values()]
@@ -80,18 +83,18 @@ class Reporter:
         self._saved_at = time.monotonic()
 
 
-def _of_applier(applier: Applier, context: Context, capture: Capture) -> TargetStatus | None:
-    session = applier.session
-    if not session:
-        return None
-    status = TargetStatus.of(session.ledger.committed, applier.totals)
-    status.error = session.steps.failure
-    if status.position:
-        waiting = context.spool.first_after(status.position)
-        oldest = waiting.segments[0].first_time if waiting else capture.reading_time
-        status.lag_seconds = round(max(time.time() - oldest / 1e6, 0), 3) if oldest else 0.0
-        status.lag_seconds = status.lag_seconds if waiting or capture.connected else None
+def _of_session(session: Session, totals: dict[str, Counts]) -> TargetStatus:
+    status = TargetStatus.of(session.ledger.committed, totals)
+    status.step_error = session.steps.failure
     for name, load in list(session.loads.running.items()):
         if table := status.tables.get(name):
             table.loaded_rows, table.estimated_rows = load.rows_read, load.shape.table.estimated_rows
     return status
+
+
+def _lag(position: Position | None, spool: Spool, capture: Capture) -> float:
+    """While the source is out of reach, anything may have happened since it was last heard."""
+    waiting = spool.first_after(position.mark if position else "")
+    oldest = waiting.segments[0].first_time if waiting else capture.reading_time
+    since = oldest / 1e6 if oldest else time.time() if capture.connected else capture.heard_at
+    return round(max(time.time() - since, 0), 3)

@@ -1,6 +1,6 @@
 """What `tailrace status` reports. It is also kept on disk, for when the task is not running."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from enum import StrEnum
 
@@ -36,6 +36,8 @@ class TargetStatus:
     """The age of the oldest change that the target lacks. Known only while the task runs."""
     cycle_id: int = 0
     error: str = ""
+    step_error: str = ""
+    """Of the last `after_cycle` step, if it failed."""
     tables: dict[str, TableStatus] = field(default_factory=dict)
 
     @staticmethod
@@ -51,7 +53,7 @@ class TargetStatus:
             if state.phase is not Phase.REMOVED
         }
         position = checkpoint.position.mark if checkpoint.position else None
-        return TargetStatus(position, checkpoint.source_committed_at, None, checkpoint.cycle_id, "", tables)
+        return TargetStatus(position, checkpoint.source_committed_at, None, checkpoint.cycle_id, tables=tables)
 
     @property
     def counts(self) -> dict[str, Counts]:
@@ -78,3 +80,10 @@ class Status:
         """Each with its target's name and its own."""
         tables = ((target, *entry) for target, status in self.targets.items() for entry in status.tables.items())
         return [(target, name, table) for target, name, table in tables if table.state is Phase.SUSPENDED]
+
+
+def at_rest(saved: Status) -> Status:
+    """Without what holds only while the task runs."""
+    targets = {name: replace(target, lag_seconds=None, error="") for name, target in saved.targets.items()}
+    state, error = (State.FAILED, saved.error) if saved.state is State.FAILED else (State.STOPPED, "")
+    return replace(saved, state=state, error=error, pid=None, spool_bytes=0, targets=targets)

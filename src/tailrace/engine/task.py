@@ -11,6 +11,7 @@ from contextlib import ExitStack, closing
 from typing import Self, TypeVar
 
 from tailrace.engine import control
+from tailrace.engine.alerts import Alerts, require_sendable
 from tailrace.engine.applier import Applier, Opening
 from tailrace.engine.capture import Capture
 from tailrace.engine.context import Context
@@ -20,7 +21,7 @@ from tailrace.engine.report import Reporter
 from tailrace.engine.runtime import Retry, Runtime
 from tailrace.engine.spool import Spool
 from tailrace.engine.startup import Start, Startup
-from tailrace.engine.status import Status
+from tailrace.engine.status import Status, at_rest
 from tailrace.model.errors import TailraceError, Transient, UsageError
 from tailrace.model.names import match_tables, suggest
 from tailrace.model.settings import TaskSettings
@@ -32,6 +33,7 @@ Answer = TypeVar("Answer")
 
 _TICK_SECONDS = 0.4
 _STOP_SECONDS = 3.5
+_FAILURE_ALERT_SECONDS = 15
 _SWITCH_SECONDS = 0.0005
 """Python's default of 5 ms makes a thread that returns from the network wait that long for its turn."""
 
@@ -57,8 +59,10 @@ class Task:
         self._startup = Startup(settings, start, self._source, self._targets, self.runtime)
         self._edits = Edits(settings, self._source)
         self._reporter = Reporter(self.home, self.runtime)
+        self._alerts = Alerts(self.home)
+        require_sendable(settings)
         self._context: Context | None = None
-        self._capture: Capture | None = None
+        self.capture: Capture | None = None
         self._threads: list[threading.Thread] = []
         self._held = ExitStack()
         self._locked = False
@@ -83,6 +87,8 @@ class Task:
             self._join(deadline, [runtime.spawn("undoing", self._undo)])
         if self._locked:
             self._reporter.save(self.status(), final=True)
+        if self._locked and self.settings.alerts:
+            runtime.spawn("last alerts", self._last_alerts).join(_FAILURE_ALERT_SECONDS if runtime.failure else 1)
         self._held.close()
 
     def _spawn(self, name: str, work: Callable[[], object]) -> None:
@@ -91,6 +97,16 @@ class Task:
     def _join(self, deadline: float, others: Sequence[threading.Thread] = ()) -> None:
         for thread in (*others, *self._threads):
             thread.join(max(deadline - time.monotonic(), 0))
+
+    def _last_alerts(self) -> None:
+        """A run that was meant to end has not stopped, unless it failed."""
+        failure = self.runtime.failure
+        if failure or not self._start.bounded:
+            reason = f"It failed. {failure}" if failure else "It was asked to stop."
+            self._alerts.update(self.settings, lambda alert: reason if alert.condition == "stopped" else None)
+        if self._context:
+            status = self.status()
+            self._alerts.check(self._context, status if self._start.bounded and not failure else at_rest(status))
 
     def _undo(self) -> None:
         with closing(create_source(self.settings)) as source:
@@ -101,12 +117,13 @@ class Task:
         started = self._startup.run()
         spool = Spool(self.home.folder, started.position, self.settings.spool.max)
         context = Context(self.runtime, self.home, self._source, started.identity, spool, started.watcher, started.mark)
-        self._capture = capture = Capture(self._source, started.identity, spool, self.runtime)
+        capture = Capture(self._source, started.identity, spool, self.runtime)
         context.watcher.announce = lambda plan: capture.want(plan.needs)
         capture.want(context.watcher.plan.needs)
         self._align_appliers(context, started.opening)
         self._spawn("capture", capture.run)
-        self._context = context
+        self._context, self.capture = context, capture
+        self._spawn("alerts", lambda: self._alerts.watch(context, self.status))
         log.info("Task %s has started, at position %s.", self.settings.name, started.position)
         retry = Retry(self.runtime, "Source's catalog")
         while True:
@@ -171,7 +188,7 @@ class Task:
 
     def status(self) -> Status:
         notice = self._startup.waiting or self._edits.error
-        return self._reporter.status(self.settings, self._context, self._capture, self.appliers, notice)
+        return self._reporter.status(self.settings, self._context, self.capture, self.appliers, notice)
 
     def wait(self, condition: Callable[[], object]) -> None:
         """On behalf of a command, which should not wait for ever on a task that only retries."""

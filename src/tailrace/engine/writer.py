@@ -9,6 +9,7 @@ import numpy as np
 
 from tailrace.engine import tuning
 from tailrace.engine.load import Load, refuse_bad_rows
+from tailrace.engine.meter import Meter
 from tailrace.engine.route import Cut, Route, conform
 from tailrace.engine.spool import Segment
 from tailrace.model.batch import Batch, Op
@@ -18,6 +19,8 @@ from tailrace.model.fold import complete, fold
 from tailrace.model.target import Care, Cycle
 from tailrace.shape.shape import Memory, Outcome
 
+WRITING, SHAPING = "writing", "shaping "
+"""Activities on the meter. The second is followed by a table's name."""
 _NET_BYTES = 256 << 20
 
 
@@ -38,7 +41,8 @@ class Policy:
 class Writer:
     """Changes nothing but the cycle. What the routes should become, if it commits, is left in its attributes."""
 
-    def __init__(self, cycle: Cycle, after: str, through: str, next_seq: int, policy: Policy) -> None:
+    def __init__(self, cycle: Cycle, after: str, through: str, next_seq: int, policy: Policy, meter: Meter) -> None:
+        self._meter = meter
         self._cycle, self._after, self._through, self._policy = cycle, after, through, policy
         self.next_seq = next_seq
         self.outcomes: dict[str, Outcome] = defaultdict(Outcome)
@@ -115,7 +119,7 @@ class Writer:
 
     def _flush(self) -> None:
         for route, batches in self._waiting.values():
-            with self._blaming(route, batches[0].marks[0].as_py()):
+            with self._blaming(route, batches[0].marks[0].as_py()), self._meter.spending(SHAPING + route.name):
                 memory, outcome = self.memories.get(route.name, route.memory), self.outcomes[route.name]
                 whole_old = route.destination.mode.keeps_history
                 batch, self.memories[route.name] = route.shape.changes(
@@ -146,7 +150,8 @@ class Writer:
     def _write(self, route: Route, batch: Batch) -> None:
         table, outcome = route.shape.table, self.outcomes[route.name]
         overwrite = self._policy.overwrite or bool(route.state.adopted) or table.inexact
-        written = self._cycle.write(route.destination, batch, Care(self.next_seq, route.isolate, overwrite))
+        with self._meter.spending(WRITING):
+            written = self._cycle.write(route.destination, batch, Care(self.next_seq, route.isolate, overwrite))
         self.next_seq += 2 * len(batch)
         self.wrote = True
         outcome.counts.written += written.rows

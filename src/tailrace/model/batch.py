@@ -32,7 +32,7 @@ def constant(value: str | None, length: int) -> pa.Array:
 
 def as_mask(flags: pa.Array) -> Mask:
     """NULL counts as false."""
-    mask: Mask = flags.fill_null(False).to_numpy(zero_copy_only=False)
+    mask: Mask = (flags.fill_null(False) if flags.null_count else flags).to_numpy(zero_copy_only=False)
     return mask
 
 
@@ -124,7 +124,9 @@ class Rows:
         columns = [self.column(name).view(pa.binary()) for name in names] or [pa.nulls(self.length, pa.binary())]
         if len(columns) == 1 and not columns[0].null_count:
             return columns[0]
-        return pc.binary_join_element_wise(*columns, b"\xff", null_handling="replace", null_replacement=b"\xfe")
+        return pc.binary_join_element_wise(
+            *columns, pa.scalar(b"\xff", pa.binary()), null_handling="replace", null_replacement=b"\xfe"
+        )
 
     def differs(self, other: "Rows", names: Sequence[str]) -> Mask:
         """Compares by exact value, NULL included."""
@@ -216,7 +218,8 @@ class Batch:
         """The changes of transactions whose marks lie in (after, through]."""
         if self.marks[0].as_py() > after and self.marks[-1].as_py() <= through:
             return self
-        return self.take(as_mask(pc.and_(pc.greater(self.marks, after), pc.less_equal(self.marks, through))))
+        low, high = pa.scalar(after, pa.string()), pa.scalar(through, pa.string())
+        return self.take(as_mask(pc.and_(pc.greater(self.marks, low), pc.less_equal(self.marks, high))))
 
     def to_arrow(self) -> pa.Table:
         """Columns `op`, `position`, `committed_at`, and structs `before`, `after` and `missing`."""

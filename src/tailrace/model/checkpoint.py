@@ -126,6 +126,12 @@ class Rejection:
         return f"{', '.join(filter(None, where))}: {self.reason}"
 
 
+@dataclass(frozen=True)
+class Quarantined:
+    cycle_id: int
+    rejection: Rejection
+
+
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 

@@ -67,6 +67,14 @@ def schemes(role: Role) -> list[str]:
     return sorted(entry_points(group=f"tailrace.{role}s").names)
 
 
+def described() -> list[dict[str, Any]]:
+    """Every source and target, as `tailrace connectors` lists them."""
+    roles: tuple[Role, ...] = ("source", "target")
+    facts = ("title", "extra", "method", "guarantee", "tested_against")
+    pairs = [(role, scheme) for role in roles for scheme in schemes(role)]
+    return [{"role": r, "scheme": s} | {fact: getattr(find(r, s), fact) for fact in facts} for r, s in pairs]
+
+
 def scheme_of(url: str) -> str:
     scheme = url.partition("://")[0].lower().partition("+")[0] if "://" in url else ""
     return "postgresql" if scheme == "postgres" else scheme

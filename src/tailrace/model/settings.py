@@ -9,6 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, Pr
 from tailrace.model.destination import Conversion, Mode
 
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_CONDITION = re.compile(r"(lag *>|log_headroom *<).+|suspended|stopped|trigger_failed")
 
 
 def seconds(text: object) -> float:
@@ -108,6 +109,26 @@ class TargetSettings(EndpointSettings):
     after_cycle: list[Step] = []
 
 
+class Alert(Section):
+    when: str
+    notify: str
+
+    @model_validator(mode="after")
+    def _known_condition(self) -> Self:
+        if not _CONDITION.fullmatch(self.when):
+            raise ValueError("write lag > 5m, log_headroom < 6h, suspended, stopped or trigger_failed")
+        _ = self.seconds
+        return self
+
+    @property
+    def condition(self) -> str:
+        return re.split("[<>]", self.when)[0].strip()
+
+    @property
+    def seconds(self) -> float:
+        return seconds(parts[1]) if len(parts := re.split("[<>]", self.when, maxsplit=1)) > 1 else 0
+
+
 class SpoolSettings(Section):
     max: ByteSize = ByteSize(20 * 10**9)
 
@@ -124,6 +145,7 @@ class TaskSettings(Section):
     on_bad_row: Literal["suspend", "stop", "quarantine"] | None = None
     on_schema_change: Literal["follow", "keep", "suspend"] = "follow"
     spool: SpoolSettings = Field(default_factory=SpoolSettings)
+    alerts: list[Alert] = []
     _path: Path | None = PrivateAttr(None)
     _content: bytes = PrivateAttr(b"")
 

@@ -30,6 +30,8 @@ class Need:
     """Why whole before images are needed, if they are."""
     prefers_whole: str = ""
     """What may happen without them, if that is only worth a warning."""
+    key: tuple[str, ...] = ()
+    """The task's `key` for the table, if it gives one of plain columns. For a source that has none of its own."""
 
 
 @dataclass(frozen=True)
@@ -142,6 +144,10 @@ class Source(ABC):
     def health(self, captured: Position) -> LogHealth:
         """Only reads, and is quick. It is called from another process too, when the task is not running."""
         return LogHealth()
+
+    def round_trip(self) -> float | None:
+        """For `diagnose`: the seconds that the cheapest request takes, where there is a network."""
+        return None
 
     def start_afresh(self) -> None:  # noqa: B027
         """Begins keeping the log for this task, and discards any kept before.

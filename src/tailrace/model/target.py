@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tailrace.model.batch import Batch, Rows
-from tailrace.model.checkpoint import Checkpoint, CycleRecord, Rejection
+from tailrace.model.checkpoint import Checkpoint, CycleRecord, Quarantined, Rejection
 from tailrace.model.destination import Destination, Evolution, Mode
 from tailrace.model.errors import Problem, UsageError
 from tailrace.model.schema import TableName
@@ -174,6 +174,14 @@ class Target(ABC):
     def obstacle(self) -> Problem | None:
         """For `diagnose`, from any thread: what the task's writes wait for now, such as a lock and its holder."""
         return None
+
+    def waits_for_network(self) -> bool:
+        """For `diagnose`, from any thread: the server's process that has our cycle open waits for bytes from us."""
+        return False
+
+    def exceptions(self, limit: int) -> list[Quarantined]:
+        """The task's latest quarantined rows, newest first. Only reads."""
+        return []
 
     def round_trip(self) -> float | None:
         """For `diagnose`, from any thread: the seconds that the cheapest request takes, where there is a network."""

@@ -88,9 +88,10 @@ class _Compiler:
         }
         whole_before = next((reason for reason, holds in reasons.items() if holds), "")
         columns = tuple(name for name in table.layout if name in read or (name in table.key and not whole_before))
+        plain_key = entry.key and set(key) <= set(table.layout) - set(self._computed)
         steady = {*key, *(name for name in outputs if critical and self._inputs([name]) <= {*critical, *keyed_by})}
         return Shape(
-            need=Need(table, columns, whole_before, self._prefers_whole(columns)),
+            need=Need(table, columns, whole_before, self._prefers_whole(columns), key if plain_key else ()),
             destination=destination,
             fingerprint=self._fingerprint(destination, where),
             compared=tuple(new for name, new in names.items() if name in steady or not critical),

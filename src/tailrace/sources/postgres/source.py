@@ -17,10 +17,11 @@ from tailrace.model.connector import Endpoint
 from tailrace.model.errors import Gap, Problem, TableError, TailraceError, Transient, UsageError
 from tailrace.model.position import Position
 from tailrace.model.schema import Alteration, Table
-from tailrace.model.source import Need, Snapshot, Source, Stream
+from tailrace.model.source import LogHealth, Need, Snapshot, Source, Stream
 from tailrace.sources.postgres.catalog import read_tables
 from tailrace.sources.postgres.generated import add_generated
 from tailrace.sources.postgres.harmless import harmless
+from tailrace.sources.postgres.health import health
 from tailrace.sources.postgres.pgoutput import lsn_of, mark
 from tailrace.sources.postgres.readiness import publication_options, server_problems, table_problems
 from tailrace.sources.postgres.snapshot import PostgresSnapshot, temporary_slot
@@ -157,6 +158,17 @@ class PostgresSource(Source):
     def reader(self) -> str | None:
         slot = self._slot()
         return f"slot {self._name} is in use by process {slot[2]} on the source" if slot and slot[2] else None
+
+    def health(self, captured: Position) -> LogHealth:
+        name = self._name
+        with self._connected() as connection:
+            return health(connection, name, lsn_of(captured.mark))
+
+    def round_trip(self) -> float:
+        with self._connected() as connection:
+            started = time.monotonic()
+            connection.execute("SELECT")
+            return time.monotonic() - started
 
     def changes(self, after: Position) -> Stream:
         self._require_log(after)

@@ -15,9 +15,9 @@ from tailrace.model.source import CHUNK_BYTES, Stream
 from tailrace.sources.postgres.pgoutput import EPOCH, Decoder, lsn_of, mark
 from tailrace.sources.postgres.timeline import current_timeline, require_ancestor
 
-_IDLE_SECONDS = 0.5
+_IDLE_SECONDS = 0.1
 _SILENCE_SECONDS = 120
-_PAUSE_SECONDS = 0.002
+_PAUSE_SECONDS = 0.02
 
 
 class PostgresStream(Stream):
@@ -83,7 +83,7 @@ class PostgresStream(Stream):
                 if now >= deadline or len(buffer) >= CHUNK_BYTES:
                     return True
                 if len(buffer) == before or not wait_readable(pgconn, 0):
-                    # Letting messages pile up spares the server a wake-up, and us a read, for each.
+                    # Once our window is full, the server's one write per message no longer costs a packet each.
                     time.sleep(min(_PAUSE_SECONDS, deadline - now))
             elif wait_readable(pgconn, _IDLE_SECONDS):
                 self._heard = now

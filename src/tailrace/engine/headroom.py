@@ -1,0 +1,25 @@
+"""How long the source will keep the log that a task needs."""
+
+import time
+from collections import deque
+
+from tailrace.model.source import LogHealth
+
+_SAMPLES = 120
+
+
+class Headroom:
+    """Turns bytes of headroom into time, at the rate at which the log has lately been written."""
+
+    def __init__(self) -> None:
+        self._written: deque[tuple[float, int]] = deque(maxlen=_SAMPLES)
+
+    def seconds(self, health: LogHealth) -> float | None:
+        if health.written_bytes is not None:
+            self._written.append((time.monotonic(), health.written_bytes))
+        if health.headroom_bytes is None or health.headroom_seconds is not None or not self._written:
+            return health.headroom_seconds
+        (then, before), (now, after) = self._written[0], self._written[-1]
+        if health.headroom_bytes <= 0:
+            return 0
+        return health.headroom_bytes * (now - then) / (after - before) if after > before else None
