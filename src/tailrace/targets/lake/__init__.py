@@ -1,0 +1,50 @@
+from pkgutil import resolve_name
+from typing import Any, Literal
+
+from tailrace.drivers.storage import StorageOptions
+from tailrace.model.connector import Connector, Endpoint
+from tailrace.model.errors import UsageError
+
+_TABLE_FORMATS = {"delta": ("deltalake", "delta:DeltaTarget"), "iceberg": ("pyiceberg", "iceberg:IcebergTarget")}
+
+
+class LakeOptions(StorageOptions):
+    format: Literal["json", "csv", "parquet", "avro", "delta", "iceberg"] = "parquet"
+    catalog: str | dict[str, str] | None = None
+    """Iceberg's: a name from .pyiceberg.yaml, or pyiceberg's properties."""
+    escape_formulas: bool = False
+    """In CSV, puts an apostrophe before text that a spreadsheet would take for a formula."""
+
+
+def create_target(endpoint: Endpoint) -> Any:
+    options = endpoint.options
+    for key, format_ in (("catalog", "iceberg"), ("escape_formulas", "csv")):
+        if getattr(options, key) and options.format != format_:
+            raise UsageError(f"Target {endpoint.name} has `{key}`, which is only for `format: {format_}`.")
+    library, factory = _TABLE_FORMATS.get(options.format, (None, "plain:PlainTarget"))
+    try:
+        return resolve_name(f"{__name__}.{factory}")(endpoint)
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != library:
+            raise
+        fix = f"Install it with: pip install 'tailrace[{options.format}]'"
+        raise UsageError(f"`format: {options.format}` needs {library}, which is not installed.", fix) from error
+
+
+def _connector(title: str, tested_against: str, extra: str | None) -> Connector:
+    return Connector(
+        title=title,
+        factory="tailrace.targets.lake:create_target",
+        method="JSON Lines, CSV, Parquet or Avro files; Delta Lake or Iceberg tables",
+        guarantee="exactly once: a manifest commits each cycle, whose tables then appear one by one",
+        tested_against=tested_against,
+        extra=extra,
+        options=LakeOptions,
+    )
+
+
+FILE = _connector("Local files", "real local disk", None)
+S3 = _connector("Amazon S3", "MinIO, not AWS", "s3")
+AZURE = _connector("Azure Blob Storage and ADLS", "Microsoft's emulator Azurite, not Azure", "az")
+GCS = _connector("Google Cloud Storage", "nothing yet", "gs")
+HDFS = _connector("HDFS", "nothing yet", None)

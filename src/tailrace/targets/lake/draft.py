@@ -1,0 +1,142 @@
+"""A table's next commit. Files never change: one that has lost rows is written again without them, once."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tailrace.model.batch import Indices, Mask, as_mask
+from tailrace.model.schema import TableName
+from tailrace.targets.lake.encodings import as_numbers, write_parquet
+from tailrace.targets.lake.folder import Folder
+from tailrace.targets.lake.journal import Edit, Move, Purpose, StoredColumn
+from tailrace.targets.lake.snapshot import Bounds, DataFile, Snapshot, arrow_schema, read_file
+from tailrace.targets.lake.staging import Pile, Staging
+
+BoundsOf = Callable[[str, StoredColumn], Bounds | None]
+
+
+@dataclass(frozen=True)
+class Match:
+    """Rows of one file, and for each the index of the first wanted row that equals it."""
+
+    path: str
+    places: Indices
+    wanted: Indices
+
+
+def identities(rows: pa.Table) -> pa.Array:
+    """One value per row, equal only where all the cells are."""
+    columns = [column.combine_chunks() for column in rows.columns]
+    if len(columns) == 1:
+        return columns[0]
+    pieces = []
+    for column in columns:
+        spelled = column if column.type == pa.binary() else as_numbers(column).cast(pa.string()).view(pa.binary())
+        pieces += [pc.binary_length(spelled).cast(pa.string()).view(pa.binary()), spelled]
+    return pc.binary_join_element_wise(*pieces, b":", null_handling="replace", null_replacement=b"")
+
+
+class Draft:
+    def __init__(
+        self,
+        folder: Folder,
+        staging: Staging,
+        name: TableName,
+        snapshot: Snapshot | None,
+        columns: tuple[StoredColumn, ...],
+        purpose: Purpose,
+    ) -> None:
+        self._folder, self._staging, self._schema = folder, staging, arrow_schema(columns)
+        self.name, self.snapshot, self.columns, self.purpose = name, snapshot, columns, purpose
+        self._base: Mapping[str, DataFile] = snapshot.files() if snapshot and purpose is not Purpose.REPLACE else {}
+        self.files = dict(self._base)
+        self._dead: dict[str, Mask] = {}
+        self.pile = Pile(self.stage)
+
+    def select(self, names: Sequence[str]) -> list[StoredColumn]:
+        by_name = {column.name: column for column in self.columns}
+        return [by_name[name] for name in names]
+
+    def stage(self, rows: pa.Table) -> None:
+        """Columns that `rows` lacks are NULL. Called from several threads during a load."""
+        given = set(rows.column_names)
+        values = [rows[f.name] if f.name in given else pa.nulls(rows.num_rows, f.type) for f in self._schema]
+        rows = pa.table(values, schema=self._schema)
+        for piece in self.snapshot.split(rows, self.columns) if self.snapshot else [rows]:
+            with self._staging.writing() as (path, stream):
+                write_parquet(stream, piece)
+                self.files[path] = DataFile(path, stream.tell(), piece.num_rows)
+
+    def clear(self) -> None:
+        self.purpose, self.pile = Purpose.REPLACE, Pile(self.stage)
+        self._base, self.files, self._dead = {}, {}, {}
+
+    def find(self, wanted: pa.Table, bounds_of: BoundsOf) -> list[Match]:
+        """The live rows that equal a wanted one. Reads only these columns, of the files whose range allows it."""
+        self.pile.flush()
+        columns, matches = self.select(wanted.column_names), []
+        leading, sought = wanted.column(0).combine_chunks(), identities(wanted)
+        comparable = leading.view(pa.binary()) if leading.type == pa.string() else as_numbers(leading)
+        for path in self.files if wanted.num_rows else ():
+            likely = leading
+            if not leading.null_count and (bounds := bounds_of(path, columns[0])):
+                low, high = (pa.scalar(bound, comparable.type) for bound in bounds)
+                likely = leading.filter(pc.and_(pc.greater_equal(comparable, low), pc.less_equal(comparable, high)))
+            if not len(likely) or not self.files[path].rows:
+                continue
+            first = pa.concat_tables(read_file(self._folder, path, columns[:1])).column(0).combine_chunks()
+            candidates = as_mask(pc.is_in(first, likely))
+            places = np.flatnonzero(candidates & ~self._dead[path] if path in self._dead else candidates)
+            if len(places):
+                stored = first.take(places) if len(columns) == 1 else identities(self.take(path, places, columns))
+                found = pc.index_in(stored, sought)
+                matches.append(Match(path, places[as_mask(found.is_valid())], found.drop_null().to_numpy()))
+        return [match for match in matches if len(match.places)]
+
+    def take(self, path: str, places: Indices, columns: Sequence[StoredColumn]) -> pa.Table:
+        parts, start = [], 0
+        for rows in read_file(self._folder, path, columns):
+            parts.append(rows.take(places[(places >= start) & (places < start + rows.num_rows)] - start))
+            start += rows.num_rows
+        return pa.concat_tables(parts)
+
+    def values(self, matches: Sequence[Match], names: Sequence[str], length: int) -> pa.Table:
+        """These columns for each of the `length` wanted rows; NULL for one that was not found."""
+        columns, index = self.select(names), np.full(length, -1)
+        parts, start = [arrow_schema(columns).empty_table()], 0
+        for match in matches:
+            parts.append(self.take(match.path, match.places, columns))
+            index[match.wanted] = start + np.arange(len(match.places))
+            start += len(match.places)
+        return pa.concat_tables(parts).take(pa.array(index, mask=index < 0))
+
+    def remove(self, path: str, places: Indices) -> None:
+        if len(places):
+            self._dead.setdefault(path, np.zeros(self.files[path].rows, np.bool_))[places] = True
+
+    def _survivors(self, path: str, dead: Mask) -> Iterator[pa.Table]:
+        start = 0
+        for rows in () if dead.all() else read_file(self._folder, path, self.columns):
+            yield rows.filter(~dead[start : start + rows.num_rows])
+            start += rows.num_rows
+
+    def finish(self, data_folder: str) -> tuple[list[Move], Edit]:
+        self.pile.flush()
+        for path, dead in self._dead.items():
+            del self.files[path]
+            # Apart from the others, so that it keeps its narrow range of keys.
+            pile = Pile(self.stage, slack=2)
+            for rows in self._survivors(path, dead):
+                pile.add(rows)
+            pile.flush()
+        self._dead = {}
+        moves = [
+            Move(path, f"{data_folder}/{path.rpartition('/')[2]}.parquet", file.rows)
+            for path, file in self.files.items()
+            if path not in self._base
+        ]
+        removed = tuple(path for path in self._base if path not in self.files)
+        return moves, Edit(self.name, self.purpose, self.columns, tuple(move.path for move in moves), removed)

@@ -1,0 +1,155 @@
+"""The target's folder. Paths here are relative to it, and errors are of our kinds."""
+
+import os
+import re
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from pyarrow import fs
+
+from tailrace.drivers.storage import Storage
+from tailrace.model.errors import Problem
+from tailrace.model.schema import TableName
+from tailrace.targets.lake.atomic import flush, make_folder, putter
+
+CONTROL = "_tailrace"
+_UNSAFE = re.compile(rf'[\x00-\x1f\x7f/\\~%:*?"<>|#=^`\[\]{{}}]|^[. ]|[. ]$|^_(?=(?i:{CONTROL[1:]})$)')
+_LONGEST_NAME = 255
+
+
+def escape(name: str) -> str:
+    """A name as one part of a path. Different names stay different. `%` would be decoded by whatever reads URLs."""
+    return _UNSAFE.sub(lambda match: f"~{ord(match[0]):02X}", name) or "~"
+
+
+def table_path(table: TableName) -> str:
+    return f"{escape(table.schema)}/{escape(table.name)}"
+
+
+class Folder:
+    def __init__(self, storage: Storage) -> None:
+        self.storage, self._put = storage, putter(storage)
+        self._local = storage.scheme == "file"
+
+    @property
+    def url(self) -> str:
+        """As other engines spell it, with nothing quoted."""
+        storage = self.storage
+        if storage.scheme == "az":
+            host = f"{storage.bucket}@{storage.access.access_key}.dfs.core.windows.net"
+            return f"abfss://{host}{storage.root.removeprefix(storage.bucket)}"
+        return f"{storage.scheme}://{storage.host if storage.scheme == 'hdfs' else ''}{storage.root}".rstrip("/")
+
+    def relative(self, location: str) -> str | None:
+        """The path of a URL, if it is in the folder."""
+        root = re.sub(r"^\w+:/*", "", self.url) + "/"
+        for spelling in (location, unquote(location)):
+            if (path := re.sub(r"^(\w+:)?/*", "", spelling)).startswith(root) and ".." not in path.split("/"):
+                return path.removeprefix(root).rstrip("/")
+        return None
+
+    def problems(self, tables: Sequence[TableName]) -> list[Problem]:
+        storage, found = self.storage, []
+        with storage.errors():
+            if self._local:
+                nearest = next(path for path in (Path(storage.root), *Path(storage.root).parents) if path.exists())
+                if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+                    found.append(Problem(f"{nearest} is not a folder that this user may write.", "Name another."))
+            elif storage.scheme != "hdfs" and not self.names("") and self._lacks(storage.bucket):
+                found.append(Problem(f"There is no bucket or container {storage.bucket}.", "Create it first."))
+        folded = Counter(table_path(table).casefold() for table in set(tables))
+        for table in tables:
+            fix = "Give it another name with `as`."
+            if max(len(escape(part).encode()) for part in table) > _LONGEST_NAME:
+                found.append(Problem(f"{table} needs a folder name of over 255 bytes.", fix, table=str(table)))
+            elif self._local and sys.platform == "darwin" and folded[table_path(table).casefold()] > 1:
+                found.append(Problem(f"{table} differs from another table only in case.", fix, table=str(table)))
+        return found
+
+    def names(self, path: str) -> list[str]:
+        """Of a folder's files and folders, sorted, without those that start with a dot."""
+        with self.storage.errors():
+            if self._local:  # Arrow would also ask for the size of each.
+                try:
+                    names = os.listdir(self.storage.path(path))  # noqa: PTH208
+                except FileNotFoundError:
+                    return []
+            else:
+                selector = fs.FileSelector(self.storage.path(path).rstrip("/") or "/", allow_not_found=True)
+                names = [info.base_name for info in self.storage.files.get_file_info(selector)]
+        return sorted(name for name in names if not name.startswith("."))
+
+    def exists(self, path: str) -> bool:
+        with self.storage.errors():
+            return not self._lacks(self.storage.path(path))
+
+    def _lacks(self, whole: str) -> bool:
+        return bool(self.storage.files.get_file_info(whole).type == fs.FileType.NotFound)
+
+    @contextmanager
+    def reading(self, path: str) -> Iterator[Any]:
+        with self.storage.errors(), self.storage.files.open_input_file(self.storage.path(path)) as stream:
+            yield stream
+
+    def read(self, path: str) -> bytes | None:
+        with (
+            self.storage.errors(),
+            suppress(FileNotFoundError),
+            self.storage.files.open_input_file(self.storage.path(path)) as stream,
+        ):
+            return bytes(stream.read())
+        return None
+
+    @contextmanager
+    def writing(self, path: str) -> Iterator[Any]:
+        """For a large file that nobody reads until it has been moved."""
+        whole = self.storage.path(path)
+        with self.storage.errors():
+            self._make_parent(whole)
+            with self.storage.files.open_output_stream(whole, compression=None) as stream:
+                yield stream
+            if self._local:
+                flush(Path(whole))
+                flush(Path(whole).parent)
+
+    def create(self, path: str, content: bytes) -> bool:
+        """Whether the file now has this content, which must be unique to the caller. Never overwrites."""
+        with self.storage.errors():
+            # A library that lost the reply may have tried again, and met our own file.
+            return self._put(self.storage.path(path), content, False) or self.read(path) == content
+
+    def overwrite(self, path: str, content: bytes) -> None:
+        with self.storage.errors():
+            self._put(self.storage.path(path), content, True)
+
+    def move(self, source: str, path: str) -> None:
+        """The file appears whole. Harmless to repeat: without a `source`, it does nothing."""
+        files, old, new = self.storage.files, self.storage.path(source), self.storage.path(path)
+        with self.storage.errors():
+            try:
+                self._make_parent(new)
+                if self._local or self.storage.scheme == "hdfs":
+                    files.move(old, new)
+                else:
+                    files.copy_file(old, new)
+                    files.delete_file(old)
+            except OSError:
+                if self.exists(source):
+                    raise
+            if self._local:
+                flush(Path(new).parent)
+
+    def remove(self, path: str) -> None:
+        with self.storage.errors(), suppress(FileNotFoundError):
+            self.storage.files.delete_file(self.storage.path(path))
+
+    def _make_parent(self, whole: str) -> None:
+        if self._local:
+            make_folder(Path(whole).parent)
+        elif self.storage.scheme == "hdfs":
+            self.storage.files.create_dir(whole.rpartition("/")[0])

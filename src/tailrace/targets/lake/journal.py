@@ -1,0 +1,176 @@
+"""A numbered list of entries in the target's folder. Creating the next one is the commit, and also the fence."""
+
+import json
+import secrets
+import threading
+from dataclasses import dataclass, replace
+from enum import StrEnum
+
+from pydantic import ValidationError
+
+from tailrace.model.checkpoint import Checkpoint, CycleRecord, from_json, require_readable, to_json
+from tailrace.model.errors import Fenced, TailraceError, Transient, UsageError
+from tailrace.model.schema import TableName, Type
+from tailrace.targets.lake.folder import CONTROL, Folder, escape
+
+_KEPT = 8
+"""Entries left behind the last, so that a listing made during a commit still finds one."""
+
+
+@dataclass(frozen=True)
+class Move:
+    staged: str
+    path: str
+    rows: int
+
+
+@dataclass(frozen=True)
+class StoredColumn:
+    name: str
+    type: Type
+    id: int | None = None
+    """Iceberg's field id."""
+
+
+class Purpose(StrEnum):
+    CHANGE = "change"
+    REPLACE = "replace"
+    """Removes all that the table holds, or creates it."""
+    ALTER = "alter"
+    COMPACT = "compact"
+
+
+@dataclass(frozen=True)
+class Edit:
+    """One commit to one Delta or Iceberg table."""
+
+    table: TableName
+    purpose: Purpose
+    columns: tuple[StoredColumn, ...]
+    added: tuple[str, ...] = ()
+    removed: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a commit has decided, and whoever owns the journal must make visible. Harmless to repeat."""
+
+    moves: tuple[Move, ...] = ()
+    edits: tuple[Edit, ...] = ()
+    record: CycleRecord | None = None
+    amends: bool = False
+    """The record replaces an earlier one."""
+    number: int = 0
+    """Of the entry that decided it."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    journal: str
+    """Random, so that numbers from a journal that was deleted are not taken for this one's."""
+    format: str
+    number: int = 0
+    epoch: int = 0
+    """The number of the entry with which the owner opened the target."""
+    owner: str = ""
+    checkpoint: Checkpoint = Checkpoint()  # noqa: RUF009
+    pending: tuple[CycleRecord, ...] = ()
+    work: Work = Work()
+    format_version: int = 1
+
+
+class Journal:
+    def __init__(self, folder: Folder, task: str, target: str, format_: str) -> None:
+        self._folder, self._format = folder, format_
+        self.home = f"{CONTROL}/{escape(task)}/{escape(target)}"
+        self.last = Entry(secrets.token_hex(4), format_)
+        """Our own last entry, once the journal is open."""
+        self._lock = threading.Lock()
+
+    def head(self) -> Entry | None:
+        entry = read_head(self._folder, self.home)
+        if entry and entry.format != self._format and entry.checkpoint.position:
+            raise UsageError(
+                f"This task has written {entry.format} to {self._folder.storage.url}, not {self._format}.",
+                f"Set `format: {entry.format}` again, or name another folder.",
+            )
+        return entry
+
+    def open(self, owner: str, again: bool) -> Entry:
+        """Takes over the last entry's work too, which may be unfinished."""
+        with self._lock:
+            for _ in range(20):
+                head = self.head()
+                if again and (head is None or head.owner != owner):
+                    raise Fenced()
+                head = head or Entry(secrets.token_hex(4), self._format)
+                work = head.work if head.format == self._format else Work()
+                number = head.number + 1
+                entry = replace(head, format=self._format, number=number, epoch=number, owner=owner, work=work)
+                if self._create(entry):
+                    return entry
+        raise Transient(f"Another copy of this task keeps writing to {self._folder.storage.url}.")
+
+    def append(self, checkpoint: Checkpoint, work: Work) -> Entry:
+        """The last entry's work must be finished."""
+        with self._lock:
+            number, pending, record = self.last.number + 1, self.last.pending, work.record
+            if record:
+                pending = tuple(other for other in pending if other.id != record.id)
+                pending += () if record.pending_step is None else (record,)
+            work = replace(work, number=number)
+            entry = replace(self.last, number=number, checkpoint=checkpoint, pending=pending, work=work)
+            if not self._create(entry):
+                self._require_owner()
+                raise Transient(f"An earlier commit to {self._folder.storage.url} arrived late.")
+            return entry
+
+    def require_owner(self) -> None:
+        with self._lock:
+            self._require_owner()
+
+    def _require_owner(self) -> None:
+        if _numbers(self._folder, self.home)[-1:] != [self.last.number]:
+            head = self.head()
+            if head is None or head.owner != self.last.owner:
+                raise Fenced()
+
+    def _create(self, entry: Entry) -> bool:
+        if not self._folder.create(_path(self.home, entry.number), to_json(entry).encode()):
+            return False
+        # A writer that slept may have filled the place of an entry that was since removed.
+        numbers = _numbers(self._folder, self.home)
+        if numbers[-1:] != [entry.number]:
+            return False
+        self.last = entry
+        for number in numbers[:-_KEPT]:
+            self._folder.remove(_path(self.home, number))
+        return True
+
+
+def read_head(folder: Folder, home: str) -> Entry | None:
+    numbers = _numbers(folder, home)
+    if not numbers:
+        return None
+    path = _path(home, numbers[-1])
+    if (content := folder.read(path)) is None:
+        raise Transient(f"{folder.storage.url}/{path} was removed while it was being read.")
+    try:
+        versions = json.loads(content)
+        require_readable(versions["format_version"])
+        require_readable(versions["checkpoint"]["format_version"])
+        return from_json(Entry, content)
+    except (ValueError, ValidationError, LookupError, TypeError) as error:
+        raise TailraceError(
+            f"{folder.storage.url}/{path}, which holds the task's position, is damaged.",
+            "Restore it from a backup, or start afresh in another folder.",
+        ) from error
+
+
+def _path(home: str, number: int) -> str:
+    return f"{home}/journal/{number:020}.json"
+
+
+def _numbers(folder: Folder, home: str) -> list[int]:
+    stems = (name.removesuffix(".json") for name in folder.names(f"{home}/journal"))
+    return [int(stem) for stem in stems if len(stem) == 20 and stem.isdecimal()]

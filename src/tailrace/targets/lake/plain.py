@@ -1,0 +1,83 @@
+"""Plain files: each cycle adds its change rows to each table's folder."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+
+import pyarrow as pa
+
+from tailrace.model.batch import Batch
+from tailrace.model.changelog import change_rows
+from tailrace.model.connector import Endpoint
+from tailrace.model.destination import Destination, Evolution, Mode
+from tailrace.model.errors import Problem, TableError
+from tailrace.model.schema import TableName
+from tailrace.model.target import Care, Cycle, Written
+from tailrace.targets.lake.encodings import avro_name, encoding
+from tailrace.targets.lake.folder import table_path
+from tailrace.targets.lake.journal import Move, Work
+from tailrace.targets.lake.staging import Pile, relieve
+from tailrace.targets.lake.target import LakeCycle, LakeTarget
+from tailrace.targets.lake.values import Screen, stamped
+
+
+class PlainTarget(LakeTarget):
+    modes = (Mode.CHANGES,)
+    comparable = fills_missing = False
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        super().__init__(endpoint)
+        self.encoding = encoding(endpoint.options.format, endpoint.options.escape_formulas)
+
+    def check(self, tables: Sequence[Destination]) -> list[Problem]:
+        problems = super().check(tables)
+        for table in tables:
+            if error := self._clash(table):
+                problems.append(Problem(error.message, error.fix, table=str(table.name)))
+        return problems
+
+    def _clash(self, table: Destination) -> TableError | None:
+        if self.encoding.suffix == "avro":
+            ((name, count),) = Counter(avro_name(column.name) for column in table.all_columns).most_common(1)
+            if count > 1:
+                return TableError(f"Two columns of {table.name} would be named {name} in Avro.", "`rename` one.")
+        return None
+
+    def has_rows(self, table: TableName) -> bool:
+        return bool(self.folder.names(table_path(table)))
+
+    def evolve(self, evolution: Evolution) -> None:
+        """Each file names its own columns, and earlier files stay as they are."""
+        self.journal.require_owner()
+        if error := self._clash(evolution.new):
+            raise error
+
+    def begin(self, cycle_id: int) -> Cycle:
+        return PlainCycle(self, cycle_id)
+
+
+class PlainCycle(LakeCycle):
+    def __init__(self, target: PlainTarget, cycle_id: int) -> None:
+        super().__init__(target, cycle_id)
+        self._encoding = target.encoding
+        self._piles: dict[Destination, Pile] = {}
+        self._moves: list[Move] = []
+
+    def write(self, table: Destination, batch: Batch, care: Care) -> Written:
+        screen = Screen(table, care.isolate, self._encoding.typed)
+        changes = change_rows(batch, table.key, table.names, self.id, care.first_seq)
+        rows = screen.fitting(stamped(table, changes, self.id))
+        self._piles.setdefault(table, Pile(partial(self._stage, table), slack=2)).add(rows)
+        relieve(self._piles.values())
+        return Written(rows.num_rows, screen.rejected)
+
+    def _stage(self, table: Destination, rows: pa.Table) -> None:
+        with self.stagings[0].writing() as (staged, stream):
+            self._encoding.write(stream, rows, table.all_columns)
+        name = self.file_name(len(self._moves), self._encoding.suffix)
+        self._moves.append(Move(staged, f"{table_path(table.name)}/{name}", rows.num_rows))
+
+    def finish(self) -> Work:
+        for pile in self._piles.values():
+            pile.flush()
+        return Work(tuple(self._moves))

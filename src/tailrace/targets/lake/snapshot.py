@@ -1,0 +1,118 @@
+"""A Delta or Iceberg table as of one commit: its columns and its Parquet files."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tailrace.model.errors import TableError
+from tailrace.model.schema import Kind, Type
+from tailrace.targets.lake.folder import Folder
+from tailrace.targets.lake.journal import StoredColumn
+from tailrace.targets.lake.values import arrow_type
+
+FOREIGN = Type(Kind.ARRAY)
+"""Stands for any type that only another program would have put in a table."""
+_FIELD_ID = b"PARQUET:field_id"
+_ORDERED = (Kind.INT, Kind.DECIMAL, Kind.TEXT, Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMPTZ)
+
+Bounds = tuple[Any, Any]
+
+
+@dataclass(frozen=True)
+class DataFile:
+    path: str
+    size: int
+    rows: int
+    partition: str = ""
+
+
+class Snapshot(ABC):
+    columns: tuple[StoredColumn, ...]
+    last_id = 0
+    pinned: Collection[int] = ()
+    """The ids of the columns by which the table is partitioned or sorted."""
+
+    @abstractmethod
+    def files(self) -> Mapping[str, DataFile]:
+        """By path. Raises `TableError` if the files alone do not tell the rows."""
+
+    @abstractmethod
+    def applied(self, writer: str) -> int:
+        """The number of the writer's last journal entry that reached this table."""
+
+    def split(self, rows: pa.Table, columns: tuple[StoredColumn, ...]) -> Iterator[pa.Table]:
+        """One piece for each partition."""
+        yield rows
+
+
+def arrow_schema(columns: Sequence[StoredColumn]) -> pa.Schema:
+    return pa.schema(
+        pa.field(c.name, arrow_type(c.type), metadata=None if c.id is None else {_FIELD_ID: str(c.id)}) for c in columns
+    )
+
+
+class ParquetFile:
+    """Finds columns by id where both sides have one, and otherwise by name. One that the file lacks is NULL."""
+
+    def __init__(self, stream: Any) -> None:
+        self._file = pq.ParquetFile(stream, coerce_int96_timestamp_unit="us")
+        self._schema = self._file.schema_arrow
+        self._by_id = {int(f.metadata[_FIELD_ID]): f.name for f in self._schema if _FIELD_ID in (f.metadata or {})}
+        self.size, self.rows = stream.size(), self._file.metadata.num_rows
+
+    def _name(self, column: StoredColumn) -> str | None:
+        if self._by_id and column.id is not None:
+            return self._by_id.get(column.id)
+        return column.name if column.name in self._schema.names else None
+
+    def read(self, columns: Sequence[StoredColumn]) -> Iterator[pa.Table]:
+        names, schema = [self._name(column) for column in columns], arrow_schema(columns)
+        present = [name for name in names if name is not None] or self._schema.names[:1]
+        footer = self._file.metadata
+        stored = sum(footer.row_group(group).total_byte_size for group in range(footer.num_row_groups))
+        length = max(min((8 << 20) * self.rows // max(stored, 1), 65536), 1)
+        for batch in self._file.iter_batches(length, columns=present, use_threads=False):
+            values = [pa.nulls(len(batch)) if name is None else batch.column(name) for name in names]
+            yield pa.table([value.cast(field.type) for value, field in zip(values, schema, strict=True)], schema=schema)
+
+    def _statistics(self, column: StoredColumn) -> list[Any]:
+        name, footer = self._name(column), self._file.metadata
+        if name is None or self._schema.field(name).type != arrow_type(column.type):
+            return [None]
+        index = next(i for i in range(footer.num_columns) if footer.schema.column(i).path == name)
+        return [footer.row_group(group).column(index).statistics for group in range(footer.num_row_groups)]
+
+    def nulls(self, column: StoredColumn) -> int | None:
+        found = self._statistics(column)
+        return sum(each.null_count for each in found) if all(each and each.has_null_count for each in found) else None
+
+    def bounds(self, column: StoredColumn) -> Bounds | None:
+        """No value lies outside them. Text is given as bytes, and dates and timestamps as numbers."""
+        found = self._statistics(column) if column.type.kind in _ORDERED else []
+        if not found or not all(each and each.has_min_max and each.physical_type != "INT96" for each in found):
+            return None
+        values = [value for each in found for value in (each.min_raw, each.max_raw)]
+        if column.type.kind is Kind.DECIMAL:
+            unscaled = (int.from_bytes(value, signed=True) if isinstance(value, bytes) else value for value in values)
+            values = [Decimal(f"{value}e-{column.type.scale}") for value in unscaled]
+        return min(values), max(values)
+
+
+@contextmanager
+def parquet_file(folder: Folder, path: str) -> Iterator[ParquetFile]:
+    with folder.reading(path) as stream:
+        try:
+            yield ParquetFile(stream)
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+            raise TableError(f"{folder.storage.url}/{path} cannot be read as part of its table: {error}") from error
+
+
+def read_file(folder: Folder, path: str, columns: Sequence[StoredColumn]) -> Iterator[pa.Table]:
+    with parquet_file(folder, path) as file:
+        yield from file.read(columns)

@@ -1,0 +1,150 @@
+"""Canonical text as the few types that every reader of Parquet, Avro, Delta and Iceberg knows."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tailrace.formats.json_lines import joined
+from tailrace.model.batch import Mask, Rows, as_mask
+from tailrace.model.checkpoint import Rejection
+from tailrace.model.destination import Conversion, Destination
+from tailrace.model.errors import BadRow
+from tailrace.model.schema import TEXT, Column, Kind, Type
+
+ARROW_TYPES = {
+    TEXT: pa.string(),
+    Type(Kind.BOOL): pa.bool_(),
+    Type(Kind.INT, 32): pa.int32(),
+    Type(Kind.INT, 64): pa.int64(),
+    Type(Kind.FLOAT, 32): pa.float32(),
+    Type(Kind.FLOAT, 64): pa.float64(),
+    Type(Kind.BINARY): pa.binary(),
+    Type(Kind.DATE): pa.date32(),
+    Type(Kind.TIMESTAMP, 6): pa.timestamp("us"),
+    Type(Kind.TIMESTAMPTZ, 6): pa.timestamp("us", "UTC"),
+}
+_FIX = "Mend the row, `cast` the column to text, or set `on_bad_row: quarantine` or `convert` in the task file."
+
+
+def stored_type(type_: Type) -> Type:
+    """What has no exact counterpart stays text."""
+    match type_.kind:
+        case Kind.BOOL | Kind.BINARY | Kind.DATE:
+            return Type(type_.kind)
+        case Kind.INT | Kind.FLOAT if (type_.precision or 64) <= 64:
+            return Type(type_.kind, 32 if (type_.precision or 64) <= 32 else 64)
+        case Kind.TIMESTAMP | Kind.TIMESTAMPTZ if (type_.precision or 6) <= 6:
+            return Type(type_.kind, 6)
+        case Kind.DECIMAL if type_.precision:
+            scale = max(type_.scale or 0, 0)
+            digits = max(type_.precision - min(type_.scale or 0, 0), scale)
+            return Type(Kind.DECIMAL, digits, scale) if digits <= 38 else TEXT
+    return TEXT
+
+
+def arrow_type(stored: Type) -> pa.DataType:
+    return pa.decimal128(stored.precision, stored.scale) if stored.kind is Kind.DECIMAL else ARROW_TYPES[stored]
+
+
+def parse(texts: pa.Array, stored: Type) -> pa.Array:
+    """NULL wherever the type cannot hold the value exactly."""
+    if stored.kind is Kind.TEXT:
+        return texts
+    if stored.kind is Kind.BOOL:
+        values = pa.array([True, False]).take(pc.index_in(texts, pa.array(["t", "f"])))
+        if values.null_count == texts.null_count:
+            return values
+    elif (values := _cast(texts, stored)) is not None:
+        return values
+    from tailrace.formats import typed
+
+    values = typed.to_arrow(Rows(len(texts), {"value": texts}), [Column("value", stored)]).table.column(0)
+    return values.combine_chunks().cast(arrow_type(stored))
+
+
+def _cast(texts: pa.Array, stored: Type) -> pa.Array | None:
+    """Arrow's own cast, which is several times quicker, if it is certain to be exact for all of these."""
+    if stored.kind is Kind.BINARY:
+        return None
+    if stored.kind in (Kind.INT, Kind.DECIMAL):
+        if np.frombuffer(joined(texts), np.uint8).max(initial=0) > ord("9"):
+            return None
+        # Past 38 digits, Arrow's decimals wrap round.
+        if (pc.max(pc.binary_length(texts)).as_py() or 0) + (stored.scale or 0) > 38:
+            return None
+    try:
+        values = texts.cast(arrow_type(stored))
+    except pa.ArrowInvalid:
+        return None
+    if stored.kind is Kind.FLOAT:
+        # Out of range, a number becomes infinity or zero.
+        extreme = texts.filter(pc.or_(pc.is_inf(values), pc.equal(values, 0)))
+        if pc.any(pc.match_substring_regex(extreme, "[1-9]")).as_py():
+            return None
+    return values
+
+
+def spell(values: pa.Array, stored: Type) -> pa.Array:
+    if stored.kind in (Kind.TEXT, Kind.INT) or values.null_count == len(values):
+        return values.cast(pa.string())
+    from tailrace.formats import typed
+
+    return typed.from_arrow(pa.table({"value": values}), [Column("value", stored)]).column("value")
+
+
+class Screen:
+    """Converts a table's rows, and finds those that do not fit. Without `isolate`, the first raises `BadRow`."""
+
+    def __init__(self, table: Destination, isolate: bool, typed: bool = True) -> None:
+        self._table, self._isolate = table, isolate
+        self._types = {column.name: stored_type(column.type) if typed else TEXT for column in table.all_columns}
+        self._keys = {*table.key, *table.primary_key}
+        self.rejected: list[Rejection] = []
+
+    def convert(self, rows: Rows, names: Sequence[str]) -> tuple[pa.Table, dict[str, Mask]]:
+        """The values as they would be stored, and by column those that do not fit, which are NULL."""
+        columns, unfit = [], {}
+        for name in names:
+            texts, chosen = rows.column(name), () if name in self._keys else self._table.convert
+            if Conversion.STRIP_NUL in chosen:
+                texts = pc.replace_substring(texts, "\0", "")
+            columns.append(values := parse(texts, self._types[name]))
+            if values.null_count != texts.null_count and Conversion.UNFIT_TO_NULL not in chosen:
+                unfit[name] = as_mask(pc.and_(texts.is_valid(), values.is_null()))
+        return pa.table(columns, names=list(names)), unfit
+
+    def admit(self, rows: Rows) -> tuple[pa.Table, Mask]:
+        """Every row in the table's `all_columns`, and which of them fit."""
+        table, unfit = self.convert(rows, list(self._types))
+        fit = np.ones(len(rows), np.bool_)
+        for name, mask in unfit.items():
+            self.reject(rows, mask & fit, name, f"the value does not fit the type {self._types[name]}")
+            fit &= ~mask
+        return table, fit
+
+    def fitting(self, rows: Rows) -> pa.Table:
+        table, fit = self.admit(rows)
+        return table if fit.all() else table.filter(fit)
+
+    def reject(self, rows: Rows, which: Mask, column: str | None, reason: str) -> None:
+        table = self._table
+        for row in np.flatnonzero(which).tolist():
+            key = rows.row(row, table.key or table.primary_key)
+            rejection = Rejection(str(table.name), key, column, reason, rows.row(row, table.names))
+            if not self._isolate:
+                raise BadRow(str(rejection), _FIX)
+            self.rejected.append(rejection)
+
+    def respell(self, rows: Rows) -> Rows:
+        """The rows as they would read after being stored. A value that does not fit stays as it is."""
+        table, unfit = self.convert(rows, [name for name in self._table.names if name in rows.cells])
+        cells = {name: spell(table[name].combine_chunks(), self._types[name]) for name in table.column_names}
+        cells |= {name: pc.if_else(mask, rows.cells[name], cells[name]) for name, mask in unfit.items()}
+        return replace(rows, cells={**rows.cells, **cells})
+
+
+def stamped(table: Destination, rows: Rows, cycle_id: int) -> Rows:
+    return rows.with_constants({table.cycle_column: str(cycle_id)}) if table.cycle_column else rows

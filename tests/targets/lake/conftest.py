@@ -1,0 +1,42 @@
+import os
+
+import pytest
+
+from tests.servers.azurite import AzuriteServer
+from tests.servers.minio import MinioServer
+from tests.targets.lake.readers import azurite_store, local_store, minio_store
+
+
+@pytest.fixture(autouse=True)
+def no_cloud_account(monkeypatch):
+    """A developer's own settings must not steer a test towards a real account."""
+    for name in list(os.environ):
+        if name.startswith(("AWS_", "AZURE_", "GOOGLE_", "PYICEBERG_")) and name != "AWS_EC2_METADATA_DISABLED":
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture(scope="module")
+def minio():
+    with MinioServer() as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def azurite():
+    with AzuriteServer() as server:
+        yield server
+
+
+@pytest.fixture
+def make_store(request, tmp_path):
+    def make(kind):
+        if kind == "local":
+            return local_store(tmp_path / "lake")
+        return {"minio": minio_store, "azurite": azurite_store}[kind](request.getfixturevalue(kind))
+
+    return make
+
+
+@pytest.fixture
+def store(make_store):
+    return make_store("local")
