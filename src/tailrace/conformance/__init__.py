@@ -2,4 +2,4 @@
 
 import pytest
 
-pytest.register_assert_rewrite(f"{__name__}.follower", f"{__name__}.sources")
+pytest.register_assert_rewrite(*(f"{__name__}.{name}" for name in ("follower", "sources", "targets", "target_rows")))

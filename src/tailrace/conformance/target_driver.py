@@ -17,6 +17,8 @@ class TargetDriver(ABC):
     """A type, a value of it that the target holds, and one that it cannot. Without it there are no bad rows."""
     atomic = True
     """A reader sees nothing of a cycle that has not committed, and a commit spans tables."""
+    empty_text = True
+    """It can hold an empty text apart from NULL."""
 
     @abstractmethod
     def open(self, task: str) -> Target:
@@ -33,3 +35,11 @@ class TargetDriver(ABC):
     def sql_name(self, table: TableName) -> str:
         """How the user's SQL names a table."""
         return ".".join(table)
+
+    def sql_column(self, name: str) -> str:
+        """How the user's SQL names a column."""
+        return name
+
+    def sql_concat(self, left: str, right: str) -> str:
+        """How the user's SQL joins two texts."""
+        return f"{left} || {right}"

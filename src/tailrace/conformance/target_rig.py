@@ -157,7 +157,8 @@ def counted(parts: Sequence[Rows], names: Sequence[str]) -> Counter[Row]:
 class Model:
     """Makes random changes to a small table, one at a time, and notes what each mode keeps of them."""
 
-    def __init__(self, seed: int, keyed: bool, missing: bool) -> None:
+    def __init__(self, seed: int, keyed: bool, missing: bool, empty_text: bool = True) -> None:
+        self._texts = [text for text in TEXTS if empty_text or text != ""]
         self.chance, self._keyed, self._missing = random.Random(seed), keyed, missing and keyed
         self._second = 0
         self.live: list[Row] = []
@@ -179,7 +180,7 @@ class Model:
         chance, names = self.chance, [column.name for column in COLUMNS]
         self._second += chance.random() < 0.6
         free = [str(id_) for id_ in range(8) if not self._keyed or all(row[0] != str(id_) for row in self.live)]
-        body, n = chance.choice(TEXTS if self._keyed else TEXTS[:2]), chance.choice([None, "1"])
+        body, n = chance.choice(self._texts if self._keyed else self._texts[:2]), chance.choice([None, "1"])
         roll = chance.random()
         if roll < 0.02:
             for row in list(self.live):

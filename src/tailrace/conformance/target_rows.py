@@ -41,7 +41,7 @@ class RowConformance:
     def test_random_changes_in_any_cut_match_the_model(self, rig: Rig, mode: Mode, keyed: bool) -> None:
         for seed, longest in enumerate([3, 40]):
             table = rig.create(rig.table(f"random_{seed}", mode, keyed))
-            model = Model(seed, keyed, rig.target.fills_missing)
+            model = Model(seed, keyed, rig.target.fills_missing, rig.driver.empty_text)
             for _ in range(5):
                 cycle = rig.begin()
                 for _ in range(model.chance.randint(1, 3)):

@@ -186,11 +186,12 @@ class TargetConformance(RowConformance):
             assert counted([source], table.names) == read + Counter([("3", "1234567.5")])
 
     def test_the_users_sql_is_part_of_the_cycle(self, rig: Rig) -> None:
-        if not rig.target.runs_sql:
-            pytest.skip("This target runs no SQL.")
+        if not (rig.target.runs_sql and rig.target.sql_in_cycle):
+            pytest.skip("This target runs no SQL inside a cycle.")
         table, copy = rig.create(rig.table(mode=Mode.MIRROR)), rig.create(rig.table("silver", Mode.MIRROR))
         source, into = rig.driver.sql_name(table.name), rig.driver.sql_name(copy.name)
-        step = f"INSERT INTO {into} SELECT id, :text || ' 100% :id', :id FROM {source} /* :text; */ -- it's"
+        values = rig.driver.sql_column("id"), rig.driver.sql_concat(":text", "' 100% :id'"), ":id"
+        step = f"INSERT INTO {into} SELECT {', '.join(values)} FROM {source} /* :text; */ -- it's"
         parameters = {"text": "'); --", "id": 7}
         for commits in (False, True):
             cycle = rig.begin()

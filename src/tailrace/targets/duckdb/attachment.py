@@ -1,5 +1,6 @@
 """Shares a DuckDB file, which admits one process at a time, with its readers."""
 
+import re
 import threading
 import time
 import weakref
@@ -59,6 +60,8 @@ class Attachment:
         self._changed = threading.Condition()
         self._attached = self._writable = self._watched = False
         self.written = False
+        self.holder: str | None = None
+        """The program that had the file when we last tried to take it, if one did."""
         self.creating = threading.Lock()
         self._holders = 0
         self._due = self._used = self._returns = self._detaching = 0.0
@@ -129,11 +132,13 @@ class Attachment:
                 if not any(sign in reason for sign in ("Could not set lock", "handle conflict", "another process")):
                     fix = "Check that its folder exists and can be written, and that it is a DuckDB file."
                     raise TailraceError(f"Cannot open {self.path}: {reason}", fix) from error
+                found = re.search(r"(?:held|open) in\s+(.*?\(PID \d+\)(?: by user [^.\s]+)?)", str(error), re.DOTALL)
+                self.holder = found[1] if found else "another program"
                 if time.monotonic() > deadline:
                     message = f"{self.path} is locked by another program; waiting for it."
                     raise Transient(message, "Close the file there, or read a copy of it.") from error
                 time.sleep(0.02)
-        self._attached, self._writable = True, write
+        self._attached, self._writable, self.holder = True, write, None
         self.written |= write
         # Detaching writes a checkpoint, which must not take most of the time.
         self._due = time.monotonic() + max(_TURN, 4 * self._detaching)

@@ -7,9 +7,9 @@ import duckdb
 
 from tailrace.formats import typed
 from tailrace.model.connector import Endpoint
-from tailrace.model.errors import BadRow
+from tailrace.model.errors import BadRow, Problem
 from tailrace.model.schema import Kind, TableName, Type
-from tailrace.targets.duckdb.attachment import attachment, errors
+from tailrace.targets.duckdb.attachment import ALIAS, attachment, errors
 from tailrace.targets.duckdb.session import STAGE, DuckDBSession, DuckDBSnapshot, fold, literal, parse, qualified
 from tailrace.targets.sql.dialect import Dialect, Snapshot, StoredColumn
 from tailrace.targets.sql.target import SqlTarget
@@ -22,6 +22,7 @@ def create_target(endpoint: Endpoint) -> SqlTarget:
 class DuckDBDialect(Dialect):
     title = "DuckDB"
     row_id = ("rowid",)
+    keeps_order = True
     savepoints = False
     alters_keys = False
     plain_indexes = False  # Its joins do not use them, and they forbid ALTER TABLE.
@@ -47,6 +48,14 @@ class DuckDBDialect(Dialect):
 
     def idle(self) -> None:
         self._file.let_go()
+
+    def obstacle(self) -> Problem | None:
+        if holder := self._file.holder:
+            return Problem(f"{self._file.path} is held by {holder}.", "Close the file there, or read a copy of it.")
+        return None
+
+    def for_user(self, statements: Sequence[str]) -> tuple[str, ...]:
+        return super().for_user([statement.replace(f" {ALIAS}.", " ", 1) for statement in statements])
 
     def close(self) -> None:
         for cursor in tuple(self._cursors):

@@ -1,16 +1,19 @@
 """PostgreSQL as a SQL target."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 
-from tailrace.drivers.postgres import Server, copy_out, literal, wait_readable
+from tailrace.drivers.postgres import Server, copy_out, literal
 from tailrace.model.batch import Rows
 from tailrace.model.connector import Endpoint
+from tailrace.model.errors import Problem
 from tailrace.model.schema import Kind, TableName, Type
 from tailrace.targets.postgres.catalog import PostgresCatalog
 from tailrace.targets.postgres.session import PostgresSession, begin_statements, lock_number
 from tailrace.targets.postgres.types import type_name
-from tailrace.targets.sql.dialect import Dialect, Snapshot, Stored, StoredColumn
+from tailrace.targets.sql.dialect import Dialect, Snapshot, Stored, StoredColumn, timed
+from tailrace.targets.sql.pool import Pool
 from tailrace.targets.sql.target import SqlTarget
 
 _READ = "BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY"
@@ -24,39 +27,19 @@ def create_target(endpoint: Endpoint) -> SqlTarget:
 class PostgresDialect(Dialect):
     title = "PostgreSQL"
     row_id = ("tableoid", "ctid")
+    keeps_order = expression_indexes = True
     name_bytes = 63
     inserting = "OVERRIDING SYSTEM VALUE"
 
     def __init__(self, endpoint: Endpoint) -> None:
         # The default cost of a page read is a spinning disk's, at which a modest batch scans the whole table.
         self.server = Server(endpoint.url, "target", search_path="", random_page_cost="1.1", work_mem="32MB")
-        self._catalog = PostgresCatalog()
-        self._idle: list[PostgresSession] = []
-        self._closings = 0
-        self._writer_lock = lock_number(repr((endpoint.task, endpoint.name)))
-        self.begin = begin_statements(self._writer_lock)
+        catalog, writer_lock = PostgresCatalog(), lock_number(repr((endpoint.task, endpoint.name)))
+        self._pool = Pool(partial(PostgresSession, self.server, catalog, writer_lock))
+        self.begin = begin_statements(writer_lock)
 
-    def _take(self) -> PostgresSession:
-        while True:
-            try:
-                session = self._idle.pop()
-            except IndexError:
-                return PostgresSession(self.server, self._catalog, self._writer_lock)
-            # A server speaks to an idle connection only to say goodbye.
-            if not wait_readable(session.connection.pgconn, 0):
-                return session
-            session.connection.close()
-
-    @contextmanager
-    def session(self, write: bool = True) -> Iterator[PostgresSession]:
-        closings, session = self._closings, self._take()
-        try:
-            yield session
-        finally:
-            if closings == self._closings and session.reset():
-                self._idle.append(session)
-            else:
-                session.connection.close()
+    def session(self, write: bool = True) -> AbstractContextManager[PostgresSession]:
+        return self._pool.lend()
 
     @contextmanager
     def snapshot(self) -> Iterator[Snapshot]:
@@ -65,11 +48,19 @@ class PostgresDialect(Dialect):
             yield _Snapshot(self, name)
 
     def close(self) -> None:
-        self._closings += 1
+        self._pool.close()
         self.server.interrupt()
-        with suppress(IndexError):
-            while True:
-                self._idle.pop().connection.close()
+
+    def obstacle(self) -> Problem | None:
+        with self.session() as session:
+            return session.obstacle()
+
+    def waits_for_network(self) -> bool:
+        with self.session() as session:
+            return session.waits_for_network()
+
+    def round_trip(self) -> float:
+        return timed(self)
 
     def type_name(self, type_: Type) -> str:
         return type_name(type_)
@@ -83,8 +74,11 @@ class PostgresDialect(Dialect):
         scaled = (column.type.element or column.type).kind is Kind.DECIMAL and column.declared.startswith("numeric")
         return f"CAST({text} AS {column.declared if scaled else column.base})"
 
-    def spell(self, value: str, column: StoredColumn) -> str:
-        return value
+    def opaque(self, value: str) -> str:
+        return f"(SELECT {value})"
+
+    def opaque_test(self, condition: str) -> str:
+        return f"{condition} = (SELECT TRUE)"
 
     def image(self, values: Sequence[tuple[str, StoredColumn]]) -> str:
         # Only a stored character(n) is padded, and only the cast to text undoes that.

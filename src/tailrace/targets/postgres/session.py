@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from psycopg.pq import TransactionStatus
 
-from tailrace.drivers.postgres import Connection, Server, copy_in, literal, quote, run, select_text
+from tailrace.drivers.postgres import Connection, Server, copy_in, literal, quote, run, select_text, wait_readable
 from tailrace.formats.lossy import lossy_pattern
 from tailrace.model.batch import Indices, Rows, as_mask
 from tailrace.model.destination import Destination
@@ -20,6 +20,7 @@ from tailrace.targets.postgres import privileges
 from tailrace.targets.postgres.catalog import PostgresCatalog
 from tailrace.targets.postgres.types import definitions, has_schema, is_native, provide_schema, provide_type
 from tailrace.targets.sql.dialect import Session, Stored, StoredColumn
+from tailrace.targets.sql.obstacle import lock_problem
 from tailrace.targets.sql.screen import bisect
 
 _SEQUENCES = """
@@ -58,8 +59,14 @@ class PostgresSession(Session):
             self.connection.close()
             raise
 
+    def alive(self) -> bool:
+        # A server speaks to an idle connection only to say goodbye.
+        return not wait_readable(self.connection.pgconn, 0)
+
+    def close(self) -> None:
+        self.connection.close()
+
     def reset(self) -> bool:
-        """Makes the connection fit for its next user, if it can be."""
         status, self._local = self.connection.info.transaction_status, {}
         if status in (TransactionStatus.ACTIVE, TransactionStatus.UNKNOWN):
             return False
@@ -181,12 +188,35 @@ class PostgresSession(Session):
         # Whoever queues behind DDL that waits for a reader is held up as long.
         self.query("SET LOCAL lock_timeout = '5s'", f"SELECT pg_advisory_xact_lock({lock_number(name)})")
 
-    def evict(self) -> None:
+    @property
+    def _writers(self) -> str:
+        """The process ids of the task's open transactions."""
         high, low = divmod(self._writer_lock, 1 << 32)
+        return f"""SELECT pid FROM pg_locks
+                   WHERE locktype = 'advisory' AND (classid, objid, objsubid) = ({high}, {low}, 1)
+                   AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"""
+
+    def evict(self) -> None:
         self.query(f"""
-            SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid)
-            WHERE locktype = 'advisory' AND (classid, objid, objsubid) = ({high}, {low}, 1) AND pid <> pg_backend_pid()
-              AND datname = current_database() AND pg_has_role(usesysid, 'USAGE')""")
+            SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+            WHERE pid IN ({self._writers}) AND pid <> pg_backend_pid() AND pg_has_role(usesysid, 'USAGE')""")
+
+    def waits_for_network(self) -> bool:
+        query = f"SELECT 1 FROM pg_stat_activity WHERE pid IN ({self._writers}) AND wait_event = 'ClientRead'"
+        return bool(self.query(query))
+
+    def obstacle(self) -> Problem | None:
+        for pid, user, program, state, query, seconds in self.query(f"""
+            SELECT holder.pid, holder.usename, holder.application_name, holder.state, holder.query,
+                   extract(epoch FROM now() - holder.xact_start)
+            FROM ({self._writers}) ours, unnest(pg_blocking_pids(ours.pid)) blocker (pid)
+            LEFT JOIN pg_stat_activity holder ON holder.pid = blocker.pid ORDER BY holder.xact_start LIMIT 1"""):
+            if pid is None:
+                fix = "Commit or roll back the one that `SELECT * FROM pg_prepared_xacts` shows."
+                return Problem("Writes wait for a lock that a prepared transaction holds on the target.", fix)
+            holder = f"process {pid} of user {user}" + (f" ({program})" if program else "")
+            return lock_problem(holder, state, seconds, query, f"SELECT pg_terminate_backend({pid});")
+        return None
 
     def advance_sequences(self, tables: Sequence[Stored]) -> dict[str, int]:
         moved: dict[str, int] = {}

@@ -1,6 +1,7 @@
 """Brings a table that exists to a new layout."""
 
 import secrets
+from dataclasses import replace
 
 from tailrace.model.destination import DELETED, Evolution, Mode
 from tailrace.model.errors import BadRow, TableError
@@ -9,14 +10,13 @@ from tailrace.targets.sql.catalog import Catalog, column_problems, name_problems
 from tailrace.targets.sql.dialect import Dialect, Index, Session, Stored, StoredColumn
 from tailrace.targets.sql.layout import (
     INDEX_MARK,
-    Key,
     alters,
-    create_statement,
+    create_statements,
     key_statements,
     keys_of,
     outcome,
-    rename_statement,
 )
+from tailrace.targets.sql.stored import Key
 from tailrace.targets.sql.table import SqlTable
 
 
@@ -47,7 +47,6 @@ class _Alterer:
         self._old, self._new = evolution.old, evolution.new
         self._replacing = replacing and self._new.mode is Mode.MIRROR
         self._keep = evolution.keep or bool(self._new.origin_column)
-        self._alter = f"ALTER TABLE {dialect.table(self._new.name)}"
 
     def run(self) -> None:
         self._refuse_losses()
@@ -60,7 +59,7 @@ class _Alterer:
         gone = [column.name for column in self._evolution.dropped] + list(copies.values())
         dropped = [table.column(name) for name in gone if self._find(table, name)]
         if self._replacing:
-            table.end_all(self._session, "")
+            table.end_all(self._session, 0)
         try:
             self._restructure(
                 table, retyped, [] if self._keep else [c for c in dropped if c.name not in copies.values()]
@@ -72,11 +71,15 @@ class _Alterer:
         loosened = [name for name, column in wanted.items() if column.nullable]
         for name in loosened + [column.name for column in dropped]:
             if (column := self._find(table, name)) and not column.nullable and not self._in_key(name):
-                self._session.query(f"{self._alter} ALTER COLUMN {self._dialect.quote(name)} DROP NOT NULL")
+                self._do(self._dialect.allow_null(self._new.name, column))
         sources = {n: self._dialect.convert(v, table.column(copies[n]), wanted[n].type) for n, v in sources.items()}
         if values := (sources | fills) if self._new.mode is not Mode.CHANGES else sources:
-            update = f"UPDATE {table.stored.relation} t SET {table.assignments(values)}"
-            self._session.run(f"{update} WHERE {table.scope(live=not sources)}")
+            where = table.scope(live=not sources)
+            self._session.run(self._dialect.update(table.stored, table.assignments(values), where))
+
+    def _do(self, statements: list[str]) -> None:
+        if statements:
+            self._session.query(*statements)
 
     @property
     def _set_aside(self) -> str:
@@ -107,14 +110,14 @@ class _Alterer:
 
     def _rename(self) -> dict[str, str]:
         """Returns the columns to fill from another, because both names have to exist."""
-        table, copies, quote = self._read(), {}, self._dialect.quote
+        table, copies = self._read(), {}
         for old, new in self._evolution.pairs:
             source, taken = self._find(table, old.name), self._find(table, new.name)
             if source is None or old.name == new.name or source.name == new.name:
                 continue
             shared = self._old.origin_column and old.name not in self._old.key
             if taken is source or not (taken or shared):
-                self._session.query(f"{self._alter} RENAME COLUMN {quote(old.name)} TO {quote(new.name)}")
+                self._do(self._dialect.rename_column(self._new.name, source, new.name))
             else:
                 copies[new.name] = old.name
         return copies
@@ -128,20 +131,17 @@ class _Alterer:
         for name, column in wanted.items():
             text, found = values.get(name) if name not in known else None, self._find(table, name)
             if found is None:
-                self._session.query(
-                    f"{self._alter} ADD COLUMN {dialect.quote(name)} {column.declared}" + self._default(column, text)
-                )
-                if text is not None and not self._old.origin_column:
-                    self._session.query(f"{self._alter} ALTER COLUMN {dialect.quote(name)} DROP DEFAULT")
+                by_default = text is not None and dialect.adds_defaults and not self._old.origin_column
+                added = replace(column, nullable=True, default=self._constant(column, text) if by_default else None)
+                self._do(dialect.add_column(self._new.name, added))
+                if by_default:
+                    self._do(dialect.drop_default(self._new.name, added))
                     continue
             # A column that was kept, or that another task added, may hold anything.
             stale = found is not None and not found.generated and name not in known and name in self._new.names
             if stale or text is not None:
                 fills[name] = self._constant(column, text)
         return fills
-
-    def _default(self, column: StoredColumn, text: str | None) -> str:
-        return "" if text is None or self._old.origin_column else f" DEFAULT {self._constant(column, text)}"
 
     def _constant(self, column: StoredColumn, text: str | None) -> str:
         try:
@@ -159,28 +159,27 @@ class _Alterer:
         last = max(map(order.index, indexed), default=-1)
         blocked = any(order.index(dialect.fold(column.name)) <= last for column in dropped)
         narrowed = any(not c.type.holds(table.column(n).type) or dialect.fold(n) in indexed for n, c in retyped.items())
-        if not dialect.alters_keys and (obsolete or missing or blocked or narrowed):
+        if (retyped and not dialect.alters_types) or (
+            not dialect.alters_keys and (obsolete or missing or blocked or narrowed)
+        ):
             return self._rebuild(table, retyped, dropped, obsolete, missing)
-        statements = [
-            f"{self._alter} DROP CONSTRAINT {quote(index.name)}"
-            if index.constraint
-            else f"DROP INDEX {dialect.table(TableName(stored.name.schema, index.name))}"
-            for index in obsolete
-        ]
-        statements += [f"{self._alter} DROP COLUMN {quote(column.name)}" for column in dropped]
+        statements = [dialect.drop_key(stored.name, index) for index in obsolete]
+        for column in dropped:
+            statements += dialect.drop_column(stored.name, column)
         for name, column in retyped.items():
             converted = dialect.convert(quote(name), table.column(name), column.type)
-            statements.append(f"{self._alter} ALTER COLUMN {quote(name)} TYPE {column.declared} USING {converted}")
-        if statements := statements + key_statements(dialect, missing, stored.name, stored.name.name):
-            self._session.query(*statements)
+            statements += dialect.retype_column(stored.name, table.column(name), column, converted)
+        for name in (name for key in missing if key.kind == "PRIMARY KEY" for name in key.columns):
+            if (column := retyped.get(name) or table.column(name)).nullable:
+                statements += dialect.forbid_null(stored.name, column)
+        self._do(statements + key_statements(dialect, missing, stored.name, stored.name.name))
 
     def _require_lossless(self, table: SqlTable, name: str, to: StoredColumn) -> None:
         column, value = table.column(name), table.ref(name)
         if to.type.holds(column.type) and not to.type.rounds(column.type):
             return
         back = self._dialect.convert(self._dialect.convert(value, column, to.type), to, column.type)
-        differs = f"{table.image({name: back})} <> {table.image({name: value})}"
-        if self._session.query(f"SELECT 1 WHERE EXISTS (SELECT 1 FROM {table.stored.relation} t WHERE {differs})"):
+        if table.has_rows(self._session, f"NOT ({table.same({name: back})})"):
             raise BadRow(f"column {name} has values that {to.declared} would change")
 
     def _key_changes(self, stored: Stored) -> tuple[list[Index], list[Key]]:
@@ -214,7 +213,7 @@ class _Alterer:
         if (
             stored.checks
             or any(c.generated for c in stored.columns.values())
-            or not all(index.constraint for index in stored.indexes)
+            or not all(index.constraint or INDEX_MARK in index.name for index in stored.indexes)
         ):
             message = f"{dialect.title} can alter {stored.name} only by making it again, and it has parts of yours."
             raise TableError(
@@ -235,9 +234,8 @@ class _Alterer:
         ]
         rebuilt = TableName(stored.name.schema, f"tailrace_rebuild_{secrets.token_hex(4)}")
         self._session.query(
-            create_statement(dialect, rebuilt, list(columns.values())),
-            *key_statements(dialect, keys, rebuilt, stored.name.name),
+            *create_statements(dialect, rebuilt, list(columns.values()), keys, stored.name.name),
             f"INSERT INTO {dialect.table(rebuilt)} SELECT {', '.join(values)} FROM {stored.relation} t",
             f"DROP TABLE {dialect.table(stored.name)}",
-            rename_statement(dialect, rebuilt, stored.name.name),
+            dialect.rename_table(rebuilt, stored.name.name),
         )

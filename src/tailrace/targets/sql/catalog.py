@@ -3,11 +3,13 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from tailrace.model.destination import Destination
 from tailrace.model.errors import Problem, TableError
 from tailrace.model.schema import TableName
 from tailrace.targets.sql.dialect import Dialect, Session, Stored
+from tailrace.targets.sql.layout import planned
 
 _FRESH_SECONDS = 30  # How long a trigger or an index that the user adds can go unnoticed.
 
@@ -83,9 +85,10 @@ def twin_problems(dialect: Dialect, names: Iterable[TableName], owned: Iterable[
     taken, groups = set(owned), defaultdict(set)
     for name in (*names, *taken):
         groups[dialect.fold_table(name)].add(name)
+    ignored = "case" if dialect.has_schemas else "case and schemas"
     return [
         Problem(
-            f"{name}: {dialect.title} ignores case, and cannot tell it from {min(group - {name})}.",
+            f"{name}: {dialect.title} ignores {ignored}, and cannot tell it from {min(group - {name})}.",
             "Give one of them another name with `as` in the task file.",
             table=str(name),
         )
@@ -97,17 +100,18 @@ def twin_problems(dialect: Dialect, names: Iterable[TableName], owned: Iterable[
 
 def column_problems(dialect: Dialect, table: Destination, stored: Stored) -> list[Problem]:
     """What keeps a table that exists from holding the destination's rows exactly."""
-    problems, where, alter = [], str(table.name), f"ALTER TABLE {'.'.join(map(dialect.quote, table.name))}"
+    problems, where = [], str(table.name)
     for column in table.all_columns:
-        found, wanted = stored.columns.get(dialect.fold(column.name)), dialect.type_name(column.type)
+        found, wanted = stored.columns.get(dialect.fold(column.name)), planned(dialect, table, column)
+        found = found and dialect.holding(found, column.type)
         if found is None:
             message = f"{where} on the target has no column {column.name}."
-            statement = f"{alter} ADD COLUMN {dialect.quote(column.name)} {wanted};"
-            problems.append(Problem(message, "Add it, or `exclude` it in the task file.", (statement,), where))
-        elif found.declared != wanted and found.type.rounds(column.type) and not found.generated:
+            statements = dialect.for_user(dialect.add_column(table.name, replace(wanted, nullable=True)))
+            problems.append(Problem(message, "Add it, or `exclude` it in the task file.", statements, where))
+        elif found.declared != wanted.declared and found.type.rounds(column.type) and not found.generated:
             message = f"{where}: column {column.name} is {found.declared} on the target and would round {column.type}."
-            statement = f"{alter} ALTER COLUMN {dialect.quote(column.name)} TYPE {wanted};"
-            problems.append(Problem(message, "Widen it, or `cast` it in the task file.", (statement,), where))
+            statements = dialect.for_user(dialect.retype_column(table.name, found, wanted, ""))
+            problems.append(Problem(message, "Widen it, or `cast` it in the task file.", statements, where))
     key = {dialect.fold(name) for name in table.key}
     if key and dialect.plain_indexes and not any(key.intersection(index.columns[:1]) for index in stored.indexes):
         message = f"{where} on the target has no index on its key, so every update reads the whole table."

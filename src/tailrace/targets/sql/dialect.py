@@ -1,9 +1,9 @@
-"""What differs between SQL engines. The rest of this package speaks to a database only through these two classes."""
+"""What differs between SQL engines. The rest of this package speaks to a database only through these classes."""
 
+import timeit
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
@@ -12,54 +12,21 @@ from tailrace.model.batch import Rows
 from tailrace.model.destination import Destination
 from tailrace.model.errors import Problem, UsageError
 from tailrace.model.schema import Column, TableName, Type
+from tailrace.targets.sql.grammar import Grammar
+from tailrace.targets.sql.stage import NUMBER, Stage
+from tailrace.targets.sql.stored import Index, Stored, StoredColumn
 
+__all__ = ["Dialect", "Index", "Outputs", "Session", "Snapshot", "Stored", "StoredColumn", "timed"]
 
-@dataclass(frozen=True)
-class StoredColumn:
-    name: str
-    declared: str
-    """Its type, spelled as `Dialect.type_name` would."""
-    type: Type
-    nullable: bool = True
-    default: str | None = None
-    generated: bool = False
-    fixed: bool = False
-    """Can be inserted but not updated."""
-    loose: bool = False
-    """Its `=` holds between some values that are spelled differently."""
-    base: str = ""
-    """The type to cast to on the way in, if a cast to `declared` would cut values."""
-    equals: str = "="
-
-
-@dataclass(frozen=True)
-class Index:
-    name: str
-    columns: tuple[str, ...]
-    """Empty if it is partial or over an expression."""
-    unique: bool = True
-    constraint: bool = True
-
-
-@dataclass(frozen=True)
-class Stored:
-    """A table as the catalog shows it."""
-
-    name: TableName
-    relation: str
-    """How to name it in a query, an UPDATE or a DELETE."""
-    columns: Mapping[str, StoredColumn]
-    """By `Dialect.fold` of the name, as are the columns of an index."""
-    indexes: tuple[Index, ...] = ()
-    triggers: bool = False
-    """Or foreign keys."""
-    checks: bool = False
+Outputs = Mapping[str, StoredColumn]
+"""What a query selects, in order and as v0, v1 and so on: the name to give each, and the type that it had."""
 
 
 class Session(ABC):
     """One connection. Errors are raised as the kinds in `errors`.
 
-    Where a statement comes with arrays, it reads them through `Dialect.stage`.
+    An engine that parses and spells values in SQL gives `run` and `select`, whose statements read their arrays
+    through `Dialect.stage`. One whose values are converted on our side gives `change` and `read` instead.
     """
 
     @abstractmethod
@@ -70,9 +37,16 @@ class Session(ABC):
     def run(self, statement: str, arrays: Sequence[pa.Array] = ()) -> int:
         """Returns how many rows it changed."""
 
-    @abstractmethod
     def select(self, query: str, arrays: Sequence[pa.Array], names: Sequence[str]) -> Rows:
         """Of a query whose values went through `Dialect.spell`."""
+        raise NotImplementedError
+
+    def change(self, statement: str, stage: Stage) -> int:
+        """Returns how many rows it found, changed or not."""
+        return self.run(statement, stage.arrays)
+
+    def read(self, query: str, outputs: Outputs, stage: Stage | None = None) -> Rows:
+        return self.select(query, stage.arrays if stage else (), list(outputs))
 
     @abstractmethod
     def append(self, table: Stored, columns: Sequence[StoredColumn], arrays: Sequence[pa.Array]) -> None:
@@ -137,28 +111,44 @@ class Snapshot(ABC):
     @abstractmethod
     def describe(self, name: TableName) -> Stored | None: ...
 
-    @abstractmethod
     def stream(self, query: str, names: Sequence[str]) -> Iterator[Rows]:
         """Of a query whose values went through `Dialect.spell`, in bounded memory."""
+        raise NotImplementedError
+
+    def scan(self, query: str, outputs: Outputs) -> Iterator[Rows]:
+        """Is to `stream` as `Session.read` is to `Session.select`."""
+        return self.stream(query, list(outputs))
 
 
-class Dialect(ABC):
+class Dialect(Grammar, ABC):
     title: str
     control_schema = "tailrace"
     begin: tuple[str, ...] = ("BEGIN",)
     """Starts a transaction that writes."""
-    row_id: tuple[str, ...]
-    """The hidden columns that tell identical rows apart."""
+    begin_reading: tuple[str, ...] = ("BEGIN",)
+    transactional_ddl = True
+    """If not, a cycle's own connection never runs DDL, and keys are made with their table."""
+    row_id: tuple[str, ...] = ()
+    """The hidden columns that tell identical rows apart. Without them, such rows are taken out and put back."""
+    keeps_order = False
+    """Reading a stage gives its rows in their order."""
+    has_schemas = True
+    """If not, `table` leaves the schema out, and tables of one name are the same table."""
     savepoints = True
     """Without them, a row that breaks a constraint is found only if a query can find it beforehand."""
     alters_keys = True
     """If not, a table is built again to change its keys or their types, or to drop a column that precedes them."""
+    alters_types = True
+    """If not, likewise for any change of type."""
+    adds_defaults = True
+    """A new column can fill the rows through a default, which is then dropped. If not, an UPDATE fills them."""
     plain_indexes = True
+    expression_indexes = False
+    inline_keys = False
+    """Keys are made with their table even though DDL is transactional."""
     name_bytes: int | None = None
     creating: AbstractContextManager[object] = nullcontext()
     """Held while making schemas and control tables, where `Session.lock` does not keep threads apart."""
-    inserting = ""
-    """Goes between the column list and the SELECT of an INSERT."""
 
     @abstractmethod
     def session(self, write: bool = True) -> AbstractContextManager[Session]:
@@ -170,31 +160,63 @@ class Dialect(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
-    def idle(self) -> None:  # noqa: B027
+    def idle(self) -> None:
         """See `Target.idle`."""
+
+    def obstacle(self) -> Problem | None:
+        """See `Target.obstacle`."""
+        return None
+
+    def waits_for_network(self) -> bool:
+        """See `Target.waits_for_network`."""
+        return False
+
+    def round_trip(self) -> float | None:
+        """See `Target.round_trip`."""
+        return None
 
     @abstractmethod
     def type_name(self, type_: Type) -> str: ...
 
-    @abstractmethod
+    def column_type(self, table: Destination, column: Column) -> str:
+        """For engines that need another type in a key, such as text with a length. See `layout.compared`."""
+        return self.type_name(column.type)
+
+    def holding(self, column: StoredColumn, source: Type) -> StoredColumn:
+        """The column as it is used for values of this type, where the engine has a stand-in: a number for a bool."""
+        return column
+
     def stage(self, width: int) -> str:
         """A relation of the statement's arrays, in text columns named c0, c1 and so on."""
+        raise NotImplementedError
 
-    @abstractmethod
     def parse(self, text: str, column: StoredColumn) -> str:
         """Canonical text as a value to store. What does not fit must fail, or be reported by `Session.unfit`."""
+        raise NotImplementedError
 
-    @abstractmethod
+    def staged(self, columns: Sequence[StoredColumn]) -> str:
+        """A relation of the statement's arrays in these types, named c0, c1 and so on. Or give `stage` and `parse`."""
+        values = (
+            f"{f'CAST(c{i} AS INTEGER)' if column is NUMBER else self.parse(f'c{i}', column)} AS c{i}"
+            for i, column in enumerate(columns)
+        )
+        return f"(SELECT {', '.join(values)} FROM {self.stage(len(columns))})"
+
     def spell(self, value: str, column: StoredColumn) -> str:
         """What to select to get a value in canonical text."""
+        return value
 
-    @abstractmethod
-    def image(self, values: Sequence[tuple[str, StoredColumn]]) -> str:
-        """One text that is equal only for the same stored or parsed values, and never NULL."""
+    def image(self, values: Sequence[tuple[str, StoredColumn]]) -> str | None:
+        """One text that is equal only for the same stored or parsed values, and never NULL. `row_id` needs it."""
+        return None
 
-    @abstractmethod
+    def identical(self, left: str, right: str, column: StoredColumn) -> str:
+        """Where there is no `image`: that two values, neither of them NULL, are exactly the same."""
+        return f"{left} = {right}"
+
     def convert(self, value: str, column: StoredColumn, to: Type) -> str:
         """A stored value in another type."""
+        return f"CAST({value} AS {self.type_name(to)})"
 
     def constant(self, text: str, column: StoredColumn) -> str:
         """Canonical text as a column's default. Raises `BadRow`, now or when it is used, if it does not fit."""
@@ -203,28 +225,19 @@ class Dialect(ABC):
     def indexable(self, declared: str) -> bool:
         return True
 
-    def analyze(self, name: TableName) -> list[str]:
-        return []
+    def drop_table(self, session: Session, name: TableName) -> list[str]:
+        """It may not exist."""
+        return [f"DROP TABLE IF EXISTS {self.table(name)}"]
 
     def fold(self, name: str) -> str:
         """Equal for two names that the engine takes for the same."""
         return name
 
-    def quote(self, name: str) -> str:
-        return '"' + name.replace('"', '""') + '"'
-
-    def table(self, name: TableName) -> str:
-        return ".".join(map(self.quote, name))
-
-    def literal(self, value: object) -> str:
-        if value is None:
-            return "NULL"
-        if isinstance(value, int):
-            return str(value)
-        return "'" + str(value).replace("'", "''").replace("\0", "\\0") + "'"
-
-    def placeholder(self, number: int) -> str:
-        return f"${number}"
-
     def fold_table(self, name: TableName) -> TableName:
-        return TableName(*map(self.fold, name))
+        return TableName(self.fold(name.schema) if self.has_schemas else "", self.fold(name.name))
+
+
+def timed(dialect: Dialect, query: str = "SELECT 1") -> float:
+    """The quickest of a few requests, for `Dialect.round_trip`."""
+    with dialect.session(write=False) as session:
+        return min(timeit.repeat(lambda: session.query(query), "gc.enable()", number=1, repeat=3))

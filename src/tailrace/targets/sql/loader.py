@@ -7,17 +7,15 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-import numpy as np
-
 from tailrace.model.batch import Rows
-from tailrace.model.changelog import timestamps
 from tailrace.model.destination import DELETED, VALID_FROM, Evolution, Mode
 from tailrace.model.errors import BadRow, TailraceError, Transient
 from tailrace.model.schema import TableName
 from tailrace.model.target import Loader, Written
 from tailrace.targets.sql.control import Control
 from tailrace.targets.sql.dialect import Dialect, Session, Stored
-from tailrace.targets.sql.layout import create_statement, key_statements, keys_of, outcome, rename_statement
+from tailrace.targets.sql.grammar import ALWAYS, both
+from tailrace.targets.sql.layout import create_statements, inline_keys, key_statements, keys_of, outcome
 from tailrace.targets.sql.screen import Screen
 from tailrace.targets.sql.table import SqlTable
 
@@ -41,6 +39,8 @@ class SqlLoader(Loader):
         self.names = [TableName(evolution.new.name.schema, prefix + secrets.token_hex(4)) for _ in range(2)]
         self._filling, self.name = self.names
         self.renamable = False
+        self.promised = False
+        """A commit may have made the shadow the table, so that only the next `open` can tell whether to drop it."""
         self._count, self._lock = 0, threading.Lock()
 
     def create(self, session: Session, existing: Stored | None) -> None:
@@ -49,12 +49,14 @@ class SqlLoader(Loader):
         loaded = tuple(column for column in table.columns if not columns[column.name].generated)
         self._control.begin(session)
         shadow = [replace(columns[column.name], default=None) for column in loaded]
-        session.query(create_statement(self._dialect, self._filling, shadow), "COMMIT")
+        self.renamable = existing is None and table.all_columns == table.columns
+        self._keys = keys_of(self._dialect, table) if self.renamable else []
+        early = inline_keys(self._dialect, self._keys)
+        session.query(*create_statements(self._dialect, self._filling, shadow, early, table.name.name), "COMMIT")
         stored = session.glance(self._filling)
         assert stored
         bare = replace(table, columns=loaded, mode=Mode.MIRROR, cycle_column=None, origin_column=None)
         self._shadow = SqlTable(self._dialect, bare, stored, "")
-        self.renamable = existing is None and table.all_columns == table.columns
 
     def write(self, rows: Rows, isolate: bool) -> Written:
         with self._dialect.session() as session:
@@ -69,7 +71,7 @@ class SqlLoader(Loader):
 
     def finish(self) -> None:
         dialect, table, shadow = self._dialect, self.evolution.new, self._shadow
-        keys = keys_of(dialect, table) if self.renamable else []
+        keys = [key for key in self._keys if key not in inline_keys(dialect, self._keys)]
         with dialect.session() as session:
             self._control.begin(session)
             # A failover, or a commit whose reply was lost, leaves other rows than we counted.
@@ -77,13 +79,15 @@ class SqlLoader(Loader):
                 raise self.interrupted()
             fix = "Give the key a type on the target that keeps the source's values apart."
             try:
-                if table.key and not any(key.kind != "INDEX" for key in keys):
+                if table.key and not any(key.kind != "INDEX" for key in self._keys):
                     key = ", ".join(map(shadow.ref, shadow.writable(table.key)))
-                    twice = f"SELECT 1 FROM {shadow.stored.relation} t GROUP BY {key} HAVING count(*) > 1"
-                    if session.query(f"SELECT 1 WHERE EXISTS ({twice})"):
+                    if shadow.has_rows(session, grouping=f"GROUP BY {key} HAVING count(*) > 1"):
                         raise BadRow(f"two rows have the same ({', '.join(table.key)}) on the target")
+                if not (self.renamable or dialect.row_id) and table.key and dialect.plain_indexes:
+                    # Joining looks rows up in it, and not every engine can hash.
+                    keys = [replace(key, kind="INDEX") for key in keys_of(dialect, shadow.destination)]
                 indexes = key_statements(dialect, keys, self._filling, table.name.name)
-                renaming = rename_statement(dialect, self._filling, self.name.name)
+                renaming = dialect.rename_table(self._filling, self.name.name)
                 session.query(*indexes, *dialect.analyze(self._filling), renaming, "COMMIT")
             except BadRow as error:
                 raise BadRow(f"{table.name}: duplicate key: {error.message}", fix) from error
@@ -93,42 +97,43 @@ class SqlLoader(Loader):
 
     def discard(self) -> None:
         self._on_discard(self)
+        if self.promised:
+            return
         with suppress(TailraceError), self._dialect.session() as session:
             drop(self._dialect, session, self.names)
 
     def rename(self, session: Session) -> None:
-        session.query(rename_statement(self._dialect, self.name, self.evolution.new.name.name))
+        session.query(self._dialect.rename_table(self.name, self.evolution.new.name.name))
 
     def copy(self, session: Session, table: SqlTable, time: int, empty: bool) -> None:
         """Outside a mirror, a keyed row that the load finds unchanged is left as it is."""
-        dialect, mode, now = self._dialect, table.destination.mode, timestamps(np.array([time]))[0].as_py()
+        dialect, mode = self._dialect, table.destination.mode
         shadow, relation = f"{dialect.table(self.name)} s", table.stored.relation
-        values = {name: self._shadow.ref(name, "s") for name in table.writable(self._shadow.names)}
-        marks = {Mode.SOFT_DELETE: {DELETED: "FALSE"}, Mode.HISTORY: {VALID_FROM: dialect.literal(now)}}.get(mode, {})
-        new = "TRUE"
+        values = self._shadow.refs(table.writable(self._shadow.names), "s")
+        marks = {Mode.SOFT_DELETE: {DELETED: dialect.literal(False)}, Mode.HISTORY: {VALID_FROM: table.moment(time)}}
+        mark, new = marks.get(mode, {}), ALWAYS
         session.prepare(table.stored, self._count, indexed=False)
         if not empty and (mode is Mode.MIRROR or not table.key):
-            table.end_all(session, now)
+            table.end_all(session, time)
         elif not empty:
             match = table.match({name: values[name] for name in table.key})
-            differs = f"{table.image({name: table.ref(name) for name in values})} <> {table.image(values)}"
-            unless = f" AND NOT {differs}" if mode is Mode.HISTORY else ""
-            table.end_all(session, now, f"NOT EXISTS (SELECT 1 FROM {shadow} WHERE {match}{unless})")
+            stays = both(match, table.same(values) if mode is Mode.HISTORY else ALWAYS)
+            table.end_all(session, time, f"NOT EXISTS (SELECT 1 FROM {shadow} WHERE {stays})")
             if mode is Mode.SOFT_DELETE:
-                changes = table.assignments({n: v for n, v in values.items() if n not in table.key} | marks)
-                due = f"{match} AND {table.scope(live=False)} AND ({table.ref(DELETED)} OR {differs})"
-                session.run(f"UPDATE {relation} t SET {changes} FROM {shadow} WHERE {due}")
-            new = f"NOT EXISTS (SELECT 1 FROM {relation} t WHERE {match} AND {table.scope()})"
-        values |= marks | {name: dialect.literal(value) for name, value in table.stamps.items()}
+                changes = table.assignments({n: v for n, v in values.items() if n not in table.key} | mark)
+                due = f"({table.ref(DELETED)} = {dialect.literal(True)} OR NOT ({table.same(values)}))"
+                session.run(dialect.update(table.stored, changes, both(table.scope(live=False), due), shadow, match))
+            new = f"NOT EXISTS (SELECT 1 FROM {relation} t WHERE {both(match, table.scope())})"
+        values |= mark | table.stamp_constants
         columns = ", ".join(dialect.quote(table.column(name).name) for name in values)
         session.query(
             f"INSERT INTO {dialect.table(table.stored.name)} ({columns}) {dialect.inserting} "
             f"SELECT {', '.join(values.values())} FROM {shadow} WHERE {new}",
-            *dialect.analyze(table.stored.name),
+            *(dialect.analyze(table.stored.name) if dialect.transactional_ddl else ()),
         )
 
 
 def drop(dialect: Dialect, session: Session, shadows: Sequence[TableName]) -> None:
     session.query(*dialect.begin)
     session.lock(shadows[0].name)
-    session.query(*(f"DROP TABLE IF EXISTS {dialect.table(shadow)}" for shadow in shadows), "COMMIT")
+    session.query(*(statement for shadow in shadows for statement in dialect.drop_table(session, shadow)), "COMMIT")

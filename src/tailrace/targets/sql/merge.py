@@ -45,7 +45,7 @@ class Merge:
         edges = [*(truncates[-1:] if truncates and self._mode is Mode.MIRROR else [-1, *truncates]), len(batch)]
         for start, end in pairwise(edges):
             if start >= 0:
-                self._table.end_all(self._session, timestamps(batch.times[start : start + 1])[0].as_py())
+                self._table.end_all(self._session, int(batch.times[start]))
             if end > start + 1:
                 part = batch.take(np.arange(start + 1, end)) if truncates else batch
                 (self._mirror if self._mode is Mode.MIRROR else self._keep)(part)

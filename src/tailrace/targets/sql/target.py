@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from tailrace.model.checkpoint import Checkpoint, CycleRecord
+from tailrace.model.checkpoint import Checkpoint, CycleRecord, Quarantined
 from tailrace.model.connector import Endpoint
 from tailrace.model.destination import Destination, Evolution, Mode
 from tailrace.model.errors import Problem, TableError, TailraceError
@@ -65,8 +65,8 @@ class SqlTarget(Target):
 
     def _has_rows(self, session: Session, table: Destination, stored: Stored) -> bool:
         shared = self._dialect.fold(table.origin_column or "") in stored.columns
-        scope = SqlTable(self._dialect, table, stored, self._task).scope(live=False) if shared else "TRUE"
-        return bool(session.query(f"SELECT 1 WHERE EXISTS (SELECT 1 FROM {stored.relation} t WHERE {scope})"))
+        bound = SqlTable(self._dialect, table, stored, self._task)
+        return bound.has_rows(session, bound.scope(live=False)) if shared else bound.has_rows(session)
 
     def peek(self) -> Checkpoint:
         with self._dialect.session(write=False) as session:
@@ -87,11 +87,12 @@ class SqlTarget(Target):
         self._control.take_over(session, owner, again)
         # The earlier owner may have begun another transaction just before the epoch rose.
         session.evict()
-        leftovers = set(session.tables_named(self._prefix))
-        if again:
-            leftovers -= {name for loader in tuple(self._loaders) for name in loader.names}
-        for name in leftovers:
-            drop(self._dialect, session, [name])
+        if not self._dialect.transactional_ddl:
+            self._control.keep_promises(session)
+        live = {name.name for loader in tuple(self._loaders) for name in loader.names} if again else set()
+        for name in session.tables_named(self._prefix):
+            if name.name not in live:
+                drop(self._dialect, session, [name])
 
     def evolve(self, evolution: Evolution) -> None:
         dialect, new = self._dialect, evolution.new
@@ -103,6 +104,9 @@ class SqlTarget(Target):
             try:
                 if adapt(dialect, session, self._catalog, evolution, self._task, replacing=False) is None:
                     create(dialect, session, new)
+                if not dialect.transactional_ddl:
+                    session.query("COMMIT")
+                    self._control.begin(session)
                 self._control.commit_alteration(session)
             except BaseException:
                 self._catalog.forget()
@@ -157,6 +161,19 @@ class SqlTarget(Target):
 
     def view(self) -> View:
         return SqlView(self._dialect, self._task)
+
+    def obstacle(self) -> Problem | None:
+        return self._dialect.obstacle()
+
+    def waits_for_network(self) -> bool:
+        return self._dialect.waits_for_network()
+
+    def exceptions(self, limit: int) -> list[Quarantined]:
+        with self._dialect.session(write=False) as session:
+            return self._control.exceptions(session, limit)
+
+    def round_trip(self) -> float | None:
+        return self._dialect.round_trip()
 
     def idle(self) -> None:
         self._dialect.idle()

@@ -4,22 +4,23 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 
 from tailrace.model.errors import TailraceError
+from tailrace.targets.sql.grammar import Grammar
 
-_TOKEN = re.compile(
-    r"""(?P<comment> --[^\n]* | /\* | \s+ )
-      | [eE]'(?:[^'\\]|\\.|'')*' | '[^']*' | "[^"]*"
-      | (?P<tag> \$(?:[^\W\d]\w*)?\$ ) .*? (?P=tag)
-      | :: | :(?P<name> [^\W\d]\w* ) | \w[\w$]* | .""",
-    re.VERBOSE | re.DOTALL,
+_TOKEN = r"""(?P<comment> --[^\n]* | /\* | \s+ ) | %s
+           | (?P<tag> \$(?:[^\W\d]\w*)?\$ ) .*? (?P=tag)
+           | :: | :(?P<name> [^\W\d]\w* ) | \w[\w$]* | ."""
+_COMMITTING = re.compile(
+    r"(?i)(create|alter|drop|rename|truncate|grant|revoke|lock|unlock|analyze|optimize|repair|check|flush|comment"
+    r"|set\s+(?:session\s+|@@\S*)?autocommit)\b"
 )
 _NESTING = re.compile(r"/\*|\*/")
 _TRANSACTION = re.compile(r"(?i)(begin|start|commit|end|abort|rollback|prepare\s+transaction)\b")
 
 
-def _tokens(text: str) -> Iterator[tuple[str, str | None]]:
+def _tokens(text: str, quoted: str) -> Iterator[tuple[str, str | None]]:
     """Each with the parameter that it names. A comment becomes a space."""
-    at = 0
-    while token := _TOKEN.match(text, at):
+    at, pattern = 0, re.compile(_TOKEN % quoted, re.VERBOSE | re.DOTALL)
+    while token := pattern.match(text, at):
         at, depth = token.end(), int(token[0] == "/*")
         while depth and (edge := _NESTING.search(text, at)):
             at, depth = edge.end(), depth + (1 if edge[0] == "/*" else -1)
@@ -27,11 +28,11 @@ def _tokens(text: str) -> Iterator[tuple[str, str | None]]:
 
 
 def bind(
-    text: str, parameters: Mapping[str, object], placeholder: Callable[[int], str]
+    text: str, parameters: Mapping[str, object], placeholder: Callable[[int], str], quoted: str = Grammar.quoted_text
 ) -> list[tuple[str, list[object]]]:
     """A colon before any other name is left alone, as it may be part of a slice or a struct."""
     statements: list[tuple[list[str], list[object]]] = [([], [])]
-    for token, name in _tokens(text):
+    for token, name in _tokens(text, quoted):
         parts, values = statements[-1]
         if token == ";":
             statements.append(([], []))
@@ -46,3 +47,10 @@ def bind(
             fix = "Leave it out: the step runs inside the cycle's own transaction."
             raise TailraceError(f"A SQL step cannot use {found[0].upper()}.", fix)
     return bound
+
+
+def refuse_ddl(statement: str, engine: str) -> None:
+    """For an engine on which DDL commits."""
+    if found := _COMMITTING.match(statement):
+        message = f"A SQL step cannot use {found[0].upper()}, which on {engine} would commit half a cycle."
+        raise TailraceError(message, "Run it once yourself, or from a command step.")

@@ -13,7 +13,7 @@ from tailrace.model.schema import TEXT, Column, Kind, TableName
 from tailrace.model.target import View
 from tailrace.targets.sql.dialect import Dialect, StoredColumn
 from tailrace.targets.sql.screen import Screen, mask_of
-from tailrace.targets.sql.table import SqlTable, Stage
+from tailrace.targets.sql.table import SqlTable
 
 _ONE_SPELLING = (Kind.BOOL, Kind.INT, Kind.BINARY, Kind.DATE, Kind.UUID)
 
@@ -34,8 +34,8 @@ class SqlView(View):
 
     def rows(self, table: Destination) -> Iterator[Rows]:
         if found := self._table(table):
-            query = f"SELECT {found.spelled(table.names)} FROM {found.stored.relation} t WHERE {found.scope()}"
-            yield from self._snapshot.stream(query, table.names)
+            start, outputs = found.selection(found.refs(table.names))
+            yield from self._snapshot.scan(f"{start} FROM {found.stored.relation} t WHERE {found.scope()}", outputs)
 
     def respell(self, table: Destination, rows: Rows) -> Rows:
         found = self._table(table)
@@ -59,15 +59,13 @@ class SqlView(View):
 
     def _read_back(self, table: SqlTable, rows: Rows, names: list[str], thorough: bool) -> Rows:
         with self._dialect.session(write=False) as session:
-            session.query("BEGIN")
+            if self._dialect.begin_reading:
+                session.query(*self._dialect.begin_reading)
             rows, unfit = Screen(session, table, thorough).convert(rows, names)
             masks = {name: mask_of(found, len(rows)) for name, found in unfit.items()}
             null = pa.scalar(None, pa.string())
             fit = rows.with_cells({name: pc.if_else(mask, null, rows.cells[name]) for name, mask in masks.items()})
-            stage = Stage(self._dialect)
-            values = table.staged(stage, fit, names)
-            spelled = ", ".join(self._dialect.spell(value, table.column(name)) for name, value in values.items())
-            cells = dict(session.select(f"SELECT {spelled} FROM {stage}", stage.arrays, names).cells)
+            cells = dict(table.read_back(session, fit, names).cells)
         cells |= {name: pc.if_else(mask, rows.cells[name], cells[name]) for name, mask in masks.items()}
         return Rows(len(rows), {**rows.cells, **cells}, rows.missing)
 

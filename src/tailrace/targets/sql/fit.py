@@ -1,0 +1,71 @@
+"""Says which canonical texts a column holds exactly, for engines that would round, cut or guess at the others."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tailrace.model.batch import Mask, as_mask
+from tailrace.model.schema import Kind, Type
+from tailrace.targets.sql.stored import StoredColumn
+
+_DATE = r"\d{4}-\d\d-\d\d"
+_PATTERNS = {
+    Kind.BOOL: "[tf]",
+    Kind.INT: r"-?\d{1,19}",
+    Kind.FLOAT: r"-?\d+(\.\d+)?([eE][-+]?\d+)?",
+    Kind.BINARY: r"\\x([0-9a-f][0-9a-f])*",
+    Kind.DATE: _DATE,
+    Kind.UUID: r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}",
+}
+
+
+def _fraction(digits: int | None) -> str:
+    return r"(\.\d+)?" if digits is None else rf"(\.\d{{0,{digits}}}0*)?"
+
+
+def _pattern(type_: Type) -> str | None:
+    clock = rf"\d\d:\d\d:\d\d{_fraction(6 if type_.precision is None else type_.precision)}"
+    match type_.kind:
+        case Kind.DECIMAL if type_.precision is None:
+            return r"-?\d+(\.\d+)?"
+        case Kind.DECIMAL:
+            whole = max((type_.precision or 0) - (type_.scale or 0), 0)
+            return rf"-?(0|\d{{{min(whole, 1)},{whole}}}){_fraction(type_.scale or 0)}"
+        case Kind.TIME:
+            return clock
+        case Kind.TIMESTAMP:
+            return f"{_DATE}( {clock})?"
+        case Kind.TIMESTAMPTZ:
+            return rf"{_DATE} {clock}\+00"
+    return _PATTERNS.get(type_.kind)
+
+
+def misfits(values: pa.Array, type_: Type) -> Mask:
+    """Numbers must be finite, and years run to 9999 AD. Whether a date exists is left to whoever parses it."""
+    found = np.zeros(len(values), np.bool_)
+    if pattern := _pattern(type_):
+        found |= as_mask(pc.invert(pc.match_substring_regex(values, f"^(?:{pattern})$")))
+    if type_.kind is Kind.TEXT and type_.precision:
+        found |= pc.utf8_length(values).fill_null(0).to_numpy() > type_.precision
+    elif type_.kind is Kind.BINARY and type_.precision:
+        found |= pc.binary_length(values).fill_null(0).to_numpy() > 2 * type_.precision + 2
+    elif type_.kind is Kind.INT:
+        limit = 1 << (type_.precision or 64) - 1
+        long = pc.binary_length(values).fill_null(0).to_numpy() >= len(str(limit))
+        if len(doubtful := np.flatnonzero(long & ~found)):
+            numbers = values.take(doubtful).cast(pa.decimal128(20, 0))
+            low, high = (pa.scalar(bound, pa.decimal128(20, 0)) for bound in (-limit, limit))
+            found[doubtful] = as_mask(pc.or_(pc.less(numbers, low), pc.greater_equal(numbers, high)))
+    elif type_.kind is Kind.FLOAT:
+        # Out of range, a number becomes infinity or zero.
+        readable = pc.if_else(found, pa.scalar(None, pa.string()), values)
+        numbers = readable.cast(pa.float32() if type_.precision == 32 else pa.float64())
+        vanished = pc.and_(pc.equal(numbers, 0), pc.match_substring_regex(readable, "^[^eE]*[1-9]"))
+        found |= as_mask(pc.or_(pc.is_inf(numbers), vanished))
+    return found
+
+
+def reasons(values: pa.Array, which: Mask, column: StoredColumn) -> dict[int, str]:
+    """As `Session.unfit` returns them."""
+    declared = column.declared.partition(" CHARACTER SET ")[0].partition(" COLLATE ")[0]
+    return {row: f"{declared} cannot hold {values[row].as_py()[:80]!r}" for row in np.flatnonzero(which).tolist()}

@@ -1,0 +1,148 @@
+"""How an engine spells the statements that the shared merge needs. The defaults are PostgreSQL's."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from tailrace.model.schema import TableName
+from tailrace.targets.sql.stored import Index, Key, Stored, StoredColumn
+
+ALWAYS = "1 = 1"
+
+_INSERT_ROWS, _INSERT_CHARACTERS = 500, 500_000
+
+
+def both(*conditions: str) -> str:
+    return " AND ".join(condition for condition in conditions if condition and condition != ALWAYS) or ALWAYS
+
+
+def listed(assignments: Mapping[str, str]) -> str:
+    return ", ".join(f"{name} = {value}" for name, value in assignments.items())
+
+
+class Grammar:
+    """Statements know the stored table as `t`. A `source` is a relation with its alias, joined to it by `match`."""
+
+    merges = False
+    """Joins in an UPDATE or a DELETE are spelled with MERGE."""
+    inserting = ""
+    """Goes between the column list and the SELECT of an INSERT."""
+    quoted_text = r"""[eE]'(?:[^'\\]|\\.|'')*' | '[^']*' | "[^"]*" """
+    """A verbose pattern for the strings and quoted names in the user's SQL."""
+
+    def quote(self, name: str) -> str:
+        return '"' + name.replace('"', '""') + '"'
+
+    def table(self, name: TableName) -> str:
+        return ".".join(map(self.quote, name))
+
+    def literal(self, value: object) -> str:
+        """Of None, a bool, an int, a str, or a datetime in UTC."""
+        if value is None:
+            return "NULL"
+        if isinstance(value, int):
+            return str(value).upper()
+        return "'" + str(value).replace("'", "''").replace("\0", "\\0") + "'"
+
+    def placeholder(self, number: int) -> str:
+        return f"${number}"
+
+    def opaque(self, value: str) -> str:
+        """A constant that the planner must not look up in statistics, which may wrongly say that no row has it."""
+        return value
+
+    def opaque_test(self, condition: str) -> str:
+        """Likewise for a condition."""
+        return condition
+
+    def first(self, query: str, count: int) -> str:
+        """Of a query that starts with SELECT."""
+        return f"{query} LIMIT {count}"
+
+    def among(self, pairs: Sequence[tuple[str, str]], source: str, condition: str = "") -> str:
+        """That some row of `source` meets the condition, and has the second of each pair equal to the first."""
+        return f"EXISTS (SELECT 1 FROM {source} WHERE {both(*(f'{a} = {b}' for a, b in pairs), condition)})"
+
+    def update(self, table: Stored, values: Mapping[str, str], where: str, source: str = "", match: str = "") -> str:
+        """`values` are by quoted name. `where` may read the columns that are set, and `match` does not."""
+        if source and self.merges:
+            return self.merge(table, source, match, where, f"UPDATE SET {listed(values)}")
+        return (
+            f"UPDATE {table.relation} t SET {listed(values)}{source and f' FROM {source}'} WHERE {both(match, where)}"
+        )
+
+    def delete(self, table: Stored, where: str, source: str = "", match: str = "") -> str:
+        if source and self.merges:
+            return self.merge(table, source, match, where, "DELETE")
+        return f"DELETE FROM {table.relation} t{source and f' USING {source}'} WHERE {both(match, where)}"
+
+    def merge(self, table: Stored, source: str, match: str, where: str, action: str) -> str:
+        condition = "" if where == ALWAYS else f" AND {where}"
+        return f"MERGE INTO {table.relation} t USING {source} ON ({match}) WHEN MATCHED{condition} THEN {action}"
+
+    def insert(self, name: TableName, columns: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterator[str]:
+        """For the control tables. The values are SQL."""
+        head = f"INSERT INTO {self.table(name)} ({', '.join(map(self.quote, columns))}) VALUES "
+        piece: list[str] = []
+        size = 0
+        for row in rows:
+            piece.append(f"({', '.join(row)})")
+            size += len(piece[-1])
+            if len(piece) == _INSERT_ROWS or size > _INSERT_CHARACTERS:
+                yield head + ", ".join(piece)
+                piece, size = [], 0
+        if piece:
+            yield head + ", ".join(piece)
+
+    def definition(self, column: StoredColumn) -> str:
+        default = f" DEFAULT {column.default}" if column.default else ""
+        return f"{self.quote(column.name)} {column.declared}{default}{'' if column.nullable else ' NOT NULL'}"
+
+    def create_table(self, name: TableName, parts: Sequence[str]) -> str:
+        """`parts` are definitions and constraints."""
+        return f"CREATE TABLE {self.table(name)} ({', '.join(parts)})"
+
+    def rename_table(self, name: TableName, to: str) -> str:
+        return f"ALTER TABLE {self.table(name)} RENAME TO {self.quote(to)}"
+
+    def constraint(self, key: Key, label: str) -> str:
+        return f"CONSTRAINT {self.quote(label)} {key.kind} ({', '.join(map(self.quote, key.columns))})"
+
+    def add_key(self, name: TableName, key: Key, label: str) -> str:
+        if key.kind != "INDEX":
+            return f"ALTER TABLE {self.table(name)} ADD {self.constraint(key, label)}"
+        parts = ", ".join(filter(None, [*map(self.quote, key.columns), key.expression]))
+        return f"CREATE INDEX {self.quote(label)} ON {self.table(name)} ({parts})"
+
+    def drop_key(self, name: TableName, index: Index) -> str:
+        if index.constraint:
+            return f"ALTER TABLE {self.table(name)} DROP CONSTRAINT {self.quote(index.name)}"
+        return f"DROP INDEX {self.table(TableName(name.schema, index.name))}"
+
+    def add_column(self, name: TableName, column: StoredColumn) -> list[str]:
+        return [f"ALTER TABLE {self.table(name)} ADD COLUMN {self.definition(column)}"]
+
+    def drop_column(self, name: TableName, column: StoredColumn) -> list[str]:
+        return [f"ALTER TABLE {self.table(name)} DROP COLUMN {self.quote(column.name)}"]
+
+    def rename_column(self, name: TableName, column: StoredColumn, to: str) -> list[str]:
+        return [f"ALTER TABLE {self.table(name)} RENAME COLUMN {self.quote(column.name)} TO {self.quote(to)}"]
+
+    def retype_column(self, name: TableName, column: StoredColumn, to: StoredColumn, converted: str) -> list[str]:
+        using = converted and f" USING {converted}"
+        return [f"ALTER TABLE {self.table(name)} ALTER COLUMN {self.quote(column.name)} TYPE {to.declared}{using}"]
+
+    def allow_null(self, name: TableName, column: StoredColumn) -> list[str]:
+        return [f"ALTER TABLE {self.table(name)} ALTER COLUMN {self.quote(column.name)} DROP NOT NULL"]
+
+    def forbid_null(self, name: TableName, column: StoredColumn) -> list[str]:
+        """Before it joins a primary key, where that does not see to it."""
+        return []
+
+    def drop_default(self, name: TableName, column: StoredColumn) -> list[str]:
+        return [f"ALTER TABLE {self.table(name)} ALTER COLUMN {self.quote(column.name)} DROP DEFAULT"]
+
+    def for_user(self, statements: Sequence[str]) -> tuple[str, ...]:
+        """As a person would run them."""
+        return tuple(f"{statement};" for statement in statements)
+
+    def analyze(self, name: TableName) -> list[str]:
+        return []
