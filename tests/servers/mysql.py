@@ -7,6 +7,7 @@ import uuid
 import pymysql
 import trustme
 
+from tests.harness.waiting import wait_until
 from tests.servers import programs
 from tests.servers.mysql_database import MySQLDatabase
 from tests.servers.process import LOOPBACK, Server
@@ -77,6 +78,18 @@ class _Server(Server):
         self.admin.sql(f"CREATE DATABASE `{name}`")
         return MySQLDatabase(self, name)
 
+    def purge_log(self):
+        """Discards every file but a new one. The server keeps a file for a while after a commit or a reader."""
+        self.admin.sql("FLUSH BINARY LOGS")
+        newest = self.admin.sql("SHOW BINARY LOGS")[-1][0]
+
+        def purged():
+            self.admin.sql("FLUSH ENGINE LOGS")
+            self.admin.sql("PURGE BINARY LOGS TO %s", [newest])
+            return self.admin.sql("SHOW BINARY LOGS")[0][0] == newest
+
+        wait_until(purged, "the binlog to be purged")
+
     def create_user(self, *grants, password=""):
         """Each grant reads like "SELECT ON shop.*"."""
         name = f"user_{uuid.uuid4().hex[:10]}"
@@ -99,6 +112,12 @@ class MariaDBServer(_Server):
         options = ["--auth-root-authentication-method=normal", "--skip-test-db", "--innodb-log-file-size=32M"]
         self.run_program(installer, *self._place, f"--basedir={prefix}", "--skip-name-resolve", *options)
 
+    def replicate(self, primary, after):
+        """Starts following `primary` after these GTIDs."""
+        where = f"master_host = '{LOOPBACK}', master_port = {primary.port}, master_user = 'root'"
+        self.admin.sql("SET GLOBAL gtid_slave_pos = %s", [after])
+        self.admin.script(f"CHANGE MASTER TO {where}, master_use_gtid = slave_pos; START REPLICA")
+
 
 class MySQLServer(_Server):
     """Takes some ten seconds to start: for tests marked heavy."""
@@ -112,3 +131,9 @@ class MySQLServer(_Server):
     def initialise(self):
         quick = ["--innodb-doublewrite=OFF", "--innodb-flush-method=nosync", "--innodb-use-native-aio=OFF"]
         self.run_program(self.program, *self._place, "--initialize-insecure", *quick)
+
+    def replicate(self, primary, after):
+        """Starts following `primary` after these GTIDs."""
+        where = f"source_host = '{LOOPBACK}', source_port = {primary.port}, source_user = 'root'"
+        self.admin.sql("SET GLOBAL gtid_purged = %s", [after])
+        self.admin.script(f"CHANGE REPLICATION SOURCE TO {where}, source_auto_position = 1; START REPLICA")

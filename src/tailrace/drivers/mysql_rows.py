@@ -1,21 +1,24 @@
 """A query's rows as canonical text, read a column at a time."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 
 import numpy as np
 import pyarrow as pa
+import pymysql
 from pymysql.constants import COMMAND
 
-from tailrace.drivers.mysql import Connection, Server, quote
+from tailrace.drivers.mysql import Connection, Server, error_code, quote
 from tailrace.drivers.mysql_packets import Buffer, Offsets, Packets
 from tailrace.drivers.mysql_text import Charsets, floats, hexadecimal, joined, without_trailing_zeros
 from tailrace.drivers.mysql_types import character_set, family
 from tailrace.model.batch import Rows
-from tailrace.model.errors import TableError
+from tailrace.model.errors import TableError, TailraceError
 from tailrace.model.schema import Column, Kind, Type
 from tailrace.model.source import CHUNK_BYTES
 
 _NULL = 0xFB
+_INTERRUPTED = 1317
 _LENGTH_BYTES = np.zeros(256, np.int64)
 _LENGTH_BYTES[0xFC:0xFF] = 2, 3, 8
 
@@ -28,22 +31,37 @@ class RowReader:
     def select(self, connection: Connection, columns: Sequence[Column], rest: str) -> Iterator[Rows]:
         """Runs SELECT columns, then `rest`, which starts with FROM. The columns' types are those of `describe`.
 
-        Left unfinished, or after an error, the connection is good only for closing.
+        Left unfinished, the query is stopped, and the connection's transaction goes on.
         """
         query = f"SELECT {', '.join(map(_selected, columns))} {rest}"
         with self._server.errors():
             packets = Packets(connection, COMMAND.COM_QUERY, query.encode())
             heading = len(columns) + 2  # A count, the columns and an end mark.
-            while True:
+            finished = False
+            while not finished:
                 packets.receive(None)
                 finished = packets.finished and len(packets) > heading
                 if finished or (packets.size >= CHUNK_BYTES // 2 and len(packets) > heading):
                     data, starts, _ = packets.take()
                     starts, heading = starts[heading : len(starts) - finished], 0
-                    if len(starts):
-                        yield self._rows(Buffer(data), starts, columns)
-                if finished:
-                    return
+                    try:
+                        if len(starts):
+                            yield self._rows(Buffer(data), starts, columns)
+                    except BaseException:
+                        if not finished:
+                            self._abandon(connection, packets)
+                        raise
+
+    def _abandon(self, connection: Connection, packets: Packets) -> None:
+        try:
+            with closing(self._server.connect()) as other:
+                other.run(f"KILL QUERY {connection.thread_id()}")
+            while not packets.finished:
+                packets.receive(None)
+                packets.take()
+        except (TailraceError, pymysql.Error) as error:
+            if error_code(error) != _INTERRUPTED:
+                connection.close()
 
     def _rows(self, buffer: Buffer, at: Offsets, columns: Sequence[Column]) -> Rows:
         cells = {}

@@ -1,0 +1,130 @@
+"""The database's tables, as information_schema shows them."""
+
+import hashlib
+import re
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tailrace.drivers.mysql import Connection
+from tailrace.drivers.mysql_types import character_set, family, read_columns
+from tailrace.model.schema import Alteration, Column, Kind, Table, TableName, Type
+from tailrace.sources.mysql.cascades import Cascade, read_cascades
+from tailrace.sources.mysql.layout import signature
+
+CONTROL_PREFIX = "tailrace_"
+
+_TABLES = """SELECT table_name, table_type, engine, table_rows FROM information_schema.tables
+             WHERE table_schema = %s AND table_type IN ('BASE TABLE', 'SYSTEM VERSIONED')"""
+_UNIQUE = """SELECT table_name, index_name, column_name FROM information_schema.statistics
+             WHERE table_schema = %s AND non_unique = 0 ORDER BY index_name, seq_in_index"""
+_DEFAULTS = """SELECT table_name, column_name, column_default, extra, generation_expression, column_type
+               FROM information_schema.columns WHERE table_schema = %s"""
+_SETTINGS = """SELECT @@global.binlog_row_image, @@global.binlog_format, @@global.binlog_row_metadata,
+                      @@global.lower_case_table_names"""
+_PLAIN_DEFAULT = re.compile(r"[^'\\?\x00-\x1f]*")
+
+
+@dataclass(frozen=True)
+class Catalog:
+    tables: dict[TableName, Table]
+    cascades: list[Cascade]
+    ignores_case: bool
+
+
+def spelling(type_: Type) -> str:
+    """What a table map can say as well. See `Field.spelling`."""
+    name = family(type_)
+    if name.endswith("int"):
+        return "unsigned" if "unsigned" in str(type_) else "signed"
+    if type_.kind is Kind.BINARY:
+        return "binary"
+    return name if name in ("enum", "set") else character_set(type_) or name
+
+
+def read_catalog(connection: Connection, database: str) -> Catalog:
+    ((image, format_, metadata, lower_case),) = connection.run(_SETTINGS)
+    database = database.lower() if lower_case == 1 else database
+    columns, cascades = read_columns(connection, database), read_cascades(connection, database)
+    unique: defaultdict[str, defaultdict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for table, index, column in connection.run(_UNIQUE, [database]):
+        unique[table][index].append(column)
+    details: defaultdict[str, dict[str, list[Any]]] = defaultdict(dict)
+    for table, column, *facts in connection.run(_DEFAULTS, [database]):
+        details[table][column] = [fact.decode(errors="replace") if isinstance(fact, bytes) else fact for fact in facts]
+    parents = defaultdict(list)
+    for cascade in cascades:
+        parents[cascade.child].append(str(cascade))
+    tables = {}
+    for table, kind, engine, rows in connection.run(_TABLES, [database]):
+        # A table that is being made or dropped just now may be in one list and not in another.
+        if table.lower().startswith(CONTROL_PREFIX) or not all(
+            c.name in details[table] for c in columns.get(table, ())
+        ):
+            continue
+        name, own, facts = TableName(database, table), columns.get(table, []), details[table]
+        required = {column.name for column in own if not column.nullable}
+        primary = tuple(unique[table].get("PRIMARY", ()))
+        key = primary or next((tuple(names) for names in unique[table].values() if set(names) <= required), ())
+        fingerprint = {
+            "engine": "SYSTEM VERSIONED" if kind == "SYSTEM VERSIONED" else engine,
+            "cascades": sorted(parents[name]),
+            "computed": {column: expression for column, (_, _, expression, _) in facts.items() if expression},
+            "fills": {c.name: fill for c in own for fill in _fill(connection.engine, c, *facts[c.name][:2])},
+            # So that a running task checks the server again when these change.
+            "log": [format_, metadata],
+        }
+        # An ENUM whose labels the catalog cannot show has no native type.
+        spellings = [(c.name, spelling(c.type) or facts[c.name][3].partition("(")[0]) for c in own]
+        if own:
+            tables[name] = Table(
+                str(name),
+                name,
+                tuple(replace(c, id=_id(c.name), may_be_missing=image != "FULL" and c.name not in key) for c in own),
+                key,
+                primary,
+                whole_before=image == "FULL",
+                inexact=engine != "InnoDB",
+                signature=signature(spellings),
+                fingerprint=fingerprint,
+                estimated_rows=rows,
+            )
+    return Catalog(tables, cascades, bool(lower_case))
+
+
+def _id(name: str) -> int:
+    """The server has no ids for columns, so a renamed one counts as another."""
+    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:6])
+
+
+def _fill(engine: str, column: Column, default: str | None, extra: str) -> list[str | None]:
+    """What existing rows were given when the column was added, if its default tells."""
+    type_, quotes = column.type, engine == "mariadb"
+    if extra.upper().replace("INVISIBLE", "").strip():
+        return []
+    if default is None or (quotes and default == "NULL"):
+        return [None] if column.nullable else []
+    if type_.kind in (Kind.INT, Kind.DECIMAL) and family(type_) != "year":
+        return [default] if re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?", default) else []
+    if family(type_) in ("char", "varchar", "enum", "date") and (not quotes or re.fullmatch("'.*'", default)):
+        text = default[1:-1] if quotes else default
+        return [text] if _PLAIN_DEFAULT.fullmatch(text) and not text.startswith("0x") else []
+    return []
+
+
+def harmless(old: Table, new: Table) -> Alteration | None:
+    """Only columns were added. The stream reads every other ALTER TABLE in the log, and has the table loaded."""
+    was, now = old.fingerprint, new.fingerprint
+    before = {column.name: column.type for column in old.columns}
+    added = [name for name in new.layout if name not in before]
+    if (
+        (old.id, old.key, old.primary_key) != (new.id, new.key, new.primary_key)
+        or list(before.items()) != [(column.name, column.type) for column in new.columns if column.name in before]
+        or (was["engine"], was["computed"]) != (now["engine"], now["computed"])
+        or not set(was["cascades"]) <= set(now["cascades"])
+        or now.get("absence", was.get("absence")) != was.get("absence")
+        or not set(added) <= now["fills"].keys()
+    ):
+        return None
+    lineups = dict.fromkeys(tuple(column.id or 0 for column in table.columns) for table in (old, new))
+    return Alteration({name: now["fills"][name] for name in added}, tuple(lineups))

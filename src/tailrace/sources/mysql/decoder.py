@@ -1,0 +1,228 @@
+"""Turns transactions into batches, and says which tables changed in ways that the log does not show."""
+
+import logging
+import re
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from itertools import groupby
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tailrace.drivers.mysql_packets import Buffer, Offsets
+from tailrace.drivers.mysql_text import Charsets
+from tailrace.drivers.mysql_types import family
+from tailrace.model.batch import Batch, Op, Rows
+from tailrace.model.errors import TableError
+from tailrace.model.schema import TableName
+from tailrace.sources.mysql.cascades import Cascade, reached
+from tailrace.sources.mysql.catalog import CONTROL_PREFIX, Catalog
+from tailrace.sources.mysql.images import RowEvent, read_changes
+from tailrace.sources.mysql.layout import Field, Layout, Stored, read_fields, read_name, signature
+from tailrace.sources.mysql.statements import effect_of
+from tailrace.sources.mysql.transactions import Doubt, Statement, Transaction
+from tailrace.sources.mysql.values import DISGUISED, spell
+
+log = logging.getLogger(__name__)
+
+_HIDDEN = re.compile(r"DB_ROW_HASH_\d+|!hidden!.*")  # Columns that the server adds for some indexes.
+_MAX_LAYOUTS = 20_000
+_REPEAT_SECONDS = 300
+
+Entry = tuple[int, RowEvent | None]
+"""The index of a transaction, and its rows or else a truncate."""
+
+
+class Decoder:
+    def __init__(
+        self,
+        database: str,
+        engine: str,
+        collations: Mapping[int, str],
+        charsets: Charsets,
+        read_catalog: Callable[[], Catalog],
+    ) -> None:
+        self._engine, self._collations, self._charsets, self._read_catalog = engine, collations, charsets, read_catalog
+        self._layouts: dict[bytes, Layout | None] = {}
+        self._said: dict[object, float] = {}
+        self._doubts: defaultdict[TableName, set[int]] = defaultdict(set)
+        self._learn()
+        self._database = self._folded(database)
+
+    def _learn(self) -> None:
+        self._catalog = catalog = self._read_catalog()
+        self._children: dict[TableName, list[Cascade]] = {}
+        for cascade in catalog.cascades:
+            self._children.setdefault(cascade.parent, []).append(cascade)
+        self._names = {tuple(map(self._folded, name)): name for name in (*self._children, *catalog.tables)}
+
+    def _folded(self, name: str) -> str:
+        return name.lower() if self._catalog.ignores_case else name
+
+    def _known(self, name: TableName) -> TableName:
+        """As the catalog spells it."""
+        return self._names.get(tuple(map(self._folded, name)), name) if self._catalog.ignores_case else name
+
+    def describe(self, table_map: bytes) -> Layout | None:
+        try:
+            return self._layouts[table_map]
+        except KeyError:
+            pass
+        name, at = read_name(table_map)
+        name = self._known(name)
+        ours = self._folded(name.schema) == self._database and not name.name.lower().startswith(CONTROL_PREFIX)
+        if len(self._layouts) > _MAX_LAYOUTS:
+            self._layouts.clear()
+        layout = None
+        if ours or name in self._children:
+            layout = Layout(name, read_fields(table_map, at, self._collations, self._engine))
+        self._layouts[table_map] = layout
+        return layout
+
+    def notice(self, statement: Statement) -> None:
+        """A new foreign key must be known before the next rows of its parent are passed over."""
+        if re.search(rb"(?i)REFERENCES|RENAME|UUID|INET", statement.text) and self._concerns_us(statement, True):
+            self._learn()
+            self._layouts = {table_map: layout for table_map, layout in self._layouts.items() if layout}
+
+    def _concerns_us(self, statement: Statement, or_parents: bool) -> bool:
+        schemas = {self._database, *(self._folded(parent.schema) for parent in self._children if or_parents)}
+        text = statement.text.decode(errors="replace")
+        named = re.search(rf"(?i)(?<!\w)({'|'.join(map(re.escape, schemas))})[`\"]?\s*\.", text)
+        return self._folded(statement.database) in schemas or bool(named)
+
+    def batches(self, transactions: Sequence[Transaction], wanted: Collection[TableName] | None) -> list[Batch]:
+        """`wanted` is None for every table."""
+        wanted = self._catalog.tables.keys() if wanted is None else wanted
+        entries: defaultdict[TableName, list[Entry]] = defaultdict(list)
+        self._doubts.clear()
+        for index, transaction in enumerate(transactions):
+            for step in transaction.steps:
+                if isinstance(step, RowEvent):
+                    entries[step.layout.table].append((index, step))
+                elif isinstance(step, Doubt):
+                    self._doubt([step.table] if step.table else wanted, [index], step.reason, wanted)
+                elif emptied := self._statement(step, index, wanted):
+                    entries[emptied].append((index, None))
+        numbers = pa.array([transaction.number for transaction in transactions], pa.uint64())
+        marks = pc.ascii_lpad(numbers.cast(pa.string()), 20, "0")
+        times = np.array([transaction.time for transaction in transactions], np.int64)
+
+        def without_rows(table: TableName, op: Op, of: Offsets) -> Batch:
+            ops, blank = np.full(len(of), op, np.uint8), Rows(len(of))
+            known = self._catalog.tables.get(table)
+            return Batch(str(table), ops, blank, blank, marks.take(of), times[of], known.layout if known else ())
+
+        found: defaultdict[TableName, list[Batch]] = defaultdict(list)
+        for table in (table for table in entries if table in wanted or table in self._children):
+            for layout, group in groupby(entries[table], lambda entry: entry[1] and entry[1].layout):
+                indices, events = zip(*group, strict=True)
+                if layout is None:
+                    found[table].append(without_rows(table, Op.TRUNCATE, np.array(indices)))
+                elif batch := self._rows(events, np.array(indices), marks, times, wanted):
+                    found[table].append(batch)
+        for table, doubted in self._doubts.items():
+            found[table] = _interleaved(found[table], without_rows(table, Op.STALE, np.array(sorted(doubted))))
+        return [batch for table, batches in found.items() if table in wanted for batch in batches]
+
+    def _doubt(
+        self, tables: Collection[TableName], indices: Collection[int], reason: str, wanted: Collection[TableName]
+    ) -> None:
+        for table in reached(self._children, map(self._known, tables)) if len(indices) else ():
+            if table in wanted:
+                self._doubts[table].update(indices)
+                self._say(logging.INFO, "%s must be loaded again: %s.", table, reason)
+
+    def _say(self, level: int, *message: object) -> None:
+        if time.monotonic() >= self._said.get(message, 0):
+            self._said[message] = time.monotonic() + _REPEAT_SECONDS
+            log.log(level, *message)
+
+    def _statement(self, statement: Statement, index: int, wanted: Collection[TableName]) -> TableName | None:
+        """Returns the table that it truncates, if that is what it does."""
+        text = statement.text.decode(errors="replace")
+        try:
+            effect = effect_of(text, statement.database)
+        except (IndexError, StopIteration):
+            effect = None
+        named = [*effect.changed, *filter(None, [effect.emptied])] if effect else []
+        # A statement is logged in its client's character set, in which we may have misread a name.
+        if effect is None or effect.writes or any("\ufffd" in "".join(name) for name in named):
+            if self._concerns_us(statement, True):
+                self._doubt(wanted, [index], "a statement was logged instead of its rows", wanted)
+            else:
+                message = "Database %s is logged by statements. What its triggers or routines write here is not seen."
+                self._say(logging.WARNING, message, statement.database or "(none)")
+            return None
+        if effect.emptied and not statement.uses_temporary_table:
+            return self._known(effect.emptied)
+        if effect.dropped_database and self._folded(effect.dropped_database) == self._database:
+            named = list(wanted)
+        self._doubt(named, [index], "it, or a parent of its foreign keys, was altered, renamed or dropped", wanted)
+        return None
+
+    def _rows(
+        self, events: Sequence[RowEvent], of: Offsets, marks: pa.Array, times: Offsets, wanted: Collection[TableName]
+    ) -> Batch | None:
+        table, fields = events[0].layout.table, events[0].layout.fields
+        if not fields:
+            self._doubt([table], of.tolist(), "its rows were logged without binlog_row_metadata=FULL", wanted)
+            return None
+        cascades, known = self._children.get(table, []), self._catalog.tables.get(table)
+        types = {column.name: family(column.type) for column in known.columns} if known else {}
+        disguised = {f.name: types[f.name] for f in fields if _is_disguised(f, types.get(f.name, ""))}
+        shown = [field for field in fields if field.name in types or not _HIDDEN.fullmatch(field.name)]
+        referenced = {column.lower() for cascade in cascades for column in cascade.columns}
+        read = {field.name for field in shown if table in wanted or field.name.lower() in referenced}
+
+        def text(buffer: Buffer, field: Field, at: Offsets, ends: Offsets) -> pa.Array | None:
+            if field.name not in read:
+                return None
+            try:
+                values = spell(buffer, field, at, ends, self._charsets)
+            except (TableError, UnicodeDecodeError):
+                # The column is then missing. If the task needs it, the load that follows says what is wrong.
+                unreadable.append(field.name)
+                return None
+            return DISGUISED[disguised[field.name]][1](values) if field.name in disguised else values
+
+        unreadable: list[str] = []
+        if not all(event.present.strip(b"\0") for event in events):
+            self._doubt([table], of.tolist(), "a row was logged without any of its columns", wanted)
+            return None
+        changes = read_changes(events, text)
+        ops, old, rows_of = changes.ops, changes.old, of[changes.events]
+        new = changes.new
+        if unreadable:
+            self._doubt([table], of.tolist(), f"column {unreadable[0]} has a value that is not valid text", wanted)
+        checked = np.array([event.cascades for event in events])[changes.events] if cascades else None
+        for cascade in cascades:
+            acts = (ops == Op.DELETE.value) & cascade.on_delete
+            for name in (name for name in new.cells if name.lower() in map(str.lower, cascade.columns)):
+                changed = ~new.lacks([name]) & (old.lacks([name]) | old.differs(new, [name]))
+                acts |= changed & (ops == Op.UPDATE.value) & cascade.on_update
+            self._doubt([cascade.child], rows_of[acts & checked].tolist(), f"{cascade} may have cascaded", wanted)
+        if new.missing and (ops == Op.UPDATE.value).any():
+            new = new.filled_from(old, list(new.missing))
+        layout = tuple(field.name for field in shown)
+        described = signature((field.name, disguised.get(field.name, field.spelling)) for field in shown)
+        return Batch(str(table), ops, new, old, marks.take(rows_of), times[rows_of], layout, described)
+
+
+def _is_disguised(field: Field, type_name: str) -> bool:
+    shape = field.stored, field.charset, field.precision
+    return type_name in DISGUISED and shape == (Stored.CHAR, "binary", DISGUISED[type_name][0])
+
+
+def _interleaved(batches: Sequence[Batch], stale: Batch) -> list[Batch]:
+    """Every doubt keeps its place among the changes, as a load may have covered only the earlier ones."""
+    merged, after = [], ""
+    for batch in batches:
+        through = batch.marks[-1].as_py()
+        both = Batch.concat([batch, stale.between(after, through)])
+        merged.append(both.take(pc.sort_indices(both.marks).to_numpy()))
+        after = through
+    rest = stale.between(after, "\x7f")
+    return [*merged, rest] if len(rest) else merged

@@ -1,0 +1,153 @@
+"""What keeps a server or a table from being replicated."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+import pymysql
+
+from tailrace.drivers.mysql import Connection, Server, error_code, literal, quote
+from tailrace.model.errors import Problem, TailraceError
+from tailrace.model.source import Need
+from tailrace.sources.mysql.binlog import Binlog
+
+_OLDEST = {"mysql": (8, 0), "mariadb": (10, 6)}
+_ENGINES = ("InnoDB", "MyISAM", "Aria", "MEMORY", "ROCKSDB")
+_DENIED, _GONE = (1044, 1045, 1142, 1143, 1227), 1146
+_SHORT_RETENTION_SECONDS = 86400
+_VARIABLES = (
+    *("log_bin", "binlog_format", "binlog_row_metadata", "binlog_row_image", "binlog_row_value_options", "gtid_mode"),
+    *("binlog_order_commits", "log_slave_updates", "log_replica_updates", "binlog_expire_logs_seconds"),
+    *("binlog_expire_logs_auto_purge", "expire_logs_days", "read_only"),
+)
+
+
+def read_variables(connection: Connection) -> dict[str, str]:
+    names = ", ".join(map(literal, _VARIABLES))
+    return dict(connection.run(f"SHOW GLOBAL VARIABLES WHERE variable_name IN ({names})"))
+
+
+def retention_seconds(variables: dict[str, str]) -> float | None:
+    seconds = (
+        float(variables.get("binlog_expire_logs_seconds", 0)) or float(variables.get("expire_logs_days", 0)) * 86400
+    )
+    return seconds if seconds and variables.get("binlog_expire_logs_auto_purge") != "OFF" else None
+
+
+def _account(connection: Connection) -> str:
+    user, _, host = connection.run("SELECT current_user()")[0][0].rpartition("@")
+    return f"{quote(user)}@{quote(host)}"
+
+
+def _setting(connection: Connection, message: str, name: str, value: str, **kind: object) -> Problem:
+    lasting = connection.engine == "mysql"
+    fix = "Run this; connections that are open keep the old value" + (":" if lasting else ". Put it in my.cnf too:")
+    statement = f"SET {'PERSIST' if lasting else 'GLOBAL'} {name} = {value};"
+    return Problem(message, fix, (statement,), **kind)  # type: ignore[arg-type]
+
+
+def server_problems(server: Server, connection: Connection) -> Iterator[Problem]:
+    if connection.version < (oldest := _OLDEST[connection.engine]):
+        needed = ".".join(map(str, oldest))
+        yield Problem(f"The source is version {connection.server_version}.", f"Upgrade it to {needed} or later.")
+        return
+    variables = read_variables(connection)
+    if variables["log_bin"] != "ON":
+        yield Problem("The source keeps no binlog.", "Set log_bin and server_id in its option file, and restart it.")
+    for name, value in (("binlog_format", "ROW"), ("binlog_row_metadata", "FULL")):
+        if variables[name] != value:
+            yield _setting(connection, f"The source's {name} is {variables[name]}, not {value}.", name, f"'{value}'")
+    if variables.get("binlog_order_commits") == "OFF":
+        message = "The source's binlog_order_commits is OFF, so a snapshot has no exact position."
+        yield _setting(connection, message, "binlog_order_commits", "ON")
+    costs = {
+        "binlog_row_image": ("FULL", "an insert that leaves a column to its default"),
+        "binlog_row_value_options": ("", "an update of a part of a JSON value"),
+    }
+    for name, (value, cause) in costs.items():
+        if variables.get(name, value) != value:
+            message = f"The source's {name} is {variables[name]}, so {cause} has its table loaded again."
+            yield _setting(connection, message, name, f"'{value}'", warning=True)
+    if variables.get("gtid_mode", "ON") != "ON":
+        message = "The source's gtid_mode is not ON, so the task cannot follow a failover, and each load locks tables."
+        yield Problem(message, "Turn GTIDs on before the task's first run.", warning=True)
+    if (seconds := retention_seconds(variables)) and seconds < _SHORT_RETENTION_SECONDS:
+        message = f"The source keeps its binlog for {seconds / 3600:g} h. A task that stops for longer must reload."
+        yield _setting(connection, message, "binlog_expire_logs_seconds", "604800", warning=True)
+    if variables["log_bin"] == "ON":
+        yield from _log_problems(server, connection)
+    if variables.get("log_replica_updates", variables.get("log_slave_updates")) == "OFF":
+        yield from _replica_problems(connection, variables["read_only"] != "OFF")
+
+
+def _log_problems(server: Server, connection: Connection) -> Iterator[Problem]:
+    binlog, account = Binlog(server, connection), _account(connection)
+    try:
+        file, _, only, ignored, *_ = binlog.status()
+        binlog.start_of(file)
+    except (pymysql.Error, TailraceError) as error:
+        if error_code(error) not in _DENIED:
+            raise
+        statement = f"GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO {account};"
+        yield Problem(f"{account} may not read the binlog.", "Run:", (statement,))
+        return
+    if server.database not in only.split(",") if only else server.database in ignored.split(","):
+        fix = "Change binlog_do_db or binlog_ignore_db in its option file, and restart it."
+        yield Problem(f"The source leaves database {server.database} out of its binlog.", fix)
+    if connection.engine == "mysql":
+        grants = "\n".join(grant for (grant,) in connection.run("SHOW GRANTS"))
+        if not re.search("LOCK TABLES|ALL PRIVILEGES", grants):
+            message = f"{account} may not lock tables, which a snapshot needs unless GTIDs are on and commits pause."
+            statement = f"GRANT LOCK TABLES ON {quote(server.database)}.* TO {account};"
+            yield Problem(message, "Run:", (statement,), warning=True)
+
+
+def _replica_problems(connection: Connection, read_only: bool) -> Iterator[Problem]:
+    """A user who may not see whether the server is a replica can still tell that a read-only one must be."""
+    replica = read_only
+    with suppress(pymysql.OperationalError, pymysql.ProgrammingError):
+        status = "SHOW ALL SLAVES STATUS" if connection.engine == "mariadb" else "SHOW REPLICA STATUS"
+        replica = bool(connection.run(status))
+    if replica:
+        name = "log_slave_updates" if connection.engine == "mariadb" else "log_replica_updates"
+        fix = f"Set {name} in its option file and restart it, or read from the primary."
+        yield Problem("The source is a replica that leaves what it replicates out of its own binlog.", fix)
+
+
+def table_problems(connection: Connection, needs: Sequence[Need]) -> Iterator[Problem]:
+    for need in needs:
+        table, quoted = need.table, quote(*need.table.name)
+        name, engine = str(table.name), table.fingerprint["engine"]
+        if not _readable(connection, quoted):
+            account = _account(connection)
+            yield Problem(
+                f"{account} may not read all of {name}.", "Run:", (f"GRANT SELECT ON {quoted} TO {account};",), name
+            )
+        if engine not in _ENGINES:
+            message = f"{name} is a {engine} table, whose rows the binlog does not describe."
+            yield Problem(message, "Leave it out with `exclude`.", table=name)
+        elif table.inexact and not table.key:
+            message = f"{name} has no key, and {engine} has no snapshots, so a load could double its rows."
+            yield Problem(message, "Add a primary key, or run:", (f"ALTER TABLE {quoted} ENGINE = InnoDB;",), name)
+        if any("mariadb-5.3" in str(c.type) or "5.5 binary" in str(c.type) for c in table.columns):
+            message = f"{name} stores times in an old format, which the binlog does not describe."
+            yield Problem(message, "Rebuild it:", (f"ALTER TABLE {quoted} FORCE;",), name)
+        reason = need.whole_before or ("" if table.key else "it has no key")
+        if not table.whole_before and (reason or need.prefers_whole):
+            message = f"The binlog lacks whole old rows of {name}, and {reason or need.prefers_whole}."
+            yield _setting(connection, message, "binlog_row_image", "'FULL'", table=name, warning=not reason)
+        for cascade in table.fingerprint["cascades"]:
+            message = f"{name} is loaded again after {cascade}, as the binlog omits what a foreign key cascades."
+            fix = "If that is frequent and the table is large, have the application change the child rows itself."
+            yield Problem(message, fix, table=name, warning=True)
+
+
+def _readable(connection: Connection, table: str) -> bool:
+    try:
+        connection.run(f"SELECT * FROM {table} LIMIT 0")
+    except pymysql.Error as error:
+        if error_code(error) in _DENIED:
+            return False
+        if error_code(error) != _GONE:
+            raise
+    return True

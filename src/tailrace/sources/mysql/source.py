@@ -1,0 +1,118 @@
+"""MySQL and MariaDB as a source. A task makes nothing on the server."""
+
+import hashlib
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from datetime import datetime
+
+from tailrace.drivers.mysql import Connection, Server
+from tailrace.drivers.mysql_rows import RowReader
+from tailrace.model.connector import Endpoint
+from tailrace.model.errors import Problem
+from tailrace.model.position import Position
+from tailrace.model.schema import Alteration, Table, TableName
+from tailrace.model.source import LogHealth, Need, Snapshot, Source, Stream
+from tailrace.sources.mysql.binlog import Binlog
+from tailrace.sources.mysql.catalog import Catalog, harmless, read_catalog
+from tailrace.sources.mysql.health import health
+from tailrace.sources.mysql.locate import locate
+from tailrace.sources.mysql.place import Place
+from tailrace.sources.mysql.readiness import server_problems, table_problems
+from tailrace.sources.mysql.snapshot import MySQLSnapshot
+from tailrace.sources.mysql.stream import MySQLStream
+
+
+class MySQLSource(Source):
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._server = Server(endpoint.url, "source")
+        self._reader = RowReader(self._server)
+        self._lock = "tailrace_" + hashlib.sha256(f"{endpoint.task}\0{self._server.database}".encode()).hexdigest()[:24]
+        self._idle: list[Connection] = []
+        self._wanted: frozenset[TableName] | None = None
+        self._absences: dict[TableName, str] = {}
+        self._sizes: dict[str, int] = {}
+
+    @contextmanager
+    def _binlog(self) -> Iterator[Binlog]:
+        try:
+            connection = self._idle.pop()
+        except IndexError:
+            connection = self._server.connect()
+        try:
+            with self._server.errors():
+                yield Binlog(self._server, connection)
+        except BaseException:
+            # Whatever ended this connection has probably ended the others.
+            self._close_idle(connection)
+            raise
+        self._idle.append(connection)
+
+    def _close_idle(self, *others: Connection) -> None:
+        idle, self._idle = self._idle, []
+        for connection in (*idle, *others):
+            connection.close()
+
+    def identity(self) -> str:
+        """Servers that replicate each other share no name, so `changes` tells another server by its log."""
+        with self._binlog() as binlog:
+            return f"{binlog.engine}:{self._server.database}"
+
+    def _catalog(self) -> Catalog:
+        with self._binlog() as binlog:
+            return read_catalog(binlog.connection, self._server.database)
+
+    def tables(self) -> list[Table]:
+        absences = self._absences
+        return [
+            replace(table, fingerprint=table.fingerprint | {"absence": absences[name]}) if name in absences else table
+            for name, table in self._catalog().tables.items()
+        ]
+
+    def harmless(self, old: Table, new: Table) -> Alteration | None:
+        return harmless(old, new)
+
+    def check(self, needs: Sequence[Need]) -> list[Problem]:
+        with self._binlog() as binlog:
+            return [*server_problems(self._server, binlog.connection), *table_problems(binlog.connection, needs)]
+
+    def prepare(self, needs: Sequence[Need], alter: bool) -> list[Problem]:
+        problems = self.check(needs)
+        blocked = {problem.table for problem in problems if not problem.warning}
+        wanted = frozenset(need.table.name for need in needs if str(need.table.name) not in blocked)
+        # The stream now passes over these. If one comes back, a target that never saw it go must see a difference.
+        self._absences = self._absences | dict.fromkeys((self._wanted or wanted) - wanted, secrets.token_hex(8))
+        self._wanted = wanted
+        return problems
+
+    def head(self) -> Position:
+        with self._binlog() as binlog:
+            return binlog.head().position()
+
+    def snapshot(self) -> Snapshot:
+        tables = self._catalog().tables.keys() if self._wanted is None else self._wanted
+        return MySQLSnapshot(self._server, self._reader, tables)
+
+    def changes(self, after: Position) -> Stream:
+        return MySQLStream(self._server, self._lock, after, self._reader.charsets, self._catalog, lambda: self._wanted)
+
+    def reader(self) -> str | None:
+        with self._binlog() as binlog:
+            ((holder,),) = binlog.connection.run("SELECT IS_USED_LOCK(%s)", [self._lock])
+        return f"its binlog is being read by connection {holder} on the source" if holder else None
+
+    def health(self, captured: Position) -> LogHealth:
+        with self._binlog() as binlog:
+            return health(binlog, Place.of(captured) if captured.resume else None, self._lock, self._sizes)
+
+    def locate(self, start: str | datetime, tables: Sequence[Table], applied: datetime | None) -> Position:
+        with self._binlog() as binlog:
+            return locate(self._server, binlog, start).position()
+
+    def drop(self) -> list[str]:
+        return []
+
+    def close(self) -> None:
+        self._close_idle()
+        self._server.interrupt()

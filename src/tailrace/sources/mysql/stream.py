@@ -1,0 +1,100 @@
+"""Reads the binlog for one task, and holds the lock that tells a standby so."""
+
+import struct
+import time
+import zlib
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, closing
+
+import pyarrow as pa
+
+from tailrace.drivers.mysql import Connection, Server
+from tailrace.drivers.mysql_text import Charsets
+from tailrace.model.batch import Chunk
+from tailrace.model.errors import TailraceError, Transient
+from tailrace.model.position import Position
+from tailrace.model.schema import TableName
+from tailrace.model.source import CHUNK_BYTES, Stream
+from tailrace.sources.mysql.binlog import Binlog
+from tailrace.sources.mysql.catalog import Catalog
+from tailrace.sources.mysql.decoder import Decoder
+from tailrace.sources.mysql.dump import Dump, Event
+from tailrace.sources.mysql.place import Place
+from tailrace.sources.mysql.transactions import Transactions
+
+_READ_BYTES = CHUNK_BYTES // 2  # As text, with old and new rows, it is about twice as much.
+_CHECK_SECONDS = 5
+_LOCK_SECONDS = 120
+"""A reader that has been silent for so long loses the lock to a standby."""
+
+
+def dump_lock(lock: str, holder: int) -> str:
+    """The lock by which the connection that sends the log can be found, given the one that holds the task's."""
+    return f"{lock}_{holder}"
+
+
+def _collations(connection: Connection) -> dict[int, str]:
+    shared_names = connection.engine == "mariadb" and connection.version >= (10, 10)
+    view = "collation_character_set_applicability" if shared_names else "collations"
+    return dict(connection.run(f"SELECT id, character_set_name FROM information_schema.{view}"))
+
+
+class MySQLStream(Stream):
+    def __init__(
+        self,
+        server: Server,
+        lock: str,
+        after: Position,
+        charsets: Charsets,
+        read_catalog: Callable[[], Catalog],
+        wanted: Callable[[], Collection[TableName] | None],
+    ) -> None:
+        self._server, self._lock, self._wanted = server, lock, wanted
+        start, self._after = Place.of(after), int(after.mark)
+        self._events: Iterator[Event] | None = None
+        self._checked_at = time.monotonic()
+        with ExitStack() as stack, server.errors():
+            self._control = control = stack.enter_context(closing(self._take_lock()))
+            binlog = Binlog(server, control)
+            binlog.require(start, thoroughly=True)
+            self._decoder = Decoder(server.database, control.engine, _collations(control), charsets, read_catalog)
+            self._transactions = Transactions(start, binlog.server_id, self._decoder.describe, self._decoder.notice)
+            self._dump = Dump(server, start.file, start.offset, start.gtids, dump_lock(lock, control.thread_id()))
+            stack.pop_all()
+
+    def _take_lock(self) -> Connection:
+        with ExitStack() as stack:
+            connection = stack.enter_context(closing(self._server.connect()))
+            connection.run(f"SET SESSION wait_timeout = {_LOCK_SECONDS}")
+            if not connection.run("SELECT GET_LOCK(%s, 1)", [self._lock])[0][0]:
+                raise Transient("Another copy of the task is reading the source's binlog.", "Stop that copy.")
+            stack.pop_all()
+        return connection
+
+    def read(self, linger: float) -> Chunk:
+        transactions = self._transactions
+        try:
+            events = self._events or self._dump.gather(linger, _READ_BYTES)
+            self._events = events if transactions.follow(events, _READ_BYTES) else None
+            ended, position = transactions.take(_READ_BYTES)
+            fresh = [transaction for transaction in ended if transaction.number > self._after]
+            return Chunk(self._decoder.batches(fresh, self._wanted()) if fresh else [], position)
+        except (LookupError, ValueError, StopIteration, struct.error, zlib.error, pa.ArrowException, OSError) as error:
+            message = f"The source's binlog cannot be understood at or shortly before {transactions.place} ({error!r})."
+            fix = "Upgrade Tailrace, or pass over it with `tailrace run TASK --from now` and `reload TASK --all`."
+            raise TailraceError(message, fix) from error
+
+    def release(self, position: Position | None) -> None:
+        """The server keeps its log by age, so this only keeps the lock and looks for a reset."""
+        silence = time.monotonic() - self._checked_at
+        if silence >= _CHECK_SECONDS:
+            with self._server.errors():
+                if silence > _LOCK_SECONDS - _CHECK_SECONDS:
+                    self._control.close()
+                    self._control = self._take_lock()
+                Binlog(self._server, self._control).require(self._transactions.place, thoroughly=False)
+            self._checked_at = time.monotonic()
+
+    def close(self) -> None:
+        self._dump.close()
+        self._control.close()

@@ -1,0 +1,279 @@
+"""Follows the events into transactions, and keeps of each what was not rolled back."""
+
+import re
+import struct
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import NamedTuple
+from uuid import UUID
+
+from tailrace.model.batch import Op
+from tailrace.model.errors import Gap, TailraceError
+from tailrace.model.position import Position
+from tailrace.model.schema import TableName
+from tailrace.sources.mysql.dump import Event, Type, inflated, packed
+from tailrace.sources.mysql.gtids import Gtid, read_gtids, tagged_gtid
+from tailrace.sources.mysql.images import RowEvent
+from tailrace.sources.mysql.layout import Layout
+from tailrace.sources.mysql.place import Place, number_in_file
+from tailrace.sources.mysql.statements import tokens, unquoted
+
+PREPARED_BYTES = 256 << 20
+"""How much of prepared XA transactions is held until they commit. Past it, their tables are loaded again."""
+
+# By type of event: the operation, whether it has a header of varying length, and whether MariaDB compressed it.
+_ROWS = {
+    first + index: (op.value, first in (30, 169), first > 160)
+    for first in (23, 30, 166, 169)
+    for index, op in enumerate((Op.INSERT, Op.UPDATE, Op.DELETE))
+}
+# These change no row: stop, variables and files for a statement, heartbeats, a row's SQL, checkpoints and the like.
+_IDLE = {3, 5, 9, 11, 13, 14, 17, 27, 28, 29, 35, 36, 37, 41, 160, 161, 163, 164}
+_HEARTBEATS = (27, 41)
+_STANDALONE, _PREPARES_XA = 1, 64
+_NO_FOREIGN_KEYS, _USES_TEMPORARY_TABLE = 2, 4
+_XA = re.compile(rb"XA (START|END|COMMIT|ROLLBACK) X'(\w*)',X'(\w*)',(-?\d+)")
+_mariadb_gtid = struct.Struct("<QIB").unpack_from
+
+
+class Statement(NamedTuple):
+    text: bytes
+    database: str
+    uses_temporary_table: bool
+
+
+class Doubt(NamedTuple):
+    """The log does not say what became of this table, or of any table."""
+
+    table: TableName | None
+    reason: str
+
+
+Step = RowEvent | Statement | Doubt
+
+
+class Transaction(NamedTuple):
+    number: int
+    time: int
+    steps: list[Step]
+
+
+@dataclass
+class _Open:
+    number: int
+    time: int
+    gtid: Gtid | None
+    standalone: bool
+    """It is one statement, with no commit."""
+    two_phase: bool = False
+    steps: list[Step] = field(default_factory=list)
+    size: int = 0
+    handed_over: int = 0
+    """How many earlier steps can no longer be taken back."""
+    touched: set[TableName] = field(default_factory=set)
+    """By those steps."""
+    savepoints: dict[str, int] = field(default_factory=dict)
+
+
+@lru_cache(256)
+def _uuid(raw: bytes) -> str:
+    return str(UUID(bytes=raw))
+
+
+class Transactions:
+    """`describe` gives the layout in a table map, or None if that table is of no interest.
+
+    `notice` is shown each statement before any later table map is described.
+    """
+
+    def __init__(
+        self, start: Place, server: str, describe: Callable[[bytes], Layout | None], notice: Callable[[Statement], None]
+    ) -> None:
+        self._engine, self._server, self._describe, self._notice = start.engine, server, describe, notice
+        self._file, self._offset, self._created = start.file, start.offset, start.created
+        self._gtids = None if start.gtids is None else read_gtids(start.engine, start.gtids)
+        self._layouts: dict[bytes, tuple[Layout, int] | None] = {}
+        self._prepared: dict[tuple[bytes, bytes], tuple[Place, _Open]] = {}
+        self._finished: list[Transaction] = []
+        self._finished_size = 0
+        self._advanced = False
+        self._start: Place | None = start
+        """Until the server has named its own file."""
+        self.open: _Open | None = None
+
+    @property
+    def place(self) -> Place:
+        """After the last whole transaction."""
+        gtids = None if self._gtids is None else str(self._gtids)
+        return self._start or Place(self._engine, self._server, self._file, self._offset, self._created, gtids)
+
+    def take(self, size: int) -> tuple[list[Transaction], Position | None]:
+        """The transactions that have ended. If none has, and the open one has grown to `size`, a part of that."""
+        finished, advanced, current = self._finished, self._advanced, self.open
+        self._finished, self._finished_size, self._advanced = [], 0, False
+        if advanced:
+            here = self.place
+            return finished, next((place for place, _ in self._prepared.values()), here).position(here.number)
+        if current and current.size >= size and not current.two_phase:
+            return [Transaction(current.number, current.time, self._hand_over(current))], None
+        return [], None
+
+    def _hand_over(self, current: _Open) -> list[Step]:
+        steps, current.steps, current.size = current.steps, [], 0
+        current.handed_over += len(steps)
+        current.touched |= _tables(steps)
+        return steps
+
+    def follow(self, events: Iterator[Event], size: int) -> bool:
+        """Stops early, and returns true, once about `size` bytes of rows wait to be taken."""
+        layouts, table_map, xid = self._layouts, Type.TABLE_MAP.value, Type.XID.value
+        for event in events:
+            kind, body, current = event[1], event[6], self.open
+            if kind in _ROWS and current:
+                if known := layouts[body[:6]]:
+                    (layout, width), (op, extended, compressed) = known, _ROWS[kind]
+                    at = 8 + (body[8] | body[9] << 8) if extended else 8
+                    at = at + 1 if body[at] < 0xFB else packed(body, at)[1]
+                    end = at + (2 * width if op == 2 else width)
+                    images = inflated(body[end:]) if compressed else body[end:]
+                    if images:
+                        current.steps.append(RowEvent(layout, op, body[at:end], images, not body[6] & _NO_FOREIGN_KEYS))
+                        current.size += len(images) + 100
+                    if current.two_phase:
+                        self._limit_prepared(current)
+                    elif current.size + self._finished_size >= size:
+                        return True
+            elif kind == table_map:
+                layout = self._describe(body[8:])
+                layouts[body[:6]] = layout and (layout, (len(layout.fields) + 7) // 8)
+            elif kind == xid and current:
+                self._end(current, event[4])
+            else:
+                self._other(event)
+        return False
+
+    def _other(self, event: Event) -> None:
+        seconds, kind, server, size, offset, flags, body = event
+        current = self.open
+        if kind == Type.MARIADB_GTID:
+            sequence, domain, traits = _mariadb_gtid(body)
+            self._begin((domain, server, sequence), seconds * 10**6, offset - size, bool(traits & _STANDALONE))
+            assert self.open
+            self.open.two_phase = bool(traits & _PREPARES_XA)
+        elif kind in (Type.GTID, Type.ANONYMOUS_GTID):
+            gtid = (_uuid(body[1:17]), 0, int.from_bytes(body[17:25], "little")) if kind == Type.GTID else None
+            time = int.from_bytes(body[42:49], "little") & ~(1 << 55)
+            self._begin(gtid, time or seconds * 10**6, offset - size, True)
+        elif kind in (Type.QUERY, Type.COMPRESSED_QUERY, Type.LOAD_QUERY) and current:
+            at = (26 if kind == Type.LOAD_QUERY else 13) + (body[11] | body[12] << 8)
+            database, text = body[at : at + body[8]].decode(errors="replace"), body[at + body[8] + 1 :]
+            text = inflated(text) if kind == Type.COMPRESSED_QUERY else text
+            if self._query(current, Statement(text, database, bool(flags & _USES_TEMPORARY_TABLE))):
+                self._end(current, offset)
+        elif kind == Type.TAGGED_GTID:
+            self._begin(*tagged_gtid(body), offset - size, True)
+        elif kind == Type.XA_PREPARE and current:
+            one_phase, _, first, second = struct.unpack_from("<?III", body)
+            if not one_phase:
+                name = body[13 : 13 + first], body[13 + first : 13 + first + second]
+                self._prepared[name], current.steps = (self.place, replace(current)), []
+            self._end(current, offset)
+        elif kind == Type.PARTIAL_JSON_UPDATE and current:
+            if known := self._layouts[body[:6]]:
+                current.steps.append(Doubt(known[0].table, "the log has only a part of a JSON value"))
+        elif kind == Type.ROTATE:
+            # The place moves once the file's first event has said when it was made.
+            self._start = self.place
+            self._file, self._offset = body[8:].decode(), int.from_bytes(body[:8], "little")
+        elif kind == Type.FORMAT:
+            self._created, self._start = seconds, None
+            self._pass(offset)
+        elif kind == Type.INCIDENT:
+            reason = body[3:].decode(errors="replace") or "no reason is given"
+            raise Gap(f"The source noted after {self.place} that its binlog lacks some changes: {reason}.")
+        elif kind not in _IDLE:
+            message = f"The source's binlog has an unknown or misplaced event, of type {kind}, after {self.place}."
+            raise TailraceError(message, "Upgrade Tailrace.")
+        else:
+            self._pass(0 if kind in _HEARTBEATS else offset)
+
+    def _pass(self, offset: int) -> None:
+        if not self.open:
+            self._offset, self._advanced = max(offset, self._offset), True
+
+    def _begin(self, gtid: Gtid | None, time: int, start: int, standalone: bool) -> None:
+        if self.open:
+            raise Gap(f"The source's binlog has a transaction without an end after {self.place}.")
+        if self._gtids is None:
+            number = number_in_file(self._file, start + 1)
+        elif gtid is None:
+            raise Gap(f"The source's binlog has a transaction without a GTID after {self.place}: gtid_mode was off.")
+        elif (number := self._gtids.count_with(gtid)) <= self._gtids.count:
+            message = f"The source's binlog has a GTID out of order after {self.place}, so it has two writers."
+            raise Gap(message, "Give each writer a gtid_domain_id of its own, then run `tailrace reload TASK --all`.")
+        self._layouts.clear()
+        self.open = _Open(number, time, gtid, standalone)
+
+    def _end(self, current: _Open, offset: int) -> None:
+        if current.steps:
+            self._finished.append(Transaction(current.number, current.time, current.steps))
+            self._finished_size += current.size
+        if self._gtids is not None and current.gtid:
+            self._gtids.add(current.gtid)
+        self.open, self._offset, self._advanced = None, offset, True
+
+    def _query(self, current: _Open, statement: Statement) -> bool:
+        """Returns whether it ends the transaction."""
+        text = statement.text
+        if text == b"BEGIN":
+            current.standalone = False
+        elif text == b"COMMIT":
+            return True
+        elif text == b"ROLLBACK":
+            self._undo(current, 0)
+            return True
+        elif text.startswith((b"SAVEPOINT ", b"ROLLBACK TO ")):
+            name = unquoted(list(tokens(text.decode(errors="replace")))[-1]).casefold()
+            if text.startswith(b"SAVEPOINT"):
+                current.savepoints[name] = current.handed_over + len(current.steps)
+            else:
+                self._undo(current, current.savepoints.get(name, -1))
+        elif xa := _XA.match(text):
+            return self._two_phase(current, xa[1], (bytes.fromhex(xa[2].decode()), bytes.fromhex(xa[3].decode())))
+        else:
+            self._notice(statement)
+            current.steps.append(statement)
+            current.size += len(text)
+            # CREATE TABLE ... SELECT has its rows after it.
+            return current.standalone and not text.endswith(b" START TRANSACTION")
+        return False
+
+    def _undo(self, current: _Open, kept: int) -> None:
+        """A statement stays, as it may have written to a table that cannot roll back."""
+        cut = max(kept - current.handed_over, 0)
+        undone, lost = current.steps[cut:], kept < current.handed_over
+        current.steps[cut:] = [step for step in undone if not isinstance(step, RowEvent)]
+        reason = "a part of a large transaction was rolled back"
+        current.steps += [Doubt(table, reason) for table in (current.touched | _tables(undone) if lost else ())]
+
+    def _two_phase(self, current: _Open, verb: bytes, name: tuple[bytes, bytes]) -> bool:
+        if verb in (b"START", b"END"):
+            current.standalone, current.two_phase = False, True
+            return False
+        _, prepared = self._prepared.pop(name, (None, None))
+        if verb == b"COMMIT":
+            unseen = Doubt(None, "an XA transaction has committed that was prepared before the task began")
+            current.steps += prepared.steps if prepared else [unseen]
+            current.size += prepared.size if prepared else 0
+        return True
+
+    def _limit_prepared(self, current: _Open) -> None:
+        if current.size + sum(held.size for _, held in self._prepared.values()) > PREPARED_BYTES:
+            others = [step for step in self._hand_over(current) if not isinstance(step, RowEvent)]
+            doubts = [Doubt(table, "an XA transaction was too large to hold") for table in current.touched]
+            current.steps = list(dict.fromkeys([*others, *doubts]))
+
+
+def _tables(steps: list[Step]) -> set[TableName]:
+    return {step.layout.table for step in steps if isinstance(step, RowEvent)}
