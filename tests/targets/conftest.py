@@ -1,6 +1,10 @@
+import functools
+from contextlib import ExitStack
+
 import pytest
 
 from tailrace.conformance.targets import Rig
+from tests.servers.mysql import MariaDBServer, MySQLServer
 from tests.targets.drivers import DuckDBDriver, PostgresDriver
 
 
@@ -22,3 +26,24 @@ def duck(tmp_path, cleanup):
 @pytest.fixture(params=["postgres", "duck"])
 def either(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def mysql_target_servers():
+    """Each is started when first asked for, with defaults that would lose data if the target went by them."""
+    lax = {"sql-mode": "", "default-time-zone": "+09:00", "default-storage-engine": "MyISAM", "local-infile": "OFF"}
+    with ExitStack() as stack:
+        kinds = {"mariadb": MariaDBServer, "mysql": MySQLServer}
+        yield functools.cache(lambda engine: stack.enter_context(kinds[engine](settings=lax)))
+
+
+@pytest.fixture
+def mariadb_target(mysql_target_servers):
+    with mysql_target_servers("mariadb").create_database() as database:
+        yield database
+
+
+@pytest.fixture(params=["mariadb", pytest.param("mysql", marks=pytest.mark.heavy)])
+def mysql_target(request, mysql_target_servers):
+    with mysql_target_servers(request.param).create_database() as database:
+        yield database

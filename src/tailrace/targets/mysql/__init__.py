@@ -1,0 +1,13 @@
+from dataclasses import replace
+
+from tailrace.model.connector import Connector
+
+CONNECTOR = Connector(
+    title="MySQL",
+    factory="tailrace.targets.mysql.dialect:create_target",
+    method="extended inserts and staged merge",
+    guarantee="exactly once: rows and position in one transaction",
+    tested_against="real MySQL 8.4",
+    extra="mysql",
+)
+MARIADB = replace(CONNECTOR, title="MariaDB", tested_against="real MariaDB 10.11", extra="mariadb")

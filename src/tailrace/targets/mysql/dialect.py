@@ -1,0 +1,214 @@
+"""MySQL and MariaDB as a SQL target."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager
+from dataclasses import replace
+from datetime import datetime
+
+import pyarrow as pa
+
+from tailrace.drivers.mysql import Server, literal, quote
+from tailrace.drivers.mysql_rows import RowReader
+from tailrace.model.batch import Rows
+from tailrace.model.connector import Endpoint, scheme_of
+from tailrace.model.destination import Destination
+from tailrace.model.errors import BadRow, Problem
+from tailrace.model.schema import Column, Kind, TableName, Type
+from tailrace.targets.mysql import inserts, types
+from tailrace.targets.mysql.obstacle import obstacle
+from tailrace.targets.mysql.session import (
+    PARAMETER,
+    SETTINGS,
+    STAGE,
+    MySQLSession,
+    begin_statements,
+    lock_name,
+    writers,
+)
+from tailrace.targets.sql.dialect import Dialect, Index, Outputs, Snapshot, Stored, StoredColumn, timed
+from tailrace.targets.sql.fit import misfits
+from tailrace.targets.sql.grammar import listed
+from tailrace.targets.sql.pool import Pool
+from tailrace.targets.sql.target import SqlTarget
+
+
+def create_target(endpoint: Endpoint) -> SqlTarget:
+    return SqlTarget(endpoint, MySQLDialect(endpoint))
+
+
+class MySQLDialect(Dialect):
+    transactional_ddl = has_schemas = False
+    quoted_text = r"""'(?:[^'\\]|\\.)*' | "(?:[^"\\]|\\.)*" | `[^`]*` | \#[^\n]*\n?"""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.title = "MariaDB" if scheme_of(endpoint.url) == "mariadb" else "MySQL"
+        self._server = Server(endpoint.url, "target", **SETTINGS)
+        self._reader, self._pool = RowReader(self._server), Pool(self._connect)
+        self._writer_lock = lock_name(self._server.database, endpoint.task, endpoint.name)
+        self._known_types: types.Types | None = None
+        self.begin = begin_statements(self._writer_lock)
+
+    def _connect(self) -> MySQLSession:
+        session = MySQLSession(self._server, self._reader, self._writer_lock, self._known_types)
+        self._known_types = session.types
+        return session
+
+    @property
+    def _types(self) -> types.Types:
+        if self._known_types:
+            return self._known_types
+        with self.session() as session:
+            return session.types
+
+    def session(self, write: bool = True) -> AbstractContextManager[MySQLSession]:
+        return self._pool.lend()
+
+    @contextmanager
+    def snapshot(self) -> Iterator[Snapshot]:
+        with closing(self._connect()) as session:
+            level = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ"
+            session.query(level, "START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY")
+            yield _Snapshot(session)
+
+    def close(self) -> None:
+        self._server.interrupt()
+        self._pool.close()
+
+    def obstacle(self) -> Problem | None:
+        with self.session() as session:
+            return obstacle(session, writers(self._writer_lock))
+
+    def waits_for_network(self) -> bool:
+        reading = "command = 'Sleep' OR state IN ('Reading from net', 'Receiving from client')"
+        with self.session() as session:
+            return bool(session.query(f"{writers(self._writer_lock)} AND ({reading})"))
+
+    def round_trip(self) -> float:
+        return timed(self)
+
+    def type_name(self, type_: Type) -> str:
+        return self._types.name(type_)
+
+    def column_type(self, table: Destination, column: Column) -> str:
+        return self._types.in_table(table, column)
+
+    def holding(self, column: StoredColumn, source: Type) -> StoredColumn:
+        return types.holding(column, source)
+
+    def indexable(self, declared: str) -> bool:
+        return not types.is_large(declared)
+
+    def staged(self, columns: Sequence[StoredColumn]) -> str:
+        return STAGE
+
+    def image(self, values: Sequence[tuple[str, StoredColumn]]) -> str:
+        parts = []
+        for value, column in values:
+            # A FLOAT itself is printed with six digits only.
+            data = f"CAST({value}{' * 1e0' if column.type.kind is Kind.FLOAT else ''} AS BINARY)"
+            part = f"SHA2({data}, 256)" if types.is_large(column.declared) else f"CONCAT(LENGTH({data}), ':', {data})"
+            parts.append(f"COALESCE({part}, 'null')")
+        # The server hashes a subquery's rows only if they are short.
+        return f"UNHEX(SHA2(CONCAT({', '.join(parts)}), 256))" if len(parts) > 1 else parts[0]
+
+    def convert(self, value: str, column: StoredColumn, to: Type) -> str:
+        name = self.type_name(to)
+        if to.kind is Kind.BINARY:
+            return f"CAST({value} AS BINARY)"
+        if name.startswith(("decimal", "float", "double", "date", "time")):
+            return f"CAST({value} AS {name.partition(' ')[0].replace('timestamp', 'datetime')})"
+        if to.kind in (Kind.INT, Kind.DECIMAL, Kind.BOOL) and "text" not in name:
+            return f"CAST({value} AS DECIMAL(65,0))"
+        return f"CAST({value} AS CHAR)"
+
+    def constant(self, text: str, column: StoredColumn) -> str:
+        values = pa.array([text], pa.string())
+        if misfits(values, column.type).any():
+            raise BadRow(f"{column.declared} cannot hold {text[:80]}")
+        if types.is_large(column.declared) and column.type.kind is not Kind.BINARY:
+            # MySQL wants an expression here, in which each engine garbles quotes in its own way.
+            return f"(_utf8mb4 X'{text.encode().hex()}')" if self._types.engine == "mysql" else literal(text)
+        if column.declared.startswith(("bit", "year")):
+            return str(int(text))
+        value = literal(text) if " CHARACTER SET " in column.declared else inserts.constants(values, column)[0].as_py()
+        return f"({value})" if types.is_large(column.declared) else value
+
+    def fold(self, name: str) -> str:
+        return name.lower()
+
+    def quote(self, name: str) -> str:
+        return quote(name)
+
+    def table(self, name: TableName) -> str:
+        return quote(name.name)
+
+    def literal(self, value: object) -> str:
+        if isinstance(value, datetime):
+            value = str(value.replace(tzinfo=None))
+        return literal(value) if isinstance(value, str) else super().literal(value)
+
+    def placeholder(self, number: int) -> str:
+        return PARAMETER
+
+    def among(self, pairs: Sequence[tuple[str, str]], source: str, condition: str = "") -> str:
+        ours, theirs = (", ".join(side) for side in zip(*pairs, strict=True))
+        return f"({ours}) IN (SELECT {theirs} FROM {source}{condition and f' WHERE {condition}'})"
+
+    def _joined(self, table: Stored, source: str, match: str) -> str:
+        # With stale statistics the optimiser would scan the table, and wait for every row that another task holds.
+        join = "STRAIGHT_JOIN" if table.indexes else "JOIN"
+        return f"{source} {join} {table.relation} t ON {match}" if source else f"{table.relation} t"
+
+    def update(self, table: Stored, values: Mapping[str, str], where: str, source: str = "", match: str = "") -> str:
+        assignments = listed({f"t.{name}": value for name, value in values.items()})
+        return f"UPDATE {self._joined(table, source, match)} SET {assignments} WHERE {where}"
+
+    def delete(self, table: Stored, where: str, source: str = "", match: str = "") -> str:
+        return f"DELETE t FROM {self._joined(table, source, match)} WHERE {where}"
+
+    def definition(self, column: StoredColumn) -> str:
+        # An older server would make a bare TIMESTAMP NOT NULL, and have it follow the clock.
+        default = column.default or ("0" if column.declared.startswith("timestamp") and not column.nullable else None)
+        null = "NULL" if column.nullable else "NOT NULL"
+        return f"{quote(column.name)} {column.declared} {null}{f' DEFAULT {default}' if default else ''}"
+
+    def create_table(self, name: TableName, parts: Sequence[str]) -> str:
+        return f"{super().create_table(name, parts)} ENGINE=InnoDB ROW_FORMAT=DYNAMIC DEFAULT CHARSET=utf8mb4"
+
+    def drop_key(self, name: TableName, index: Index) -> str:
+        return f"ALTER TABLE {self.table(name)} DROP INDEX {quote(index.name)}"
+
+    def retype_column(self, name: TableName, column: StoredColumn, to: StoredColumn, converted: str) -> list[str]:
+        definition = self.definition(replace(column, declared=to.declared))
+        return [f"ALTER TABLE {self.table(name)} MODIFY {definition} {getattr(column, 'extra', '')}".rstrip()]
+
+    def allow_null(self, name: TableName, column: StoredColumn) -> list[str]:
+        return self.retype_column(name, replace(column, nullable=True), column, "")
+
+    def drop_default(self, name: TableName, column: StoredColumn) -> list[str]:
+        # After DROP DEFAULT, MySQL refuses an insert that leaves the column out.
+        return self.allow_null(name, replace(column, default=None))
+
+    def analyze(self, name: TableName) -> list[str]:
+        return [f"ANALYZE TABLE {self.table(name)}"]
+
+
+class _Snapshot(Snapshot):
+    """One table can be read at a time."""
+
+    def __init__(self, session: MySQLSession) -> None:
+        self._session = session
+        self._reading: Iterator[Rows] = iter(())
+
+    def describe(self, name: TableName) -> Stored | None:
+        deque(self._reading, 0)
+        return self._session.glance(name)
+
+    def scan(self, query: str, outputs: Outputs) -> Iterator[Rows]:
+        deque(self._reading, 0)
+        reading = self._reading = self._session.scan(query, outputs)
+        for rows in reading:
+            yield rows
+            if self._reading is not reading:
+                raise RuntimeError("A later read of this view has ended this one.")

@@ -1,0 +1,237 @@
+"""One connection to a MySQL or MariaDB target."""
+
+import hashlib
+import select
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pymysql.constants import CLIENT, SERVER_STATUS
+
+from tailrace.drivers.mysql import Server, error_code, literal, quote
+from tailrace.drivers.mysql_rows import RowReader
+from tailrace.drivers.mysql_types import family
+from tailrace.model.batch import Indices, Rows, as_mask
+from tailrace.model.destination import Destination
+from tailrace.model.errors import BadRow, Problem, TableError, TailraceError, Transient
+from tailrace.model.schema import Column, Kind, TableName, Type
+from tailrace.targets.mysql import inserts
+from tailrace.targets.mysql.catalog import TRIGGERS_FIX, MySQLCatalog, triggers_message
+from tailrace.targets.mysql.types import Types, is_native, plain
+from tailrace.targets.sql.dialect import Outputs, Session, Stored, StoredColumn
+from tailrace.targets.sql.fit import misfits, reasons
+from tailrace.targets.sql.screen import bisect
+from tailrace.targets.sql.stage import NUMBER, Stage
+
+STAGE = "tailrace_stage"
+PARAMETER = "\0"
+SETTINGS = {
+    # Strict, yet taking the zero and invalid dates that a MySQL source can hold.
+    "sql_mode": "'STRICT_ALL_TABLES,ALLOW_INVALID_DATES,NO_AUTO_VALUE_ON_ZERO,NO_ENGINE_SUBSTITUTION'",
+    "foreign_key_checks": "0",
+    "unique_checks": "1",
+    "sql_notes": "1",
+    "time_zone": "'+00:00'",
+    "max_sort_length": "3072",
+    # Whoever queues behind DDL that waits for a reader is held up as long.
+    "lock_wait_timeout": "5",
+}
+_CHANGED_VALUE = (1264, 1265, 1292, 1300, 1366, 1406)
+# These pad, trim or reinterpret a value with no warning.
+_FICKLE = ("char", "binary", "enum", "set", "year", "time", "inet4", "inet6")
+
+
+def lock_name(*parts: str) -> str:
+    """Such locks are the whole server's, and their names hold 64 characters."""
+    return f"tailrace {hashlib.sha256(repr(parts).encode()).hexdigest()[:24]} "
+
+
+def begin_statements(writer_lock: str) -> tuple[str, ...]:
+    """Nothing waits for this lock. It marks the connections that a new owner has to end."""
+    return "BEGIN", f"DO GET_LOCK(CONCAT('{writer_lock}', CONNECTION_ID()), 0)"
+
+
+def writers(writer_lock: str) -> str:
+    """The connections on which the task has a transaction open."""
+    return f"SELECT id FROM information_schema.processlist WHERE IS_USED_LOCK(CONCAT('{writer_lock}', id)) = id"
+
+
+class MySQLSession(Session):
+    def __init__(self, server: Server, reader: RowReader, writer_lock: str, types: Types | None) -> None:
+        self._server, self._reader, self._writer_lock = server, reader, writer_lock
+        self.connection = server.connect(client_flag=CLIENT.FOUND_ROWS)
+        self._spoilt = False
+        try:
+            engine = self.connection.engine
+            if self.connection.version < ((10, 6) if engine == "mariadb" else (8, 0)):
+                raise TailraceError("The target is too old.", "Use MySQL 8.0.17 or MariaDB 10.6, or a later one.")
+            ((self._packet, ignores_case),) = self.query(
+                "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED",
+                # Its hash joins, which a higher level allows, lose rows that are sought by IS NULL.
+                *["SET SESSION join_cache_level = 2"] * (engine == "mariadb"),
+                "SELECT @@max_allowed_packet, @@lower_case_table_names",
+            )
+            if types is None:
+                collations = self.query("SELECT collation_name FROM information_schema.collations")
+                types = Types(engine, frozenset(name for (name,) in collations))
+        except BaseException:
+            self.close()
+            raise
+        self.types = types
+        self._catalog = MySQLCatalog(self.query, types, server.database, bool(ignores_case))
+
+    def alive(self) -> bool:
+        # A server speaks to an idle connection only to say goodbye.
+        watcher = select.poll()
+        watcher.register(self.connection._sock, select.POLLIN)
+        return not watcher.poll(0)
+
+    def reset(self) -> bool:
+        if not self._spoilt:
+            with suppress(TailraceError):
+                if self.connection.server_status & SERVER_STATUS.SERVER_STATUS_IN_TRANS:  # type: ignore[attr-defined]
+                    self.query("ROLLBACK")
+                self.query("DO RELEASE_ALL_LOCKS()")
+                return True
+        return False
+
+    def close(self) -> None:
+        self.connection.close()
+
+    def query(self, *statements: str) -> list[tuple[Any, ...]]:
+        with self._server.errors():
+            return [self.connection.run(statement) for statement in statements][-1]
+
+    def run(self, statement: str, arrays: Sequence[pa.Array] = ()) -> int:
+        with self._server.errors(), self.connection.cursor() as cursor:
+            return int(cursor.execute(statement))
+
+    def _insert(self, relation: str, names: str, columns: Sequence[StoredColumn], arrays: Sequence[pa.Array]) -> None:
+        for statement in inserts.statements(f"INSERT INTO {relation} {names} VALUES ", columns, arrays, self._packet):
+            with self._server.errors(), self.connection.cursor() as cursor:
+                cursor.execute(statement)  # type: ignore[arg-type,unused-ignore]
+                # Even in strict mode, some values are rounded or cut with only a note.
+                for _, code, message in self.connection.run("SHOW WARNINGS") if cursor.warning_count else ():
+                    if code in _CHANGED_VALUE:
+                        raise BadRow(message)
+
+    def append(self, table: Stored, columns: Sequence[StoredColumn], arrays: Sequence[pa.Array]) -> None:
+        self._insert(table.relation, f"({', '.join(quote(column.name) for column in columns)})", columns, arrays)
+
+    def _stage(self, columns: Sequence[StoredColumn], arrays: Sequence[pa.Array]) -> None:
+        """A temporary table, unlike any other, is made and dropped with no commit."""
+        parts = ", ".join(f"c{index} {column.base or column.declared} NULL" for index, column in enumerate(columns))
+        engine = "MyISAM" if self.types.engine == "mariadb" else "InnoDB"
+        self.query(
+            f"DROP TEMPORARY TABLE IF EXISTS {STAGE}", f"CREATE TEMPORARY TABLE {STAGE} ({parts}) ENGINE={engine}"
+        )
+        self._insert(STAGE, "", columns, arrays)
+
+    def change(self, statement: str, stage: Stage) -> int:
+        self._stage(stage.columns, stage.arrays)
+        return self.run(statement)
+
+    def read(self, query: str, outputs: Outputs, stage: Stage | None = None) -> Rows:
+        if stage:
+            self._stage(stage.columns, stage.arrays)
+        return Rows.concat([*self.scan(query, outputs)] or [Rows(0)])
+
+    def scan(self, query: str, outputs: Outputs) -> Iterator[Rows]:
+        """Until it is exhausted, the connection is good for nothing else."""
+        columns = [Column(f"v{index}", _as_read(column.type)) for index, column in enumerate(outputs.values())]
+        spoilt, self._spoilt = self._spoilt, True
+        for rows in self._reader.select(self.connection, columns, f"FROM ({query}) q"):
+            cells = dict(zip(outputs, rows.cells.values(), strict=True))
+            for name, column in outputs.items():
+                if column.type.kind is Kind.BOOL:
+                    cells[name] = pc.replace_substring_regex(
+                        pc.replace_substring_regex(cells[name], "^1$", "t"), "^0$", "f"
+                    )
+            yield Rows(len(rows), cells)
+        self._spoilt = spoilt
+
+    def unfit(self, values: pa.Array, source: Type, column: StoredColumn, thorough: bool) -> dict[int, str]:
+        native = is_native(source) and plain(str(source)) == column.declared
+        if values.null_count == len(values) or (native and not thorough):
+            return {}
+        found = {} if native else reasons(values, misfits(values, column.type), column)
+        fickle = not native and family(column.type) in _FICKLE
+        if fickle or (thorough and column.declared != self.types.name(Type(Kind.TEXT))):
+            distinct = pc.unique(values.take(np.setdiff1d(np.arange(len(values)), list(found))).drop_null())
+            found |= reasons(values, as_mask(pc.is_in(values, self._refused(distinct, column, fickle))), column)
+        return found
+
+    def _refused(self, values: pa.Array, column: StoredColumn, compare: bool) -> pa.Array:
+        """Those that the server will not store, and with `compare` those that it gives back changed."""
+        wrong: list[int] = []
+
+        def attempt(which: Indices) -> None:
+            self._stage([column, NUMBER], [values.take(which), pa.array(which).cast(pa.string())])
+            if compare:
+                back = self.read(f"SELECT c0 AS v0, c1 AS v1 FROM {STAGE}", {"value": column, "n": NUMBER})
+                places = back.column("n").cast(pa.int64())
+                wrong.extend(places.filter(pc.not_equal(back.column("value"), values.take(places))).to_pylist())
+
+        errors = bisect(self, np.arange(len(values)), attempt) if len(values) else {}
+        return values.take(pa.array([*wrong, *errors], pa.int64()))
+
+    def describe(self, names: Sequence[TableName]) -> list[Stored]:
+        return self._catalog.describe(names, fully=True)
+
+    def glance(self, name: TableName) -> Stored | None:
+        return next(iter(self._catalog.describe([name], fully=False)), None)
+
+    def tables_named(self, prefix: str) -> list[TableName]:
+        pattern = literal(prefix.replace("_", r"\_") + "%")
+        return [TableName("", name) for (name,) in self.query(f"SHOW TABLES LIKE {pattern}")]
+
+    def provide(self, schema: str, columns: Sequence[Column]) -> None:
+        """Every table goes in the URL's database, and no type needs making."""
+
+    def problems(self, tables: Sequence[tuple[Destination, Stored | None]], control: Stored | None) -> list[Problem]:
+        return self._catalog.problems(tables)
+
+    def execute(self, statement: str, values: Sequence[object]) -> None:
+        self._spoilt = True  # The user's SQL may change any setting.
+        self.query("SET SESSION sql_mode = DEFAULT, SESSION foreign_key_checks = 1")
+        *parts, last = statement.split(PARAMETER)
+        if len(parts) != len(values):
+            raise TailraceError("It holds a NUL character.")
+        with self.connection.cursor() as cursor:
+            bound = "".join(part + cursor.mogrify("%s", [value]) for part, value in zip(parts, values, strict=True))
+        self.query(bound + last)
+        restored = ", ".join(f"SESSION {name} = {value}" for name, value in SETTINGS.items())
+        self.query(f"SET NAMES utf8mb4, {restored}", f"USE {quote(self._server.database)}")
+        if not self.connection.server_status & SERVER_STATUS.SERVER_STATUS_IN_TRANS:  # type: ignore[attr-defined]
+            raise TailraceError("It committed the cycle's rows without their position: run `tailrace verify TASK`.")
+
+    def prepare(self, table: Stored, searches: int, indexed: bool) -> None:
+        if table.triggers:
+            raise TableError(triggers_message(table.name), TRIGGERS_FIX)
+
+    def lock(self, name: str) -> None:
+        """Held until the session is given back, as DDL commits."""
+        name = lock_name(self._server.database, name.rpartition(".")[2])
+        if self.query(f"SELECT GET_LOCK('{name}', 30)") != [(1,)]:
+            raise Transient("Another task is changing the same table on the target.")
+
+    def evict(self) -> None:
+        for (process,) in self.query(f"{writers(self._writer_lock)} AND id <> CONNECTION_ID()"):
+            try:
+                self.query(f"KILL {int(process)}")
+            except TailraceError as error:
+                if error_code(error) not in (1094, 1095):  # It has ended, or is another user's.
+                    raise
+
+    def advance_sequences(self, tables: Sequence[Stored]) -> dict[str, int]:
+        """AUTO_INCREMENT moves past the values that are inserted."""
+        return {}
+
+
+def _as_read(type_: Type) -> Type:
+    """The reader knows a time of day as MySQL's TIME, which is an interval."""
+    return replace(type_, kind=Kind.INTERVAL) if type_.kind is Kind.TIME else type_

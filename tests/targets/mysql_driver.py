@@ -1,0 +1,35 @@
+"""MySQL and MariaDB, as the conformance suite and the other tests here drive them."""
+
+from tailrace.model.schema import Kind, Type
+from tailrace.targets import mysql
+from tests.targets.drivers import SqlDriver
+
+_TRUTHS = {"1": "t", "0": "f"}
+
+
+class MySQLDriver(SqlDriver):
+    connector = mysql.CONNECTOR
+    unfit = (Type(Kind.DECIMAL, 10, 2), "1.50", "1.505")
+
+    def __init__(self, database):
+        database.schema = self.schema
+        self.database, self.url, self.reading, self.sql = database, database.url, database.reading, database.sql
+
+    def read(self, table, columns):
+        rows = super().read(table, columns)
+        return rows and [tuple(map(_as_the_source_had_it, row, columns)) for row in rows]
+
+    def footprint(self):
+        return self.sql("SHOW TABLES")
+
+    def sql_name(self, table):
+        return table.name
+
+    def sql_concat(self, left, right):
+        return f"CONCAT({left}, {right})"
+
+
+def _as_the_source_had_it(value, column):
+    if value is not None and column.type.kind is Kind.TIMESTAMPTZ:
+        return value.removesuffix("+00") + "+00"
+    return _TRUTHS.get(value) if column.type.kind is Kind.BOOL else value
