@@ -199,7 +199,7 @@ class Server:
         with self._lock:
             connections = list(self._connections)
         for connection in connections:
-            with suppress(AttributeError, OSError):
+            with suppress(TypeError, OSError):  # A closed one has no socket.
                 socket.socket.shutdown(connection._sock, socket.SHUT_RDWR)
 
     @contextmanager
