@@ -3,6 +3,7 @@ from typing import Annotated
 
 import typer
 
+from tailrace.cli import remote
 from tailrace.cli.arguments import JsonOption, TaskArgument, load_task
 from tailrace.cli.output import safe, say
 
@@ -13,9 +14,9 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """Find what would keep a task from running. Changes nothing."""
-    from tailrace.engine.preflight import check
+    from tailrace.engine.preflight import Findings, check
 
-    findings = check(load_task(task))
+    findings = remote.ask(Findings, "POST", task, "check") if remote.in_fleet(task) else check(load_task(task))
     problems = findings.problems
     if sql:
         needed = [problem for problem in problems if not problem.warning or problem.automatic]

@@ -1,3 +1,4 @@
+from tailrace.cli import remote
 from tailrace.cli.arguments import JsonOption, TaskArgument, load_task
 from tailrace.cli.output import say, say_json
 
@@ -6,9 +7,12 @@ def command(task: TaskArgument, as_json: JsonOption = False) -> None:
     """Advance the targets' sequences past the copied rows, so that an application can write there."""
     from tailrace.engine.maintenance import advance_sequences
 
-    advanced = advance_sequences(load_task(task))
+    kind = dict[str, dict[str, int]]
+    advanced = (
+        remote.ask(kind, "POST", task, "cutover") if remote.in_fleet(task) else advance_sequences(load_task(task))
+    )
     if as_json:
-        return say_json(advanced, dict[str, dict[str, int]])
+        return say_json(advanced, kind)
     lines = [
         f"{target}: {name} is at {value}." for target, values in advanced.items() for name, value in values.items()
     ]

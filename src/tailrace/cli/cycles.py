@@ -2,6 +2,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from tailrace.cli import remote
 from tailrace.cli.arguments import JsonOption, TaskArgument, load_task
 from tailrace.cli.output import say, say_grid, say_json
 
@@ -19,7 +20,12 @@ def command(
     """List the latest cycles, with the results of their steps."""
     from tailrace.engine import operations
 
-    found = operations.cycles(load_task(task), limit if replay is None else 1, replay, target)
+    if not remote.in_fleet(task):
+        found = operations.cycles(load_task(task), limit if replay is None else 1, replay, target)
+    elif replay is None:
+        found = remote.ask(operations.CycleLists, "GET", task, "cycles", limit=limit, target=target)
+    else:
+        found = remote.ask(operations.CycleLists, "POST", task, f"cycles/{replay}/replay", target=target)
     if as_json:
         say_json(found, operations.CycleLists)
     elif rows := [_row(name, record) for name, records in found.items() for record in records]:

@@ -1,3 +1,4 @@
+from tailrace.cli import remote
 from tailrace.cli.arguments import JsonOption, TaskArgument, load_task
 from tailrace.cli.output import duration, say, say_grid, say_json
 from tailrace.engine.diagnosis import Diagnosis
@@ -5,10 +6,12 @@ from tailrace.engine.diagnosis import Diagnosis
 
 def command(task: TaskArgument, as_json: JsonOption = False) -> None:
     """Name the layer that causes the lag (source, capture, network, engine or target), and what to do."""
+    if remote.in_fleet(task):
+        return (say_json if as_json else show)(remote.ask(Diagnosis, "GET", task, "diagnosis"))
     settings = load_task(task)
     from tailrace.engine import operations
 
-    (say_json if as_json else show)(operations.diagnose(settings))
+    return (say_json if as_json else show)(operations.diagnose(settings))
 
 
 def show(found: Diagnosis) -> None:

@@ -2,6 +2,7 @@ from typing import Annotated
 
 import typer
 
+from tailrace.cli import remote
 from tailrace.cli.arguments import JsonOption, TaskArgument, load_task
 from tailrace.cli.output import say, say_json
 from tailrace.model.errors import UsageError
@@ -15,8 +16,9 @@ def command(
     """Remove the task's slot, publication, triggers and local files. The targets' rows stay."""
     from tailrace.engine.maintenance import drop
 
-    settings = load_task(task)
+    settings = None if remote.in_fleet(task) else load_task(task)
     if not yes:
-        raise UsageError(f"This discards the log kept for {settings.name}, so it could not resume.", "Add --yes.")
-    removed = drop(settings)
+        name = settings.name if settings else task
+        raise UsageError(f"This discards the log kept for {name}, so it could not resume.", "Add --yes.")
+    removed = drop(settings) if settings else remote.ask(dict[str, list[str]], "POST", task, "drop")["removed"]
     return say_json({"removed": removed}) if as_json else say(*(f"Removed: {item}" for item in removed))

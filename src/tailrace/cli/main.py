@@ -5,11 +5,11 @@ import os
 import signal
 import sys
 import traceback
+from importlib import import_module
 from typing import Annotated, NoReturn
 
 import typer
 
-from tailrace.cli import check, connectors, cutover, cycles, demo, drop, init, reload, run, status, verify
 from tailrace.cli.output import configure_logging
 from tailrace.model.errors import Stopped, TailraceError
 from tailrace.model.secrets import redact
@@ -24,8 +24,12 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for module in (demo, init, check, run, status, verify, reload, cycles, cutover, drop, connectors):
-    app.command(module.__name__.rpartition(".")[2])(module.command)
+_COMMANDS = (
+    *("demo", "init", "check", "run", "status", "verify", "reload", "cycles", "diagnose", "cutover", "drop"),
+    *("connectors", "serve", "apply", "ls", "start", "stop", "rm", "tokens", "audit"),
+)
+for _name in _COMMANDS:
+    app.command(_name)(import_module(f"tailrace.cli.{_name}").command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -2,6 +2,7 @@ from typing import Annotated
 
 import typer
 
+from tailrace.cli import remote
 from tailrace.cli.arguments import SUSPENDED, JsonOption, TablesArgument, TaskArgument, load_task
 from tailrace.cli.output import say, say_json
 from tailrace.model.errors import UsageError
@@ -15,10 +16,14 @@ def command(
 ) -> None:
     """Copy tables again, suspended ones too, running or not. Returns when they stream."""
     from tailrace.engine import operations
+    from tailrace.engine.status import Status
 
     if bool(tables) == everything:
         raise UsageError("Name the tables to reload, or give --all.")
-    status = operations.reload(load_task(task), tables or ())
+    if remote.in_fleet(task):
+        status = remote.ask(Status, "POST", task, "reload", table=tables, all=everything)
+    else:
+        status = operations.reload(load_task(task), tables or ())
     if as_json:
         say_json(status)
     for target, found in () if as_json else status.targets.items():

@@ -1,13 +1,17 @@
 import logging
 import sys
 from contextlib import nullcontext
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from tailrace.cli import remote, start
 from tailrace.cli.arguments import SUSPENDED, TaskArgument, load_task
 from tailrace.cli.output import configure_logging, say
 from tailrace.model.errors import Stopped, UsageError
+
+if TYPE_CHECKING:
+    from tailrace.engine.status import Status
 
 log = logging.getLogger(__name__)
 
@@ -30,11 +34,15 @@ def command(
     configure_logging(as_json)
     if schema_only and (origin or standby):
         raise UsageError("--schema-only reads no log, so it goes with neither --from nor --standby.")
+    in_fleet = remote.in_fleet(task)
     try:
         if schema_only:
             from tailrace.engine.maintenance import create_tables
 
-            return say(*(f"Created {table}." for table in create_tables(load_task(task))))
+            made = remote.ask(list[str], "POST", task, "schema") if in_fleet else create_tables(load_task(task))
+            return say(*(f"Created {table}." for table in made))
+        if in_fleet:
+            return _run_in_fleet(task, until_caught_up, origin, standby)
         _run(task, until_caught_up, origin, standby, sys.stderr.isatty() and not as_json)
     except Stopped:
         if until_caught_up or schema_only:
@@ -50,7 +58,24 @@ def _run(path: str, until_caught_up: bool, origin: str, standby: bool, on_termin
     how = Start(bounded=until_caught_up, standby=standby, origin=origin)
     with operations.start(load_task(path), how) as task, showing(task) if on_terminal else nullcontext():
         operations.finish(task, until_caught_up)
-    suspended = task.status().suspended
+    _report(task.status())
+
+
+def _run_in_fleet(name: str, until_caught_up: bool, origin: str, standby: bool) -> None:
+    """The server runs it, so with no end in view this only starts it."""
+    from tailrace.engine.status import Status
+
+    if standby:
+        raise UsageError("A fleet task needs no standby: the server starts it again.")
+    if until_caught_up or origin:
+        status = remote.ask(Status, "POST", name, "catch-up", **{"from": origin})
+        if until_caught_up:
+            return _report(status)
+    start.command([name])
+
+
+def _report(status: "Status") -> None:
+    suspended = status.suspended
     for target, name, table in suspended:
         log.error("Caught up, but %s is suspended on %s. %s", name, target, table.reason)
     if suspended:

@@ -3,6 +3,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from tailrace.cli import ls, remote
 from tailrace.cli.arguments import JsonOption, load_task
 from tailrace.cli.output import duration, say, say_grid, say_json
 
@@ -11,7 +12,9 @@ if TYPE_CHECKING:
 
 
 def command(
-    task: Annotated[str | None, typer.Argument(metavar="[TASK]", help="Default: all that have run here.")] = None,
+    task: Annotated[
+        str | None, typer.Argument(metavar="[TASK]", help="Default: the fleet's, or all that have run here.")
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Show state, position, lag and counts, per target and table."""
@@ -19,6 +22,11 @@ def command(
     from tailrace.engine.home import Home
     from tailrace.engine.status import Status
 
+    if task is None and remote.configured():
+        return ls.command(as_json=as_json)
+    if task and remote.in_fleet(task):
+        status = remote.ask(Status, "GET", task, "status")
+        return say_json(status) if as_json else show(status)
     local = [] if task and Path(task).exists() else list(filter(None, map(operations.local_status, Home.all())))
     if task is None:
         if as_json:

@@ -2,6 +2,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from tailrace.cli import remote
 from tailrace.cli.arguments import JsonOption, TablesArgument, TaskArgument, load_task
 from tailrace.cli.output import say, say_grid, say_json
 
@@ -17,8 +18,12 @@ def command(
 ) -> None:
     """Prove that the targets equal the source, running or not. Exit status 3 says that they differ."""
     from tailrace.engine import operations
+    from tailrace.engine.verification import Verification
 
-    verification = operations.verify(load_task(task), tables or (), repair)
+    if remote.in_fleet(task):
+        verification = remote.ask(Verification, "POST", task, "verify", table=tables, repair=repair)
+    else:
+        verification = operations.verify(load_task(task), tables or (), repair)
     (say_json if as_json else show)(verification)
     raise typer.Exit(verification.exit_status)
 

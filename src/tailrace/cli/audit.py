@@ -1,0 +1,16 @@
+from typing import Annotated
+
+import typer
+
+from tailrace.cli import remote
+from tailrace.cli.arguments import JsonOption
+from tailrace.cli.output import say_grid, say_json
+
+
+def command(
+    limit: Annotated[int, typer.Option(min=1, max=10_000, help="How many to list.")] = 50, as_json: JsonOption = False
+) -> None:
+    """List who did what in the fleet, newest first."""
+    actions = remote.call("GET", "/audit", limit=limit)
+    columns = ["time", "who", "address", "action", "status", "detail"]
+    return say_json(actions) if as_json else say_grid(columns, ([action[c] for c in columns] for action in actions))

@@ -1,0 +1,120 @@
+// The frame around the pages: signing in, routing, the theme and the keyboard.
+import { accessPage, auditPage } from "./admin.js";
+import { may, session, signIn, signOut } from "./api.js";
+import { h, mount, redraw } from "./dom.js";
+import { fleetPage } from "./fleet.js";
+import { ask, callout, dialog, field } from "./parts.js";
+import { taskPage } from "./task.js";
+import { wizardPage } from "./wizard.js";
+
+const PAGES = { task: taskPage, new: wizardPage, access: accessPage, audit: auditPage };
+const SHORTCUTS = [
+  ["/", "Search the fleet"], ["j k", "Next and previous task"], ["x", "Select a task"], ["Enter", "Open it"],
+  ["1 – 6", "A task's tabs"], ["f", "Go to the fleet"], ["n", "New task"], ["t", "Light or dark"], ["?", "This list"],
+];
+
+let page = null;
+let signInError = "";
+
+function route() {
+  if (!session.me) return;
+  const [section = "", ...rest] = location.hash.slice(2).split("/");
+  const [name, tab] = rest.map((part) => new URLSearchParams(`n=${part}`).get("n"));
+  const id = `${section}/${name}`;
+  if (page?.id !== id) {
+    const made = (page = { id, section });
+    // Polls for as long as the page is open and in sight, and never overlaps itself.
+    const every = async (seconds, work) => {
+      while (page === made) {
+        if (!document.hidden) await work();
+        await new Promise((resolve) => setTimeout(resolve, seconds * 1000));
+      }
+    };
+    Object.assign(made, (Object.hasOwn(PAGES, section) ? PAGES[section] : fleetPage)(every, name));
+    document.title = `${made.title} · Tailrace`;
+    scrollTo(0, 0);
+  }
+  page.show?.(tab);
+  redraw();
+}
+
+function setTheme(theme) {
+  document.documentElement.dataset.theme = theme;
+}
+
+function toggleTheme() {
+  setTheme((localStorage.theme = document.documentElement.dataset.theme === "dark" ? "light" : "dark"));
+}
+
+const showShortcuts = () =>
+  ask("Keyboard", () => h("dl.shortcuts", SHORTCUTS.map(([keys, what]) => [h("dt", h("kbd", keys)), h("dd", what)])));
+
+const KEYS = {
+  f: () => (location.hash = "#/"),
+  n: () => may("admin") && (location.hash = "#/new"),
+  t: toggleTheme,
+  "?": showShortcuts,
+};
+
+document.addEventListener("keydown", (event) => {
+  const typing = event.target.matches("input:not([type=checkbox]), textarea, select");
+  if (!page || typing || event.ctrlKey || event.metaKey || event.altKey || document.querySelector("dialog")) return;
+  // A stray key must not throw away a half-made task.
+  const handler = page.keys?.[event.key] ?? (page.unsaved?.() && "fn".includes(event.key) ? null : KEYS[event.key]);
+  if (!handler) return;
+  event.preventDefault();
+  redraw(handler());
+});
+
+const brand = () => [h("img", { src: "console/icon.svg", alt: "", width: 26, height: 26 }), "Tailrace"];
+
+async function enter(token) {
+  await signIn(token).then(route, (error) => (signInError = error.message));
+  redraw();
+}
+
+function signInForm() {
+  const onsubmit = (event) => {
+    event.preventDefault();
+    enter(event.target.token.value.trim());
+  };
+  const attributes = { name: "token", type: "password", required: true, autofocus: true, pattern: "[ -~]+" };
+  return h(
+    "form.card.sign-in",
+    { onsubmit },
+    h("h1.brand", brand()),
+    field("Token", h("input", attributes), "The server prints the first one, or takes it from TAILRACE_TOKEN."),
+    signInError && callout("bad", signInError),
+    h("button.primary", "Sign in"),
+  );
+}
+
+function frame() {
+  const link = (label, to, here) => h("a", { href: `#/${to}`, "aria-current": here && "page" }, label);
+  const admin = ["access", "audit"].includes(page.section);
+  return [
+    h(
+      "header.top",
+      h("a.brand", { href: "#/" }, brand()),
+      h(
+        "nav",
+        link("Fleet", "", !admin),
+        may("admin") && [link("Access", "access", page.section === "access"), link("Audit", "audit", page.section === "audit")],
+      ),
+      session.offline && h("span.badge.bad", { role: "alert" }, "The server does not answer: what you see may be old"),
+      h("span.muted", { title: session.me.name }, session.me.role),
+      h("button.plain", { onclick: showShortcuts, "aria-label": "Keyboard shortcuts" }, "?"),
+      h("button.plain", { onclick: toggleTheme, "aria-label": "Light or dark" }, h("span.half")),
+      h("button.plain", { onclick: signOut }, "Sign out"),
+    ),
+    h("main", { key: page.id }, page.view()),
+    h(".notices", { "aria-live": "polite" }, session.notices.map((n) => h("button.notice", { class: n.tone, onclick: n.dismiss }, n.text))),
+    dialog(),
+  ];
+}
+
+setTheme(localStorage.theme ?? (matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light"));
+addEventListener("hashchange", route);
+addEventListener("beforeunload", (event) => page?.unsaved?.() && event.preventDefault());
+if (sessionStorage.token) await enter(sessionStorage.token);
+mount(() => (page ? frame() : [signInForm()]));

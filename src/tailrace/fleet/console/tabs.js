@@ -1,0 +1,138 @@
+// The tabs of a task's page.
+import { api, may, notify, resource, taskPath } from "./api.js";
+import { h } from "./dom.js";
+import { action, ask, badge, callout, count, grid, moment, taskLink, toneOf } from "./parts.js";
+
+const cells = (row) => Object.entries(row).map(([column, value]) => `${column} = ${value ?? "NULL"}`).join(", ");
+const byTarget = (lists) => Object.entries(lists).flatMap(([target, items]) => items.map((item) => ({ target, ...item })));
+
+function progress({ state, loaded_rows: done, estimated_rows: total, reason, destination }) {
+  if (state === "suspended") return h("span.reason", reason);
+  if (done === null) return h("span.muted", destination);
+  const bar = h("progress", { key: !total, "aria-label": "Loaded", ...(total && { value: Math.min(done / total, 1) }) });
+  return h("span.loading", bar, `${count(done)}${total ? ` of about ${count(total)}` : ""}`);
+}
+
+function verdicts(report) {
+  const rows = report.tables.map((table) => [
+    table.table, table.target, badge(table.verdict), count(table.source_rows), count(table.target_rows),
+    [
+      table.reason || (table.differences.length > 0 && `${count(table.missing)} missing, ${count(table.extra)} extra, ${count(table.changed)} changed`),
+      table.differences.slice(0, 5).map((row) => h(".mono.muted", `${row.kind}: ${cells(row.key)} ${row.columns.join(", ")}`)),
+    ],
+  ]);
+  return grid(["Table", "Target", "Verdict", "Source rows>", "Target rows>", "Differences"], rows);
+}
+
+export function makeTabs(name, task) {
+  const path = taskPath(name);
+  const reading = (what) => resource(() => api("GET", `${path}/${what}`));
+  const [cycles, exceptions, verifications, log] = ["cycles", "exceptions", "verifications", "log"].map(reading);
+  let edit = null;
+
+  const verify = (repair) => async () => {
+    const report = await api("POST", `${path}/verify`, { query: { repair } });
+    await verifications.load();
+    if (location.hash.startsWith(taskLink(name))) location.hash = taskLink(name, "verifications");
+    return report.equal ? `The copy of ${name} is right.` : notify(`The copy of ${name} was not proved right.`, "bad");
+  };
+
+  const reload = (label) => async () => {
+    const table = label.replace(/ as .*/, "");
+    if (!(await ask(`Reload ${table}?`, () => h("p", "It is copied again from the source. Other tables go on streaming."), "Reload"))) return null;
+    const { targets } = await api("POST", `${path}/reload`, { query: { table } });
+    const suspended = Object.values(targets).flatMap((target) => Object.values(target.tables)).find((t) => t.state === "suspended");
+    return suspended ? notify(suspended.reason, "bad") : `Reloaded ${table}.`;
+  };
+
+  function tables({ status }) {
+    const targets = Object.entries(status?.targets ?? {});
+    const rows = targets.flatMap(([target, found]) =>
+      Object.entries(found.tables).map(([label, table]) => [
+        h("strong", label), badge(table.state), [targets.length > 1 && `${target}: `, progress(table)],
+        ...["read", "filtered", "written", "quarantined"].map((key) => count(table.counts[key])),
+        may("operator") && action("Reload", reload(label), { key: `reload ${name} ${label}`, class: "plain small" }),
+      ]),
+    );
+    return grid(["Table", "State", "On the target", "Read>", "Filtered>", "Written>", "Quarantined>", ">"], rows, "Its tables appear once it has started.");
+  }
+
+  function cycleRows(lists) {
+    const replay = ({ id, target }) => async () => {
+      if (!(await ask(`Run the steps of cycle ${id} again?`, () => null, "Replay"))) return;
+      await api("POST", `${path}/cycles/${id}/replay`, { query: { target } });
+      await cycles.load();
+    };
+    const rows = byTarget(lists).map((cycle) => [
+      cycle.id, cycle.target, moment(cycle.committed_at), Object.keys(cycle.tables).slice(0, 4).join(", "),
+      ...["read", "filtered", "written"].map((key) => count(Object.values(cycle.tables).reduce((sum, table) => sum + table[key], 0))),
+      [cycle.steps.map((step) => h("span.badge", { class: step.ok ? "good" : "bad", title: step.detail }, step.step)), cycle.pending_step !== null && badge("pending")],
+      cycle.steps.length > 0 && may("operator") && action("Replay", replay(cycle), { key: `replay ${cycle.id}`, class: "plain small" }),
+    ]);
+    return grid(["Cycle>", "Target", "Committed", "Tables", "Read>", "Filtered>", "Written>", "Steps", ">"], rows, "No cycles yet.");
+  }
+
+  function exceptionRows(lists) {
+    const rows = byTarget(lists).map(({ target, cycle_id: cycle, rejection: { table, key, column, reason, row } }) => [
+      cycle, target, table, h(".mono", cells(key)), column, reason, h(".mono.muted.cut", { title: cells(row) }, cells(row)),
+    ]);
+    return grid(["Cycle>", "Target", "Table", "Key", "Column", "Reason", "Row"], rows, "No row has been quarantined.");
+  }
+
+  function verificationList(reports) {
+    if (!reports.length) return grid([], [], "It has not been verified yet.");
+    return reports.map((report, index) => {
+      const differs = report.tables.some((table) => table.verdict === "different");
+      return h(
+        "details",
+        { open: index === 0, key: report.started_at },
+        h("summary", badge(report.equal ? "equal" : differs ? "different" : "not proved"), moment(report.finished_at)),
+        verdicts(report),
+        index === 0 && differs && may("operator") && h(".actions.padded", action("Repair", verify(true), { key: `verify ${name}` })),
+      );
+    });
+  }
+
+  function logLines(lines) {
+    const line = ({ time, level, message }) => h("div", { class: toneOf(level) }, h("time", moment(time)), h("span", level), h("p", message));
+    return lines.length ? h(".log", { tabindex: 0 }, lines.toReversed().map(line)) : grid([], [], "It has logged nothing yet.");
+  }
+
+  async function save() {
+    try {
+      await api("PUT", path, { text: edit.text, headers: { "If-Match": edit.revision } });
+    } catch (error) {
+      edit.error = error.message;
+      return null;
+    }
+    await task.load();
+    edit = null;
+    return "Saved.";
+  }
+
+  function definition({ text, revision }) {
+    const value = edit?.text ?? text;
+    const oninput = (event) => (edit = { revision, ...edit, text: event.target.value });
+    const rows = Math.max(value.split("\n").length + 1, 8);
+    return h(
+      ".padded.stack",
+      h("textarea.mono", { value, oninput, rows, readonly: !may("admin"), spellcheck: "false", "aria-label": "Task file" }),
+      edit?.error && callout("bad", edit.error),
+      h(
+        ".actions",
+        h("span.muted", `Revision ${revision}. *** keeps a stored secret.`),
+        may("admin") && [h("button", { disabled: !edit, onclick: () => (edit = null) }, "Discard"), action("Save", save, { disabled: !edit, class: "primary" })],
+      ),
+    );
+  }
+
+  const tabs = [
+    { label: "Tables", view: tables },
+    { label: "Cycles", held: cycles, view: cycleRows },
+    may("operator") && { label: "Exceptions", held: exceptions, view: exceptionRows },
+    { label: "Verifications", held: verifications, view: verificationList },
+    { label: "Log", held: log, view: logLines },
+    { label: "Definition", view: definition },
+  ].filter(Boolean).map((tab) => ({ ...tab, id: tab.label.toLowerCase() }));
+  return Object.assign(tabs, { verify: verify(false), unsaved: () => edit !== null });
+}

@@ -1,0 +1,195 @@
+"""All the tasks: saving, starting and stopping them, singly or by tag."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, Literal
+
+from tailrace.engine.status import State
+from tailrace.fleet.catalog import Catalog, Entry
+from tailrace.fleet.keeper import Keeper
+from tailrace.fleet.process import Process, task_file
+from tailrace.fleet.spawner import Spawner
+from tailrace.model.errors import TailraceError, UsageError
+from tailrace.model.names import suggest
+
+MAX_JOBS = 16
+QUICK_SECONDS = 60
+
+_SETTLE_SECONDS = 30
+_CLOSE_SECONDS = 4
+_BY_NAME, _ALL = "name", "all"
+
+Change = Literal["created", "changed", "unchanged"]
+
+
+class Missing(UsageError):
+    pass
+
+
+class Outdated(TailraceError):
+    pass
+
+
+class Overloaded(TailraceError):
+    pass
+
+
+class Fleet:
+    def __init__(self, catalog: Catalog, spawner: Spawner, process: Callable[[str], Process]) -> None:
+        self.catalog, self._spawner, self._process = catalog, spawner, process
+        self._lock = threading.Lock()
+        self._jobs = threading.Semaphore(MAX_JOBS)
+        self._leaving: set[str] = set()
+        self._keepers = {entry.name: self._keep(entry, status) for entry, status in catalog.entries()}
+
+    def _keep(self, entry: Entry, status: dict[str, Any] | None = None) -> Keeper:
+        return Keeper(entry, status, self._process(entry.name), self.catalog, self._spawner.policy)
+
+    def close(self) -> None:
+        """The catalog still wants them, so the next server starts them again."""
+        for keeper in self.tagged(()):
+            keeper.close()
+        _settle(self.tagged(()), _CLOSE_SECONDS)
+
+    def keeper(self, name: str) -> Keeper:
+        if not (keeper := self._keepers.get(name)):
+            fix = suggest(name, list(self._keepers)) or "Add it with `tailrace apply FILE`."
+            raise Missing(f"The fleet has no task {name}.", fix)
+        return keeper
+
+    def tagged(self, tags: Sequence[str]) -> list[Keeper]:
+        """Those with any of the tags, or all."""
+        keepers = [keeper for _, keeper in sorted(self._keepers.copy().items())]
+        return [keeper for keeper in keepers if not tags or set(tags) & set(keeper.entry.tags)]
+
+    @contextmanager
+    def _job(self) -> Iterator[None]:
+        if not self._jobs.acquire(timeout=10):
+            raise Overloaded(f"The server is already at work on {MAX_JOBS} commands.", "Try again when one has ended.")
+        try:
+            yield
+        finally:
+            self._jobs.release()
+
+    def perform(self, name: str, job: str, timeout: float | None = None, **arguments: Any) -> Any:
+        """Where the task runs."""
+        keeper = self.keeper(name)
+        keeper.settle(time.monotonic() + _SETTLE_SECONDS)
+        with self._job():
+            return keeper.process.perform(job, keeper.entry.text, arguments, timeout)
+
+    def try_draft(self, name: str, text: str, job: str, **arguments: Any) -> Any:
+        if len(name.encode()) > 200:
+            raise UsageError("A task's name may have 200 bytes.")
+        with self._job():
+            request = {"job": job, "path": str(task_file(name)), "text": text, "arguments": arguments}
+            return self._spawner.ask(request, QUICK_SECONDS)
+
+    def save(self, name: str, text: str, revision: int | None, dry_run: bool) -> tuple[Change, Entry]:
+        """With `revision`, only if the task is still at that one; 0 means that it must be new."""
+        before = self._keepers.get(name)
+        admitted = self.try_draft(name, text, "admit", stored=before.entry.text if before else "")
+        with self._lock:
+            self._require_staying(name)
+            keeper = self._keepers.get(name)
+            if revision is not None and revision != (keeper.entry.revision if keeper else 0):
+                message = f"Task {name} has been changed since it was read." if revision else f"{name} already exists."
+                raise Outdated(message, "Read it again, and repeat the edit." if revision else "Choose another name.")
+            if not keeper:
+                entry = Entry(name, **admitted)
+                if not dry_run:
+                    self.catalog.add(entry)
+                    self._keepers[name] = self._keep(entry)
+                return "created", entry
+            if replace(keeper.entry, **admitted) == keeper.entry:
+                return "unchanged", keeper.entry
+            entry = replace(keeper.entry, **admitted, revision=keeper.entry.revision + 1)
+            if not dry_run:
+                self._change({keeper: entry})
+            return "changed", entry
+
+    def _require_staying(self, name: str) -> None:
+        if name in self._leaving:
+            raise TailraceError(f"Task {name} is being removed.")
+
+    def _change(self, entries: dict[Keeper, Entry]) -> None:
+        """The catalog first, in one commit: a server that dies now leaves all of it done by the next, or none."""
+        self.catalog.change(list(entries.values()))
+        for keeper, entry in entries.items():
+            keeper.want(entry)
+
+    def switch(self, name: str, wanted: bool) -> Keeper:
+        with self._lock:
+            self._require_staying(name)
+            keeper = self.keeper(name)
+            self._change({keeper: replace(keeper.entry, wanted=wanted, holds=[] if wanted else [_BY_NAME])})
+        _settle([keeper], _SETTLE_SECONDS)
+        return keeper
+
+    def _chosen(self, tags: Sequence[str]) -> list[Keeper]:
+        known = {tag for keeper in self.tagged(()) for tag in keeper.entry.tags}
+        if unknown := [tag for tag in tags if tag not in known]:
+            raise Missing(f"No task has the tag {unknown[0]}.", suggest(unknown[0], known))
+        return [keeper for keeper in self.tagged(tags) if keeper.entry.name not in self._leaving]
+
+    def stop_group(self, tags: Sequence[str]) -> list[Keeper]:
+        def held(entry: Entry) -> Entry:
+            holds = [f"tag:{tag}" for tag in tags if tag in entry.tags] or [_ALL]
+            # This stop does not stop a task that was never started, so the matching start must not wake it.
+            earlier = [] if entry.wanted else entry.holds or [_BY_NAME]
+            return replace(entry, wanted=False, holds=list(dict.fromkeys([*earlier, *holds])))
+
+        with self._lock:
+            keepers = self._chosen(tags)
+            self._change({keeper: held(keeper.entry) for keeper in keepers})
+        _settle(keepers, _SETTLE_SECONDS)
+        return keepers
+
+    def start_group(self, tags: Sequence[str], force: bool) -> list[Keeper]:
+        """Undoes the matching stop. A task that was also stopped by name, or by another tag, stays stopped."""
+
+        def released(entry: Entry) -> Entry:
+            lifted = {_ALL, *(f"tag:{tag}" for tag in tags)} if tags else set(entry.holds) - {_BY_NAME}
+            holds = [] if force else [hold for hold in entry.holds if hold not in lifted]
+            return replace(entry, wanted=not holds, holds=holds)
+
+        with self._lock:
+            keepers = self._chosen(tags)
+            self._change({keeper: released(keeper.entry) for keeper in keepers})
+        _settle(keepers, _SETTLE_SECONDS)
+        return keepers
+
+    def drop(self, name: str) -> list[str]:
+        if self.keeper(name).condition.state not in (State.STOPPED, State.FAILED):
+            raise TailraceError("The task is running.", "Stop it first.")
+        # A failed task is still wanted, and the next server would set it up again.
+        keeper = self.switch(name, wanted=False)
+        removed: list[str] = self.perform(name, "drop")
+        self.catalog.keep_status(name, None)
+        keeper.condition = replace(keeper.condition, status=None)
+        return removed
+
+    def remove(self, name: str) -> None:
+        keeper = self.switch(name, wanted=False)
+        with self._lock:
+            self._require_staying(name)
+            if keeper is not self.keeper(name) or keeper.entry.wanted or keeper.condition.state is not State.STOPPED:
+                raise TailraceError(f"Task {name} has not stopped yet.", "Try again.")
+            self._leaving.add(name)
+        try:
+            keeper.process.remove()
+            self.catalog.remove(name)
+            keeper.close()
+            _settle([keeper], _SETTLE_SECONDS)
+            del self._keepers[name]
+        finally:
+            self._leaving.discard(name)
+
+
+def _settle(keepers: Sequence[Keeper], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    for keeper in keepers:
+        keeper.settle(deadline)

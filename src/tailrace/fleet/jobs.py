@@ -1,0 +1,82 @@
+"""What the API does with a task. Each runs in a process of its own, and returns what the command prints as JSON."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tailrace.engine import alerts, maintenance, operations, preflight
+from tailrace.engine.startup import Start
+from tailrace.engine.status import at_rest
+from tailrace.fleet import drafts
+from tailrace.fleet.masking import masked, unmasked
+from tailrace.fleet.policy import Policy
+from tailrace.model.checkpoint import to_json
+from tailrace.model.connector import scheme_of
+from tailrace.model.secrets import redact
+from tailrace.model.settings import TaskSettings
+
+
+def perform(job: str, policy: Policy, text: str, path: Path, arguments: dict[str, Any]) -> Any:
+    if job == "admit":
+        return _admit(policy, unmasked(text, arguments["stored"]), path)
+    return _JOBS[job](policy.parse(text, path), **arguments)
+
+
+def _admit(policy: Policy, text: str, path: Path) -> dict[str, Any]:
+    """What the catalog keeps of a valid task."""
+    settings = policy.parse(text, path)
+    alerts.require_sendable(settings)
+    source = json.dumps([settings.source.url, settings.source.model_extra], sort_keys=True)
+    summary = {
+        "tags": list(dict.fromkeys(map(redact, settings.tags))),
+        "source": _place(settings.source.url),
+        "targets": {name: _place(target.url) for name, target in settings.targets.items()},
+        "source_digest": hashlib.scrypt(source.encode(), salt=settings.name.encode(), n=1024, r=8, p=1).hex()[:16],
+    }
+    return {"text": text, "shown": masked(text), "summary": summary}
+
+
+def _place(url: str) -> str:
+    """With no user, password or options."""
+    return redact(
+        f"{scheme_of(url)}://{url.partition('://')[2].rpartition('@')[2].partition('?')[0].partition(';')[0]}"
+    )
+
+
+def _plain(report: object, kind: Any = None) -> Any:
+    return json.loads(to_json(report, kind))
+
+
+def _check(settings: TaskSettings) -> Any:
+    findings = preflight.check(settings)
+    report: Any = findings.as_dict()
+    # `check --sql` needs it.
+    for shown, problem in zip(report["problems"], findings.problems, strict=True):
+        shown["automatic"] = problem.automatic
+    return report
+
+
+def _catch_up(settings: TaskSettings, origin: str) -> Any:
+    with operations.start(settings, Start(bounded=True, origin=origin)) as task:
+        operations.finish(task, until_caught_up=True)
+    return _plain(at_rest(task.status()))
+
+
+_JOBS: dict[str, Callable[..., Any]] = {
+    "check": _check,
+    "status": lambda settings: _plain(operations.status(settings)),
+    "verify": lambda settings, **how: _plain(operations.verify(settings, **how)),
+    "reload": lambda settings, **how: _plain(operations.reload(settings, **how)),
+    "cycles": lambda settings, **how: _plain(operations.cycles(settings, **how), operations.CycleLists),
+    "diagnose": lambda settings: _plain(operations.diagnose(settings)),
+    "exceptions": lambda settings, **how: _plain(operations.exceptions(settings, **how), operations.ExceptionLists),
+    "catch_up": _catch_up,
+    "create_tables": maintenance.create_tables,
+    "cutover": maintenance.advance_sequences,
+    "drop": maintenance.drop,
+    "notify_stopped": alerts.notify_stopped,
+    "survey": drafts.survey,
+    "preview": drafts.preview,
+}

@@ -1,0 +1,185 @@
+"""Keeps one task as the catalog wants it. Each has its own thread, so a task that hangs holds up no other."""
+
+import hashlib
+import logging
+import random
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from tailrace.engine.status import State
+from tailrace.fleet.catalog import Catalog, Entry
+from tailrace.fleet.policy import Policy
+from tailrace.fleet.process import Process, Sighting
+from tailrace.model.errors import TailraceError
+
+log = logging.getLogger(__name__)
+
+_LOOK_SECONDS = 2.0
+_STARTING_SECONDS = 0.25
+_IDLE_SECONDS = 30.0
+_LONGEST_DELAY = 300
+_HEALTHY_SECONDS = 60
+_SAMPLES = 900
+
+
+class Sample(NamedTuple):
+    time: float
+    lag_seconds: float | None
+    rows_per_second: float
+
+
+@dataclass(frozen=True)
+class Condition:
+    state: State = State.STOPPED
+    error: str = ""
+    status: dict[str, Any] | None = None
+    """The engine's own, or the last that it gave."""
+    node: str = ""
+    alive: bool = False
+
+    @property
+    def targets(self) -> dict[str, Any]:
+        return dict(self.status["targets"]) if self.status else {}
+
+    @property
+    def tables(self) -> list[dict[str, Any]]:
+        return [table for target in self.targets.values() for table in target["tables"].values()]
+
+    @property
+    def lag_seconds(self) -> float | None:
+        lags = [target["lag_seconds"] for target in self.targets.values()] if self.alive else []
+        return max((lag for lag in lags if lag is not None), default=None)
+
+
+class Keeper:
+    def __init__(
+        self, entry: Entry, status: dict[str, Any] | None, process: Process, catalog: Catalog, policy: Policy
+    ) -> None:
+        self.entry, self.process = entry, process
+        self.condition = Condition(State.STARTING if entry.wanted else State.STOPPED, status=status)
+        self.samples: deque[Sample] = deque(maxlen=_SAMPLES)
+        self.restarts = 0
+        self._catalog, self._policy = catalog, policy
+        self._changed = threading.Condition()
+        self._asked, self._settled = 1, 0
+        self._closing = self._afresh = self._running = False
+        self._installed = self._failures = self._rows = 0
+        self._started_at = self._retry_at = 0.0
+        threading.Thread(target=self._keep, name=f"keeper {entry.name}", daemon=True).start()
+
+    def want(self, entry: Entry) -> None:
+        """Also gives a task that has failed another try."""
+        with self._changed:
+            self.entry, self._afresh = entry, True
+            self._asked += 1
+            self._changed.notify_all()
+
+    def close(self) -> None:
+        """Stops the task for good, whatever the catalog wants."""
+        self._closing = True
+        self.want(self.entry)
+
+    def settle(self, deadline: float) -> bool:
+        """Waits until what was asked has been tried."""
+        with self._changed:
+            asked = self._asked
+            return self._changed.wait_for(lambda: self._settled >= asked, deadline - time.monotonic())
+
+    def _keep(self) -> None:
+        while True:
+            with self._changed:
+                asked, closing, afresh, self._afresh = self._asked, self._closing, self._afresh, False
+                entry = replace(self.entry, wanted=False) if closing else self.entry
+            if afresh:
+                self._failures, self._retry_at = 0, 0.0
+            try:
+                pause = self._step(entry)
+            except Exception as error:
+                message = str(error) if isinstance(error, TailraceError) else f"Unexpected {error!r}"
+                if message != self.condition.error:
+                    log.warning("Task %s: %s", entry.name, message)
+                self.condition, pause = Condition(State.RETRYING, message, self.condition.status), _LOOK_SECONDS
+            with self._changed:
+                self._settled = asked
+                self._changed.notify_all()
+                if closing and self.condition.state is State.STOPPED:
+                    return
+                if self._asked == asked:
+                    self._changed.wait(pause)
+
+    def _step(self, entry: Entry) -> float:
+        """Returns the seconds until the next."""
+        launch = hashlib.sha256(repr((entry.summary["source_digest"], self._policy.grants)).encode()).hexdigest()
+        if not entry.wanted:
+            self.process.stop()
+        seen = self.process.look()
+        if seen.alive and (not entry.wanted or seen.launch not in ("", launch)):
+            self.process.stop()
+            seen, self._running = self.process.look(), False
+        if seen.alive:
+            return self._watch(entry, seen)
+        if self._running:
+            self._ended(entry, seen)
+        if not entry.wanted:
+            self.condition = Condition(status=self.condition.status)
+        elif time.monotonic() >= self._retry_at:
+            self.process.install(entry.text)
+            self.process.start(launch)
+            self._running, self._installed, self._started_at = True, entry.revision, time.monotonic()
+            self.condition = Condition(State.STARTING, status=self.condition.status, alive=True)
+            return _STARTING_SECONDS
+        if self.condition.state is not State.RETRYING:
+            self.process.rest()
+        return min(self._retry_at - time.monotonic(), _IDLE_SECONDS) if entry.wanted else _IDLE_SECONDS
+
+    def _watch(self, entry: Entry, seen: Sighting) -> float:
+        if self._installed != entry.revision:
+            self.process.install(entry.text)
+            self._installed = entry.revision
+        self._running = True
+        if seen.status:
+            state, error = State(seen.status["state"]), seen.status["error"]
+            self.condition = Condition(state, error, seen.status, seen.node, alive=True)
+            self._sample()
+        elif seen.error:
+            self.condition = Condition(State.RETRYING, seen.error, self.condition.status, seen.node, alive=True)
+        new = self.condition.state in (State.STARTING, State.LOADING) and time.monotonic() - self._started_at < 5
+        return _STARTING_SECONDS if new else _LOOK_SECONDS * random.uniform(0.9, 1.1)
+
+    def _sample(self) -> None:
+        now, since = time.time(), self.samples[-1].time if self.samples else 0
+        if now - since < _LOOK_SECONDS / 2 or self.condition.state is State.STARTING:
+            return
+        rows = sum(table["counts"]["read"] + (table["loaded_rows"] or 0) for table in self.condition.tables)
+        rate = max(rows - self._rows, 0) / (now - since) if since else 0
+        self.samples.append(Sample(round(now, 1), self.condition.lag_seconds, round(rate, 1)))
+        self._rows = rows
+
+    def _ended(self, entry: Entry, seen: Sighting) -> None:
+        self._running, status = False, seen.status or self.condition.status
+        with suppress(TailraceError):
+            self._catalog.keep_status(entry.name, status)
+        if not entry.wanted:
+            self.condition = Condition(status=status)
+        elif seen.final:
+            log.error("Task %s has failed. %s", entry.name, seen.error)
+            self.condition, self._retry_at = Condition(State.FAILED, seen.error, status), float("inf")
+        else:
+            self._failures = 1 if time.monotonic() - self._started_at > _HEALTHY_SECONDS else self._failures + 1
+            delay = min(2 ** min(self._failures - 1, 20), _LONGEST_DELAY)
+            error = f"{seen.error or 'Its process was stopped from outside.'} It starts again in {delay} s."
+            log.warning("Task %s: %s", entry.name, error)
+            self.condition, self._retry_at = Condition(State.RETRYING, error, status), time.monotonic() + delay
+            self.restarts += 1
+            if seen.silent and self._failures == 1:
+                threading.Thread(target=self._notify, args=(entry, seen.error), daemon=True).start()
+
+    def _notify(self, entry: Entry, reason: str) -> None:
+        try:
+            self.process.perform("notify_stopped", entry.text, {"reason": reason}, 60)
+        except TailraceError as error:
+            log.warning("Task %s: its alerts could not be sent. %s", entry.name, error)

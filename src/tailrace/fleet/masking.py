@@ -1,0 +1,119 @@
+"""Shows a task's text without its secrets, and takes it back with them unchanged."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import yaml
+
+from tailrace.model.errors import UsageError
+from tailrace.model.taskfile import MAX_DEPTH, MAX_VALUES, Location
+
+MASK = "***"
+
+_WORDS = r"pass(?:word|phrase)?\b|password|pwd|secret|token|credential|[_.-]key\b|\bsig\b|webhook|notify|user.info|jaas"
+_SECRET_KEY = re.compile(_WORDS, re.IGNORECASE)
+_REFERENCE = re.compile(r"\$\{[^}]*\}")
+_IN_URL = re.compile(rf"(://[^/:@\s]*:)(.*)(?=@)|([?&;][\w.-]*(?:{_WORDS})[\w.-]*=)([^&;\s]+)", re.IGNORECASE)
+_IN_COMMENT = re.compile(rf"(#.*?(?:{_WORDS})[\w.]*\s*[:=]\s*)\S.*", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class _Scalar:
+    at: Location
+    value: str
+    start: int
+    end: int
+    block: bool
+
+    @property
+    def shown(self) -> str:
+        keys = [key for key in self.at[2 if self.at[:1] == ("targets",) else 0 :] if isinstance(key, str)]
+        # Under `tables`, a key is a column's name.
+        if keys and "tables" not in keys and _SECRET_KEY.search(keys[-1]):
+            return _hide(self.value)
+        return _hide_in_urls(self.value)
+
+
+def _hide(secret: str) -> str:
+    return secret if not secret or _REFERENCE.fullmatch(secret) else MASK
+
+
+def _hide_in_urls(text: str) -> str:
+    return _IN_URL.sub(lambda found: (found[1] or found[3]) + _hide(found[2] or found[4] or ""), text)
+
+
+def _scalars(text: str) -> list[_Scalar]:
+    """Raises `yaml.YAMLError` or `RecursionError`. An anchor is left out of a scalar's span."""
+    tokens = {token.end_mark.index: token for token in yaml.scan(text) if isinstance(token, yaml.ScalarToken)}
+    budget = MAX_VALUES
+
+    def walk(node: yaml.Node | None, at: Location) -> Iterator[_Scalar]:
+        nonlocal budget
+        budget -= 1
+        if budget < 0 or len(at) > MAX_DEPTH:
+            raise RecursionError
+        if isinstance(node, yaml.MappingNode):
+            for key, value in node.value:
+                yield from walk(value, (*at, str(key.value)))
+        elif isinstance(node, yaml.SequenceNode):
+            for index, item in enumerate(node.value):
+                yield from walk(item, (*at, index))
+        elif node and node.value and (token := tokens.get(node.end_mark.index)):
+            yield _Scalar(at, node.value, token.start_mark.index, token.end_mark.index, token.style in ("|", ">"))
+
+    return list(walk(yaml.compose(text, yaml.SafeLoader), ()))
+
+
+def _pieces(text: str, scalars: list[_Scalar], values: dict[int, str]) -> Iterator[tuple[str, str]]:
+    """Each scalar, respelled if `values` has its start, with the text before it."""
+    done = 0
+    for start, scalar in sorted({scalar.start: scalar for scalar in scalars}.items()):
+        spelled = text[start : scalar.end]
+        if start in values:
+            spelled = json.dumps(values[start], ensure_ascii=False) + "\n" * scalar.block
+        yield text[done:start], spelled
+        done = scalar.end
+    yield text[done:], ""
+
+
+def masked(text: str) -> str:
+    """Of a valid task."""
+    scalars = _scalars(text)
+    hidden = {scalar.start: scalar.shown for scalar in scalars if scalar.shown != scalar.value}
+    pieces = _pieces(text, scalars, hidden)
+    return "".join(_IN_COMMENT.sub(rf"\1{MASK}", _hide_in_urls(between)) + scalar for between, scalar in pieces)
+
+
+def unmasked(text: str, stored: str) -> str:
+    """A secret is kept only while all around it is unchanged, or an edit could send it to another host."""
+    if MASK not in text:
+        return text
+    try:
+        scalars = _scalars(text)
+    except (yaml.YAMLError, RecursionError):
+        return text  # Reading it as a task will say what is wrong.
+    before = _scalars(stored)
+    known, secrets = {scalar.at: scalar for scalar in before}, {}
+    for scalar in scalars:
+        if (
+            MASK not in scalar.value
+            or _Scalar(scalar.at, scalar.value.replace(MASK, "x"), 0, 0, False).shown != scalar.value
+        ):
+            continue
+        old = known.get(scalar.at)
+        if not old or old.shown != scalar.value or _addresses(before, scalar.at) != _addresses(scalars, scalar.at):
+            where = ".".join(map(str, scalar.at))
+            fix = "Write the secret again, or refer to it as ${NAME} or ${file:PATH}."
+            raise UsageError(f"{where}: {MASK} keeps a stored secret only in its old place, for the same URL.", fix)
+        secrets[scalar.start] = old.value
+    return "".join(between + scalar for between, scalar in _pieces(text, scalars, secrets))
+
+
+def _addresses(scalars: list[_Scalar], at: Location) -> dict[Location, str]:
+    """Whatever could say where the secrets of this source, target or alert are sent."""
+    section = at[: 1 if at[0] in ("source", "target") else 2]
+    plain = {"tables", "after_cycle", "when", "mode", "window", "schema", "prepare", "on_existing", "cycle_column"}
+    inside = (scalar for scalar in scalars if scalar.at[: len(section)] == section)
+    return {s.at: s.shown for s in inside if not plain & set(s.at[len(section) :][:1])}

@@ -1,0 +1,45 @@
+"""The fleet's figures for Prometheus, from what the keepers last saw."""
+
+from collections.abc import Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from tailrace.engine.status import State
+from tailrace.fleet.fleet import Fleet
+from tailrace.model.checkpoint import Counts, Phase
+
+
+class Metrics(Collector):
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+
+    def collect(self) -> Iterator[Metric]:
+        task, target = ["task"], ["task", "target"]
+        state = GaugeMetricFamily("tailrace_task_state", "1 for the task's state.", labels=[*task, "state"])
+        tag = GaugeMetricFamily("tailrace_task_tag", "1 for each of the task's tags.", labels=[*task, "tag"])
+        restarts = CounterMetricFamily("tailrace_task_restarts", "Restarts after its process ended.", labels=task)
+        spool = GaugeMetricFamily("tailrace_spool_bytes", "Captured, and not yet on every target.", labels=task)
+        lag = GaugeMetricFamily("tailrace_lag_seconds", "The age of the oldest change not applied.", labels=target)
+        cycles = CounterMetricFamily("tailrace_cycles", "Commits on the target.", labels=target)
+        tables = GaugeMetricFamily("tailrace_tables", "Tables in each state.", labels=[*target, "state"])
+        rows = CounterMetricFamily("tailrace_rows", "Rows, by what became of them.", labels=[*target, "outcome"])
+        for keeper in self._fleet.tagged(()):
+            name, condition = keeper.entry.name, keeper.condition
+            for each in State:
+                state.add_metric([name, each], condition.state is each)
+            for label in keeper.entry.tags:
+                tag.add_metric([name, label], 1)
+            restarts.add_metric([name], keeper.restarts)
+            if condition.alive and condition.status:
+                spool.add_metric([name], condition.status["spool_bytes"])
+            for label, found in condition.targets.items():
+                if condition.alive and found["lag_seconds"] is not None:
+                    lag.add_metric([name, label], found["lag_seconds"])
+                cycles.add_metric([name, label], found["cycle_id"])
+                held = found["tables"].values()
+                for phase in (Phase.LOADING, Phase.STREAMING, Phase.SUSPENDED):
+                    tables.add_metric([name, label, phase], sum(table["state"] == phase for table in held))
+                for outcome in vars(Counts()):
+                    rows.add_metric([name, label, outcome], sum(table["counts"][outcome] for table in held))
+        yield from (state, tag, restarts, spool, lag, cycles, tables, rows)

@@ -1,0 +1,1 @@
+"""The catalog's migrations. One that has been released is never edited."""

@@ -1,0 +1,45 @@
+import pytest
+import yaml
+
+from tailrace.fleet.masking import masked, unmasked
+from tailrace.model.errors import UsageError
+
+TASK = """\
+# was postgresql://repl:HIDDEN0@old/shop
+source: &db postgresql://repl:HIDDEN1@db1/shop?sslpassword=HIDDEN2   # the primary
+targets:
+  token:
+    url: 'postgresql://etl:${ETL_PASSWORD}@db2/shop'
+    # password: HIDDEN3
+    private_key: |
+      HIDDEN4
+      HIDDEN5
+    options: {sasl.password: HIDDEN6, client.id: é}
+    after_cycle:
+      - {webhook: "https://hooks.example/HIDDEN7", secret: HIDDEN8}
+  again: *db
+tables:
+  - {name: users, key: [id], derive: {password: "'***'", token: md5(token)}}
+alerts: [{when: stopped, notify: ["slack://HIDDEN9/b/c", "${PAGER}"]}]
+"""
+
+
+@pytest.mark.parametrize("text", [TASK, TASK.replace("\n", "\r\n")])
+def test_secrets_are_hidden_and_come_back_unchanged(text):
+    shown = masked(text)
+    assert "HIDDEN" not in shown
+    for kept in ("# the primary", "${ETL_PASSWORD}", "${PAGER}", "md5(token)", "key: [id]", "@db2/shop"):
+        assert kept in shown
+    edited = shown.replace("name: users", "name: people")
+    assert yaml.safe_load(unmasked(edited, text)) == yaml.safe_load(text.replace("name: users", "name: people"))
+
+
+@pytest.mark.parametrize(("old", "new"), [("@db1/", "@elsewhere/"), ("@db2/", "@elsewhere/"), ("  token:", "  t:")])
+def test_a_stored_secret_cannot_be_sent_elsewhere(old, new):
+    with pytest.raises(UsageError, match="Write the secret again"):
+        unmasked(masked(TASK).replace(old, new), TASK)
+
+
+def test_a_new_task_cannot_be_given_a_mask_for_a_password():
+    with pytest.raises(UsageError, match="Write the secret again"):
+        unmasked(masked(TASK), "")

@@ -1,0 +1,122 @@
+"""Tasks in a running server, through its API."""
+
+import os
+import signal
+import sqlite3
+from contextlib import closing
+
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.fleet.serving import TOKEN, small_task
+
+
+def running(server):
+    return {name for name, state in server.states().items() if state != "stopped"}
+
+
+def test_a_task_is_saved_started_edited_verified_and_removed(server, folder):
+    task = small_task(folder, "shop", tags=["core"])
+    assert server.http.put("/tasks/shop", json=task, params={"dry_run": True}).json()["change"] == "created"
+    assert server.states() == {}
+    assert server.http.put("/tasks/shop", json=task).status_code == 201
+    assert server.put("shop", **task)["change"] == "unchanged"
+    assert server.states(tag="core") == {"shop": "stopped"}
+    assert server.states(tag="other") == {}
+
+    server.call("POST", "/tasks/shop/start")
+    pid = server.wait_state("shop")["pid"]
+    assert server.put("shop", **task, tables=[{"name": "t", "where": "id = 1"}])["revision"] == 2
+    assert server.http.put("/tasks/shop", json=task, headers={"If-Match": "1"}).status_code == 412
+    server.wait_until(lambda: "Following the edit" in str(server.call("GET", "/tasks/shop/log")), "the edit")
+    report = server.wait_until(lambda: (r := server.call("POST", "/tasks/shop/verify"))["equal"] and r, "the reload")
+    assert report["tables"][0]["target_rows"] == 1
+    assert server.call("GET", "/tasks/shop/verifications")[0] == report
+    assert server.call("GET", "/tasks/shop/cycles")["default"]
+    assert server.call("GET", "/tasks/shop/exceptions") == {"default": []}
+    assert server.task("shop")["pid"] == pid
+
+    families = text_string_to_metric_families(server.http.get(f"{server.url}/metrics").text)
+    samples = [sample for family in families for sample in family.samples]
+    assert [s.labels["task"] for s in samples if s.name == "tailrace_task_state" and s.value] == ["shop"]
+    assert [s.labels for s in samples if s.name == "tailrace_task_tag"] == [{"task": "shop", "tag": "core"}]
+
+    environment = psutil.Process(pid).environ()
+    assert "SHOP_PASSWORD" in environment
+    assert "UNSHARED" not in environment
+    assert TOKEN not in environment.values()
+
+    assert server.http.post("/tasks/shop/drop").status_code == 409
+    assert server.call("POST", "/tasks/shop/stop")["state"] == "stopped"
+    assert "local files" in server.call("POST", "/tasks/shop/drop")["removed"]
+    server.call("DELETE", "/tasks/shop")
+    assert server.http.get("/tasks/shop").status_code == 404
+
+
+def test_a_crash_a_hang_or_a_failure_touches_no_other_task(server, folder):
+    for name in ("steady", "crashing"):
+        server.put(name, **small_task(folder, name))
+    server.put("broken", **small_task(folder, "broken", tables=["absent"]))
+    server.call("POST", "/bulk/start?all=true")
+    steady, first = server.wait_state("steady")["pid"], server.wait_state("crashing")["pid"]
+    assert "absent" in server.wait_state("broken", "failed")["error"]
+
+    server.kill_task("crashing")
+    with closing(sqlite3.connect(folder / "crashing.db", timeout=60)) as database, database:
+        database.execute("INSERT INTO t VALUES (3, 'meanwhile')")
+    server.wait_until(lambda: server.task("crashing")["pid"] not in (None, first), "the restart")
+    assert server.call("POST", "/tasks/crashing/verify")["tables"][0]["target_rows"] == 3
+    assert (server.task("crashing")["restarts"], server.task("steady")["pid"]) == (1, steady)
+
+    hung = server.task("crashing")["pid"]
+    os.kill(hung, signal.SIGSTOP)
+    try:
+        assert server.call("POST", "/tasks/steady/stop")["state"] == "stopped"
+    finally:
+        os.kill(hung, signal.SIGCONT)
+
+    server.put("broken", source=f"sqlite:///{folder}/broken.db", target=f"duckdb:///{folder}/broken.duckdb")
+    server.wait_state("broken")
+
+
+def test_a_bulk_start_wakes_only_what_the_matching_stop_stopped(server):
+    tags = {"plain": ["a"], "both": ["a", "b"], "resting": ["a"], "other": ["b"], "new": ["a"]}
+    # Nothing listens on this server's port for them, so they only retry.
+    nowhere = "postgresql://nobody@127.0.0.1:1/none"
+    for name, own in tags.items():
+        server.put(name, source=nowhere, target=nowhere, tags=own)
+        if name != "new":
+            server.call("POST", f"/tasks/{name}/start")
+    server.call("POST", "/tasks/resting/stop")
+
+    assert {task["state"] for task in server.call("POST", "/bulk/stop?tag=a")} == {"stopped"}
+    assert running(server) == {"other"}
+    server.call("POST", "/bulk/stop?tag=b")
+    for _ in range(2):
+        server.call("POST", "/bulk/start?tag=a")
+        assert running(server) == {"plain"}
+    server.call("POST", "/bulk/start?tag=b")
+    assert running(server) == {"plain", "both", "other"}
+    server.call("POST", "/bulk/start?tag=a&force=true")
+    assert running(server) == set(tags)
+
+    assert server.http.post("/bulk/stop").status_code == 422
+    assert server.http.post("/bulk/stop?tag=mistyped").status_code == 404
+    assert running(server) == set(tags)
+
+
+def test_a_draft_is_surveyed_and_previewed_without_changing_anything(server, folder):
+    entry = {"name": "t", "where": "id > 1", "derive": {"loud": "upper(note)"}, "rename": {"id": "number"}}
+    task = small_task(folder, "draft", tables=[entry])
+    before = (folder / "draft.db").read_bytes()
+    survey = server.call("POST", "/drafts/draft/survey", json=task)
+    assert [(table["name"], table["key"]) for table in survey["tables"]] == [("main.t", ["id"])]
+    preview = server.call("POST", "/drafts/draft/preview?table=main.t", json=task)
+    assert [column["name"] for column in preview["columns"]] == ["number", "note", "loud"]
+    assert (preview["rows"], preview["filtered"]) == ([["2", "two", "TWO"]], 1)
+    assert server.call("POST", "/drafts/draft/check", json=task)["ready"]
+    assert (folder / "draft.db").read_bytes() == before
+    assert not (folder / "draft.duckdb").exists()
+
+    absent = server.call("POST", "/drafts/draft/survey", json=task | {"source": f"sqlite:///{folder}/absent.db"})
+    assert "absent.db" in absent["source_error"]
