@@ -4,7 +4,7 @@ import pytest
 
 from tests.servers.azurite import AzuriteServer
 from tests.servers.minio import MinioServer
-from tests.targets.lake.readers import azurite_store, local_store, minio_store
+from tests.targets.lake.readers import Lake, azurite_store, local_store, minio_store
 
 
 @pytest.fixture(autouse=True)
@@ -13,6 +13,7 @@ def no_cloud_account(monkeypatch):
     for name in list(os.environ):
         if name.startswith(("AWS_", "AZURE_", "GOOGLE_", "PYICEBERG_")) and name != "AWS_EC2_METADATA_DISABLED":
             monkeypatch.delenv(name)
+    monkeypatch.setenv("POLARS_ICEBERG_PLANNER", "pyiceberg")
 
 
 @pytest.fixture(scope="module")
@@ -40,3 +41,15 @@ def make_store(request, tmp_path):
 @pytest.fixture
 def store(make_store):
     return make_store("local")
+
+
+@pytest.fixture
+def make_lake(make_store, tmp_path):
+    """From a name such as minio-delta. With -sql, Iceberg gets a catalog in SQLite."""
+
+    def make(name):
+        kind, format_, *sql = name.split("-")
+        options = {"catalog": {"uri": f"sqlite:///{tmp_path}/catalog.db"}} if sql else {}
+        return Lake(make_store(kind), format_, **options)
+
+    return make

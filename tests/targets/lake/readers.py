@@ -164,7 +164,7 @@ def _csv_records(content):
         yield {name: None if value == "\uffff" else value for name, value in record.items()}
 
 
-def _parquet_table(content):
+def parquet_table(content):
     with tempfile.TemporaryDirectory() as folder, duckdb.connect(config={"threads": 1}) as connection:
         (path := Path(folder) / "file.parquet").write_bytes(content)
         return connection.execute("SET TimeZone = 'UTC'").read_parquet(str(path)).to_arrow_table()
@@ -187,4 +187,4 @@ def _avro_table(content):
 
 
 _RECORDS = {"json": _json_records, "csv": _csv_records}
-_TABLES = {"parquet": _parquet_table, "avro": _avro_table}
+_TABLES = {"parquet": parquet_table, "avro": _avro_table}

@@ -1,7 +1,6 @@
 import pytest
 
 from tailrace.conformance.targets import TargetConformance
-from tests.targets.lake.readers import Lake
 
 heavy, soak = pytest.mark.heavy, pytest.mark.soak
 
@@ -19,7 +18,5 @@ class TestLake(TargetConformance):
             pytest.param("azurite-delta", marks=soak),
         ]
     )
-    def driver(self, request, make_store, tmp_path):
-        kind, format_, *sql = request.param.split("-")
-        options = {"catalog": {"uri": f"sqlite:///{tmp_path}/catalog.db"}} if sql else {}
-        return Lake(make_store(kind), format_, **options)
+    def driver(self, request, make_lake):
+        return make_lake(request.param)

@@ -48,6 +48,7 @@ _OPERATIONS = {
     Purpose.COMPACT: "OPTIMIZE",
 }
 _CHECKPOINT_INTERVAL = 20
+_OURS = re.compile(r"_delta_log|\d+-[0-9a-f]{24}\.parquet")
 _FIX = "Let Tailrace create the table: delete it, or write to another with `as`."
 
 
@@ -141,8 +142,14 @@ class DeltaTarget(TableTarget):
     def snapshot(self, table: TableName) -> DeltaSnapshot | None:
         with self.folder.storage.errors():
             loaded = self._load(table)
+        if loaded is None:
+            if not all(map(_OURS.fullmatch, self.folder.names(table_path(table)))):
+                # A vacuum would delete them.
+                fix = "Move them away, or write to another table with `as`."
+                raise TableError(f"The folder of {table} holds files that are not a Delta table's.", fix)
+            return None
         with self.errors():
-            return DeltaSnapshot(self, table, loaded) if loaded is not None else None
+            return DeltaSnapshot(self, table, loaded)
 
     def write_commit(self, snapshot: Snapshot | None, edit: Edit, stamp: Stamp) -> bool:
         assert snapshot is None or isinstance(snapshot, DeltaSnapshot)
@@ -184,7 +191,7 @@ class DeltaTarget(TableTarget):
     def expire(self, table: TableName) -> None:
         if (loaded := self._load(table)) is not None:
             with self.errors():
-                loaded.vacuum(dry_run=False)
+                loaded.vacuum(dry_run=False, full=True)
                 loaded.cleanup_metadata()
 
 

@@ -77,7 +77,7 @@ class Folder:
             if self._local:  # Arrow would also ask for the size of each.
                 try:
                     names = os.listdir(self.storage.path(path))  # noqa: PTH208
-                except FileNotFoundError:
+                except (FileNotFoundError, NotADirectoryError):
                     return []
             else:
                 selector = fs.FileSelector(self.storage.path(path).rstrip("/") or "/", allow_not_found=True)

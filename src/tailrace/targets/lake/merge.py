@@ -7,7 +7,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tailrace.model.batch import Batch, Indices, Mask, Op, Rows, as_mask
-from tailrace.model.changelog import change_rows
 from tailrace.model.destination import Destination
 from tailrace.model.errors import TableError
 from tailrace.model.fold import complete, fold
@@ -37,8 +36,7 @@ class Merge:
     def log(self, batch: Batch) -> Written:
         table = self._table
         batch = complete(batch, table.key, table.names, self._fetch_latest)
-        changes = change_rows(batch, table.key, table.names, self._cycle_id, self._care.first_seq)
-        self._draft.pile.add(rows := self._screen.fitting(stamped(table, changes, self._cycle_id)))
+        self._draft.pile.add(rows := self._screen.changes(batch, self._cycle_id, self._care.first_seq))
         return Written(rows.num_rows, self._screen.rejected)
 
     def mirror(self, batch: Batch) -> Written:
@@ -78,11 +76,12 @@ class Merge:
         matches, firsts = self._find(keys, self._table.key)
         marks = [self._draft.take(m.path, m.places, self._draft.select(["_seq", "_op"])) for m in matches]
         latest, found, chosen = np.full(len(keys), -1), np.zeros(len(keys), np.bool_), []
-        for match, mark in zip(matches, marks, strict=True):
-            np.maximum.at(latest, match.wanted, mark["_seq"].to_numpy())
-        for match, mark in zip(matches, marks, strict=True):
+        numbers = [mark["_seq"].fill_null(0).to_numpy() for mark in marks]
+        for match, seq in zip(matches, numbers, strict=True):
+            np.maximum.at(latest, match.wanted, seq)
+        for match, mark, seq in zip(matches, marks, numbers, strict=True):
             alive = as_mask(pc.is_in(mark["_op"].combine_chunks(), pa.array(["load", "insert", "update"])))
-            last = alive & (mark["_seq"].to_numpy() == latest[match.wanted])
+            last = alive & (seq == latest[match.wanted])
             found[match.wanted[last]] = True
             chosen += [Match(match.path, match.places[last], match.wanted[last])] if last.any() else []
         return self._cells(names, chosen, firsts, found[firsts])

@@ -7,7 +7,6 @@ from functools import partial
 import pyarrow as pa
 
 from tailrace.model.batch import Batch
-from tailrace.model.changelog import change_rows
 from tailrace.model.connector import Endpoint
 from tailrace.model.destination import Destination, Evolution, Mode
 from tailrace.model.errors import Problem, TableError
@@ -18,7 +17,7 @@ from tailrace.targets.lake.folder import table_path
 from tailrace.targets.lake.journal import Move, Work
 from tailrace.targets.lake.staging import Pile, relieve
 from tailrace.targets.lake.target import LakeCycle, LakeTarget
-from tailrace.targets.lake.values import Screen, stamped
+from tailrace.targets.lake.values import Screen
 
 
 class PlainTarget(LakeTarget):
@@ -65,8 +64,7 @@ class PlainCycle(LakeCycle):
 
     def write(self, table: Destination, batch: Batch, care: Care) -> Written:
         screen = Screen(table, care.isolate, self._encoding.typed)
-        changes = change_rows(batch, table.key, table.names, self.id, care.first_seq)
-        rows = screen.fitting(stamped(table, changes, self.id))
+        rows = screen.changes(batch, self.id, care.first_seq)
         self._piles.setdefault(table, Pile(partial(self._stage, table), slack=2)).add(rows)
         relieve(self._piles.values())
         return Written(rows.num_rows, screen.rejected)

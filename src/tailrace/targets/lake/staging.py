@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from tailrace.model.errors import TailraceError
+from tailrace.model.errors import TailraceError, Transient
 from tailrace.targets.lake.folder import Folder
 
 FILE_BYTES = 32 << 20
@@ -32,7 +32,10 @@ class Staging:
 
     def promise(self, paths: Iterable[str]) -> None:
         """A commit is about to name these. Even if it seems to fail, only the next `sweep` may remove them."""
-        self._paths.difference_update(paths)
+        if promised := self._paths.intersection(paths):
+            if promised - {f"{self._home}/{name}" for name in self._folder.names(self._home)}:
+                raise Transient(f"Files were removed from {self._folder.storage.url}/{self._home} before their commit.")
+            self._paths -= promised
 
     def discard(self) -> None:
         with suppress(TailraceError):

@@ -1,6 +1,7 @@
 """What files and tables share: stage, commit to the journal, publish, and finish that after a crash."""
 
 import json
+import time
 from abc import abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -138,6 +139,13 @@ class LakeTarget(Target):
         if self.journal.head():
             checkpoint = self.open("dropped", again=False)
             self.journal.append(Checkpoint(cycle_id=checkpoint.cycle_id, next_seq=checkpoint.next_seq), Work())
+
+    def round_trip(self) -> float | None:
+        if self.folder.storage.scheme == "file":
+            return None
+        started = time.perf_counter()
+        self.folder.names(f"{self.journal.home}/journal")
+        return time.perf_counter() - started
 
     def close(self) -> None:
         """Nothing stays open between requests but the libraries' idle connections."""

@@ -8,7 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tailrace.formats.json_lines import joined
-from tailrace.model.batch import Mask, Rows, as_mask
+from tailrace.model.batch import Batch, Mask, Rows, as_mask
+from tailrace.model.changelog import change_rows
 from tailrace.model.checkpoint import Rejection
 from tailrace.model.destination import Conversion, Destination
 from tailrace.model.errors import BadRow
@@ -128,6 +129,16 @@ class Screen:
     def fitting(self, rows: Rows) -> pa.Table:
         table, fit = self.admit(rows)
         return table if fit.all() else table.filter(fit)
+
+    def changes(self, batch: Batch, cycle_id: int, first_seq: int) -> pa.Table:
+        """The rows of `changes` mode that fit."""
+        table = self._table
+        for name in table.names if self._isolate else ():
+            gaps = batch.new.lacks([name]) & batch.has_new
+            self.reject(batch.new, gaps, name, "the log left it out of an update, and the target cannot look it up")
+            batch = batch.take(~gaps)
+        rows = change_rows(batch, table.key, table.names, cycle_id, first_seq) if len(batch) else Rows(0)
+        return self.fitting(stamped(table, rows, cycle_id))
 
     def reject(self, rows: Rows, which: Mask, column: str | None, reason: str) -> None:
         table = self._table

@@ -1,0 +1,162 @@
+"""A cycle over two tables is cut at each of its writes in turn: by a crash, by a lost reply, by a second writer."""
+
+import itertools
+from collections import Counter
+from contextlib import ExitStack, suppress
+
+import pytest
+
+from tailrace.conformance.target_rig import Rig, insert, update
+from tailrace.model.destination import Mode
+from tailrace.model.errors import Fenced, Transient
+from tests.servers.proxy import Proxy
+from tests.targets.lake.readers import Lake
+
+heavy, soak = pytest.mark.heavy, pytest.mark.soak
+WRITES = ("create", "overwrite", "move", "remove")
+
+
+class Counting:
+    """A task whose cycle N adds row N to a mirror or a log, and to a keyless table, which would show a repeat."""
+
+    def __init__(self, lake, stack):
+        self.lake, self.stack = lake, stack
+        self.rig = Rig(lake, stack)
+        self.tables = [self.rig.create(self.rig.table(name, keyed=name == "keyed")) for name in ("keyed", "keyless")]
+
+    def cycle(self, rig):
+        number, cycle = rig.checkpoint.cycle_id + 1, rig.begin()
+        try:
+            for table in self.tables:
+                changes = [insert(id=str(number), body="new", n=None)]
+                if table.key and table.mode is Mode.MIRROR and number > 1:
+                    changes.append(update(str(number - 1), body="old", n=None))
+                assert rig.write(cycle, table, changes).unmatched == 0
+            rig.commit(cycle)
+        except BaseException:
+            cycle.abort()
+            raise
+
+    def restart(self):
+        self.rig = Rig(self.lake, self.stack)
+
+    def assert_exact(self):
+        last = self.rig.checkpoint.cycle_id
+        for table in self.tables:
+            assert self.rig.stored(table, "id") == Counter((str(number),) for number in range(1, last + 1))
+        assert len([path for path in self.lake.store.listing("_tailrace") if "/cycles/" in path]) == last
+
+
+def interrupt(folder, nth, before=None, after=None):
+    """Calls `before` or `after` around the folder's nth write. The list that it returns is then no longer empty."""
+    calls, happened = itertools.count(), []
+
+    def wrap(method):
+        def write(*arguments):
+            if next(calls) != nth:
+                return method(*arguments)
+            happened.append(method.__name__)
+            if before:
+                before()
+            result = method(*arguments)
+            if after:
+                after()
+            return result
+
+        return write
+
+    for name in WRITES:
+        setattr(folder, name, wrap(getattr(folder, name)))
+    return happened
+
+
+def fail():
+    raise Transient("cut")
+
+
+@pytest.fixture(
+    params=[
+        "local-parquet",
+        pytest.param("local-delta", marks=heavy),
+        pytest.param("local-iceberg", marks=soak),
+        pytest.param("local-iceberg-sql", marks=soak),
+        *(pytest.param(f"minio-{format_}", marks=soak) for format_ in ("parquet", "delta", "iceberg")),
+    ]
+)
+def counting(request, make_lake, cleanup):
+    task = Counting(make_lake(request.param), cleanup)
+    task.cycle(task.rig)
+    return task
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_a_cycle_cut_at_any_write_happens_once_or_not_at_all(counting, when):
+    for nth in itertools.count():
+        happened = interrupt(counting.rig.target.folder, nth, **{when: fail})
+        with suppress(Transient):
+            counting.cycle(counting.rig)
+        counting.restart()
+        counting.assert_exact()
+        assert not [path for path in counting.lake.store.listing("_tailrace") if "/staging/" in path]
+        if not happened:
+            break
+    assert nth >= 4
+
+
+def test_a_writer_that_sleeps_at_any_write_through_a_takeover_does_no_harm(counting):
+    def take_over():
+        counting.restart()
+        counting.cycle(counting.rig)
+
+    for nth in itertools.count():
+        sleeper = counting.rig
+        happened = interrupt(sleeper.target.folder, nth, before=take_over)
+        with suppress(Fenced, Transient):
+            counting.cycle(sleeper)
+        counting.assert_exact()
+        if not happened:
+            break
+        with pytest.raises(Fenced):
+            sleeper.target.open(sleeper.owner, again=True)
+    assert nth >= 4
+
+
+def test_a_writer_that_outsleeps_the_journal_is_still_fenced(store, cleanup):
+    counting = Counting(Lake(store, "json"), cleanup)
+    sleeper = counting.rig
+    counting.restart()
+    for _ in range(12):
+        counting.cycle(counting.rig)
+    assert not [path for path in store.listing() if path.endswith(f"{sleeper.target.journal.last.number + 1:020}.json")]
+    with pytest.raises(Fenced):
+        counting.cycle(sleeper)
+    counting.restart()
+    counting.assert_exact()
+
+
+def test_a_cycle_whose_staged_files_were_deleted_does_not_commit(store, cleanup, monkeypatch, tmp_path):
+    monkeypatch.setattr("tailrace.targets.lake.staging.FILE_BYTES", 1)
+    rig = Rig(Lake(store, "json"), cleanup)
+    rig.write(cycle := rig.begin(), rig.table(), [insert(id="1", body=None, n=None)])
+    (staged,) = tmp_path.glob("lake/_tailrace/*/*/staging/*")
+    staged.unlink()
+    with pytest.raises(Transient):
+        rig.commit(cycle)
+    assert rig.peek().cycle_id == 0
+
+
+@heavy
+@pytest.mark.parametrize("format_", ["parquet", "delta", "iceberg"])
+def test_replies_that_s3_sent_are_lost(make_store, minio, format_):
+    store = make_store("minio")
+    commits = {"parquet": "shop/keyless/0", "delta": "shop/keyless/_delta_log/", "iceberg": "shop/keyless/metadata/v"}
+    with Proxy(minio.port) as proxy, ExitStack() as stack:
+        counting = Counting(Lake(store, format_, **minio.options(proxy.port)), stack)
+        for path in ("_tailrace/conformance/default/journal/", commits[format_]):
+            proxy.swallow_commit_reply(f"PUT /{store.root}/{path}".encode(), b"HTTP/1.1 200")
+            with suppress(Transient):
+                counting.cycle(counting.rig)
+            assert proxy.tripped.is_set()
+            counting.restart()
+            counting.assert_exact()
+        assert counting.rig.checkpoint.cycle_id == 2
