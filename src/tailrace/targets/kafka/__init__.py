@@ -1,0 +1,71 @@
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from tailrace.model.connector import Connector, Options
+
+_RESERVED = {
+    "acks",
+    "auto.offset.reset",
+    "bootstrap.servers",
+    "enable.auto.commit",
+    "enable.idempotence",
+    "enable.partition.eof",
+    "isolation.level",
+    "metadata.broker.list",
+    "request.required.acks",
+    "transactional.id",
+}
+
+_Setting = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, int | float) else value)]
+
+
+class KafkaOptions(Options):
+    format: Literal["json", "avro"] = "json"
+    schema_registry: str | None = None
+    topic: str = "{task}.{schema}.{table}"
+    partitions: int | None = Field(None, ge=1, le=100_000)
+    """Of the topics that the task creates. By default the broker's `num.partitions`."""
+    json_schemas: bool = False
+    """Wraps JSON in `schema` and `payload`, as Kafka Connect's `schemas.enable` does."""
+    decimals: Literal["precise", "string"] = "precise"
+    tombstones: bool = True
+    truncates: bool = True
+    options: dict[str, _Setting] = Field(default_factory=dict)
+    """librdkafka's settings; after `schema.registry.`, those of the registry's client."""
+
+    @field_validator("topic")
+    @classmethod
+    def _legal_topic(cls, template: str) -> str:
+        if not re.fullmatch(r"([A-Za-z0-9._-]|\{(task|schema|table)\})+", template):
+            raise ValueError("use letters, digits, '.', '_', '-', {task}, {schema} and {table}")
+        return template
+
+    @field_validator("options")
+    @classmethod
+    def _not_reserved(cls, options: dict[str, str]) -> dict[str, str]:
+        if taken := sorted(name for name in options if name.removeprefix("topic.") in _RESERVED):
+            raise ValueError(f"Tailrace sets {taken[0]} itself, to deliver exactly once; remove it")
+        return options
+
+    @model_validator(mode="after")
+    def _fits_format(self) -> Self:
+        if self.format == "avro" and not self.schema_registry:
+            raise ValueError("`format: avro` needs `schema_registry`, the registry's URL")
+        if self.format == "json" and self.schema_registry:
+            raise ValueError("`schema_registry` is for `format: avro`")
+        if self.format == "avro" and self.json_schemas:
+            raise ValueError("`json_schemas` is for `format: json`")
+        return self
+
+
+CONNECTOR = Connector(
+    title="Kafka",
+    factory="tailrace.targets.kafka.target:KafkaTarget",
+    method="Debezium's messages, as JSON or Avro",
+    guarantee="exactly once to read_committed consumers: messages and position in one transaction",
+    tested_against="real Apache Kafka 2.3.1 and Debezium 3.6; our own simulator of the Schema Registry",
+    extra="kafka",
+    options=KafkaOptions,
+)

@@ -1,0 +1,185 @@
+"""One cycle: one Kafka transaction, or several if it outlasts what the broker allows."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tailrace.model.batch import Batch, Op, Rows
+from tailrace.model.checkpoint import Checkpoint, CycleRecord, Rejection, TableState
+from tailrace.model.destination import Destination
+from tailrace.model.errors import BadRow
+from tailrace.model.target import Care, Cycle, Written
+from tailrace.targets.kafka import status
+from tailrace.targets.kafka.cluster import Cluster
+from tailrace.targets.kafka.connect import joined
+from tailrace.targets.kafka.envelope import Fault, Messages, Stamp
+from tailrace.targets.kafka.progress import Progress, Sending
+from tailrace.targets.kafka.settings import Settings
+from tailrace.targets.kafka.topics import Topic, Topics
+from tailrace.targets.kafka.transactions import Transactions
+
+SPLIT_AT = 0.5
+"""The share of its time limit after which a Kafka transaction is committed early."""
+SLICE_BYTES = 16 << 20
+"""About how much is encoded at once."""
+_ENVELOPE_BYTES = 500
+_RECORD_BYTES = 128
+"""No less than what Kafka's own headers add to a message."""
+
+
+@dataclass
+class Session:
+    """An open target, and what it has last committed."""
+
+    settings: Settings
+    cluster: Cluster
+    topics: Topics
+    transactions: Transactions
+    checkpoint: Checkpoint
+    progress: dict[str, Progress]
+
+    def store(self, topic: str, entries: status.Entries) -> None:
+        """Commits the open transaction with these."""
+        self.transactions.send(topic, list(entries), list(entries.values()), partition=0)
+        self.transactions.commit()
+
+
+class KafkaCycle(Cycle):
+    def __init__(self, session: Session, cycle_id: int) -> None:
+        self._session, self._id = session, cycle_id
+        self._sending: dict[str, Sending] = {}
+        # Early commits may have used numbers that the engine believes to be free.
+        self._next_seq = session.checkpoint.next_seq
+        self._ended = False
+
+    def write(self, table: Destination, batch: Batch, care: Care) -> Written:
+        session, written, name = self._session, Written(), str(table.name)
+        if not len(batch):
+            return written
+        topic = session.topics.of(table)
+        self._next_seq = max(self._next_seq, care.first_seq)
+        if name not in self._sending:
+            # The truncate that starts a reload has no columns, unlike one from the log.
+            loading, stored = bool(batch.ops[0] == Op.LOAD) or not batch.layout, session.progress.get(name)
+            self._sending[name] = Sending(name, stored if stored and not loading else Progress(loading=loading))
+            if stored and batch.ops[0] == Op.LOAD:
+                truncate = Batch.of(batch.table, Op.TRUNCATE, Rows(1), batch.marks[0].as_py(), int(batch.times[0]))
+                self._write_slice(topic, truncate, care, Written())
+        for part in _slices(batch, topic):
+            if session.transactions.age > SPLIT_AT:
+                self._commit_early()
+            self._write_slice(topic, part, care, written)
+        return written
+
+    def _write_slice(self, topic: Topic, batch: Batch, care: Care, written: Written) -> None:
+        session, table = self._session, topic.envelopes.table
+        truncates = batch.is_op(Op.TRUNCATE)
+        if truncates.any() and not session.settings.options.truncates:
+            batch = batch.take(~truncates)
+            if not len(batch):
+                return
+        stamp = Stamp(session.settings.task, session.checkpoint.source, self._id, self._next_seq)
+        self._next_seq += 2 * len(batch)
+        messages = topic.envelopes.messages(batch, stamp, topic.key_frame, topic.value_frame)
+        rejected: dict[int, Rejection] = {}
+        for fault in [*messages.faults, *_refused(topic, messages)]:
+            for change in fault.changes.tolist():
+                rejected.setdefault(change, _rejection(table, batch, change, fault))
+                if not care.isolate:
+                    raise BadRow(f"Bad row in {rejected[change]}")
+        if rejected:
+            messages = messages.take(np.flatnonzero(~np.isin(messages.changes, list(rejected))))
+        written.rejected += rejected.values()
+        written.rows += len(batch) - len(rejected)
+        if count := len(messages.changes):
+            ops = pa.array(messages.ops).view(pa.binary(1))
+            signatures = joined([batch.marks.take(messages.changes), ops, messages.subjects.fill_null(b"")])
+            last = batch.marks[messages.changes[-1]].as_py()
+            if skipped := self._sending[str(table.name)].already_sent(signatures, last):
+                messages = messages.take(np.arange(skipped, count))
+            session.topics.send(topic, messages, session.transactions)
+
+    def _commit_early(self) -> None:
+        checkpoint, progress = self._session.checkpoint, dict(self._session.progress)
+        for name, sending in self._sending.items():
+            if sending.progress.sent.count:
+                state = _state_of(name, checkpoint)
+                progress[name] = replace(sending.progress, since=state.since if state else "")
+        self._store(checkpoint, (), None, progress)
+
+    def commit(
+        self,
+        checkpoint: Checkpoint,
+        changed: Collection[str],
+        record: CycleRecord | None,
+        rejected: Sequence[Rejection],
+    ) -> None:
+        session, position, progress = self._session, str(checkpoint.position or ""), {}
+        for name, stored in session.progress.items():
+            sending = self._sending.get(name) or Sending(name, stored)
+            if remainder := sending.remainder(_state_of(name, checkpoint), position):
+                progress[name] = remainder
+        if rejected:
+            topic = session.settings.exceptions_topic
+            session.cluster.ensure(topic, 1, {"cleanup.policy": "delete", "retention.ms": "-1"})
+            exceptions = [status.exception(rejection, self._id) for rejection in rejected]
+            session.transactions.send(topic, [rejection.table for rejection in rejected], exceptions)
+        self._store(checkpoint, changed, record, progress)
+        self._ended = True
+
+    def _store(
+        self,
+        checkpoint: Checkpoint,
+        changed: Collection[str],
+        record: CycleRecord | None,
+        progress: dict[str, Progress],
+    ) -> None:
+        session = self._session
+        checkpoint = replace(checkpoint, next_seq=max(checkpoint.next_seq, self._next_seq))
+        entries = status.checkpoint_entries(checkpoint, changed, record)
+        session.store(session.settings.status_topic, entries | status.progress_entries(session.progress, progress))
+        session.checkpoint, session.progress = checkpoint, progress
+
+    def abort(self) -> None:
+        if not self._ended:
+            self._ended = True
+            self._session.transactions.abort()
+            # Whoever mends a bad row may do so by changing its topic's settings.
+            self._session.topics.ready.clear()
+
+
+def _state_of(name: str, checkpoint: Checkpoint) -> TableState | None:
+    return next((s for s in checkpoint.tables.values() if s.destination and str(s.destination.name) == name), None)
+
+
+def _slices(batch: Batch, topic: Topic) -> Iterator[Batch]:
+    names = sum(len(name) + 4 for name in topic.envelopes.table.names)
+    each = (
+        _ENVELOPE_BYTES + len(topic.key_frame[0]) + len(topic.value_frame[0]) + 2 * names + batch.nbytes // len(batch)
+    )
+    step = max(SLICE_BYTES // each, 1)
+    for start in range(0, len(batch), step):
+        yield batch if step >= len(batch) else batch.take(np.arange(start, min(start + step, len(batch))))
+
+
+def _refused(topic: Topic, messages: Messages) -> Iterator[Fault]:
+    """Messages that the broker would not take, found here since its refusal would not say which."""
+    parts = (messages.keys, messages.values, messages.other_keys)
+    sizes = sum((pc.binary_length(part).fill_null(0).to_numpy() for part in parts), np.int64(_RECORD_BYTES))
+    if (large := np.flatnonzero(sizes > topic.rules.largest_message)).size:
+        limit = f"{topic.rules.largest_message:,}"
+        reason = f"its message is too large for topic {topic.name}, whose max.message.bytes allows {limit}"
+        yield Fault(None, reason, messages.changes[large])
+    if "compact" in topic.rules.policy:
+        reason = f"the compacted topic {topic.name} cannot take a truncate; `truncates: false` leaves them out"
+        yield Fault(None, reason, messages.changes[messages.ops == Op.TRUNCATE])
+
+
+def _rejection(table: Destination, batch: Batch, change: int, fault: Fault) -> Rejection:
+    if batch.ops[change] == Op.TRUNCATE:
+        return Rejection(str(table.name), {}, None, fault.reason, {})
+    row = (batch.old if batch.ops[change] == Op.DELETE else batch.new).take(np.array([change]))
+    return Rejection(str(table.name), row.row(0, table.key), fault.column, fault.reason, row.row(0, table.names))

@@ -1,0 +1,96 @@
+"""What a task keeps in its compacted status topic, one key for each thing that changes by itself."""
+
+import json
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from typing import TypeVar
+
+from tailrace.model.checkpoint import (
+    FORMAT_VERSION,
+    Checkpoint,
+    CycleRecord,
+    Phase,
+    Rejection,
+    TableState,
+    from_json,
+    require_readable,
+    to_json,
+)
+from tailrace.model.errors import TailraceError
+from tailrace.targets.kafka.progress import Progress
+
+Stored = TypeVar("Stored")
+Entries = dict[str, str | None]
+"""Keys and their new values. None removes one."""
+
+CONFIGURATION = {
+    "cleanup.policy": "compact",
+    # Only closed segments are compacted, and every start reads the whole topic.
+    "segment.bytes": str(50 << 20),
+    "segment.ms": str(600_000),
+    "min.cleanable.dirty.ratio": "0.1",
+    "max.message.bytes": str(8 << 20),
+}
+OWNER, _CHECKPOINT, _TABLE, _CYCLE, _PROGRESS = "owner", "checkpoint", "table/", "cycle/", "progress/"
+
+_CYCLES_KEPT = 10_000
+_EXCEPTION_CHARACTERS = 100_000
+
+
+class Status:
+    def __init__(self, topic: str, entries: Mapping[str, bytes]) -> None:
+        self._topic, self._entries = topic, entries
+        self.owner = entries.get(OWNER, b"").decode(errors="replace")
+        if _CHECKPOINT in entries:
+            require_readable(self._parse(dict, _CHECKPOINT).get("format_version", FORMAT_VERSION))
+
+    def _parse(self, kind: type[Stored], key: str) -> Stored:
+        try:
+            return from_json(kind, self._entries[key])
+        except ValueError:
+            fix = "Only Tailrace may write there. Delete the topic, and start the task afresh."
+            raise TailraceError(f"Topic {self._topic} holds a value for {key} that is not Tailrace's.", fix) from None
+
+    def _all(self, kind: type[Stored], prefix: str) -> Iterator[tuple[str, Stored]]:
+        return ((key.removeprefix(prefix), self._parse(kind, key)) for key in self._entries if key.startswith(prefix))
+
+    def checkpoint(self) -> Checkpoint:
+        tables = dict(self._all(TableState, _TABLE))
+        cut_short = {name for name, progress in self.progress().items() if progress.loading}
+        for name, state in tables.items():
+            if state.phase is Phase.STREAMING and state.destination and str(state.destination.name) in cut_short:
+                tables[name] = replace(state, phase=Phase.LOADING, reason="its load was cut short")
+        stored = self._parse(Checkpoint, _CHECKPOINT) if _CHECKPOINT in self._entries else Checkpoint()
+        return replace(stored, tables=tables)
+
+    def progress(self) -> dict[str, Progress]:
+        return dict(self._all(Progress, _PROGRESS))
+
+    def cycles(self) -> list[CycleRecord]:
+        return sorted((record for _, record in self._all(CycleRecord, _CYCLE)), key=lambda record: -record.id)
+
+
+def checkpoint_entries(checkpoint: Checkpoint, changed: Collection[str], record: CycleRecord | None = None) -> Entries:
+    entries: Entries = {_CHECKPOINT: to_json(replace(checkpoint, tables={}))}
+    for name in changed:
+        entries[_TABLE + name] = to_json(checkpoint.tables[name]) if name in checkpoint.tables else None
+    if record:
+        entries[f"{_CYCLE}{record.id % _CYCLES_KEPT}"] = to_json(record)
+    return entries
+
+
+def progress_entries(old: Mapping[str, Progress], new: Mapping[str, Progress]) -> Entries:
+    changed = (name for name in {*old, *new} if old.get(name) != new.get(name))
+    return {_PROGRESS + name: to_json(new[name]) if name in new else None for name in changed}
+
+
+def exception(rejection: Rejection, cycle_id: int) -> str:
+    """A row may have been rejected for its size, so long values are shortened, and named."""
+    sizes = [len(value or "") for value in (*rejection.row.values(), *rejection.key.values())]
+    longest = _EXCEPTION_CHARACTERS // len(sizes) if sum(sizes) > _EXCEPTION_CHARACTERS else _EXCEPTION_CHARACTERS
+    facts = vars(rejection) | {
+        "key": {name: value and value[:longest] for name, value in rejection.key.items()},
+        "row": {name: value and value[:longest] for name, value in rejection.row.items()},
+        "shortened": [name for name, value in (rejection.key | rejection.row).items() if len(value or "") > longest],
+    }
+    return json.dumps({"format_version": FORMAT_VERSION, "cycle_id": cycle_id, **facts}, ensure_ascii=False)

@@ -1,0 +1,156 @@
+"""Kafka as a target: a topic for each table, and the task's checkpoint in a compacted topic of its own."""
+
+import json
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+
+from confluent_kafka import Producer
+
+from tailrace.model.checkpoint import Checkpoint, CycleRecord
+from tailrace.model.connector import Endpoint
+from tailrace.model.destination import Destination, Evolution, Mode
+from tailrace.model.errors import Fenced, Problem, TailraceError, Transient
+from tailrace.model.schema import TableName
+from tailrace.model.target import Cycle, Occupancy, Target
+from tailrace.targets.kafka import status
+from tailrace.targets.kafka.cluster import Cluster
+from tailrace.targets.kafka.cycle import KafkaCycle, Session
+from tailrace.targets.kafka.settings import OWNERS_TOPIC, Settings, create_client
+from tailrace.targets.kafka.topics import Topics
+from tailrace.targets.kafka.transactions import Transactions
+
+
+class KafkaTarget(Target):
+    modes = (Mode.CHANGES,)
+    comparable = False
+    fills_missing = False
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._settings = Settings(endpoint)
+        self._cluster = Cluster(self._settings)
+        self._topics = Topics(self._settings, self._cluster)
+        self._claim = json.dumps({"task": endpoint.task, "target": endpoint.name})
+        self._opened: Session | None = None
+
+    @property
+    def _session(self) -> Session:
+        if self._opened is None:
+            raise Transient(f"The connection to Kafka at {self._settings.brokers} is closed.")
+        return self._opened
+
+    def check(self, tables: Sequence[Destination]) -> list[Problem]:
+        # Some settings are only checked together, by a producer. Without brokers it reaches nothing.
+        create_client(Producer, self._settings.producer() | {"bootstrap.servers": ""})
+        if self._cluster.topic(self._settings.status_topic):
+            self._require_lasting_status()
+        return list(self._topics.problems(tables))
+
+    def _require_lasting_status(self) -> None:
+        topic = self._settings.status_topic
+        if "delete" in self._cluster.rules(topic).policy:
+            message = f"Topic {topic} holds the task's position, and Kafka would delete that with age."
+            raise TailraceError(message, "Set its cleanup.policy to compact.")
+
+    def occupancy(self, tables: Sequence[Destination]) -> dict[TableName, Occupancy]:
+        existing = self._cluster.metadata().topics if tables else {}
+        topics = {table.name: topic for table in tables if (topic := self._settings.topic(table.name)) in existing}
+        if not topics:
+            return {}
+        occupied = self._cluster.occupied([existing[topic] for topic in topics.values()])
+        owners = {
+            topic: str(json.loads(claim)["task"])
+            for topic, claim in self._cluster.latest(OWNERS_TOPIC).items()
+            if topic in topics.values() and claim != self._claim.encode()
+        }
+        return {name: Occupancy(topic in occupied, owners.get(topic)) for name, topic in topics.items()}
+
+    def _status(self, certain: bool = False) -> status.Status:
+        return status.Status(self._settings.status_topic, self._cluster.latest(self._settings.status_topic, certain))
+
+    def peek(self) -> Checkpoint:
+        return self._status().checkpoint()
+
+    def cycles(self, limit: int, through: int | None = None, pending: bool = False) -> list[CycleRecord]:
+        records = (record for record in self._status().cycles() if through is None or record.id <= through)
+        return [record for record in records if not pending or record.pending_step is not None][:limit]
+
+    def _usurped(self, owner: str) -> bool:
+        return self._status().owner not in (owner, "")
+
+    def open(self, owner: str, again: bool) -> Checkpoint:
+        settings, cluster = self._settings, self._cluster
+        if self._opened:
+            self._opened.transactions.close()
+        self._topics.ready.clear()
+        # Starting would fence the rightful owner, so ask first.
+        if again and self._usurped(owner):
+            raise Fenced
+        if not cluster.ensure(settings.status_topic, 1, status.CONFIGURATION):
+            self._require_lasting_status()
+        transactions = Transactions(settings, cluster)
+        try:
+            transactions.start()
+            found = self._status(certain=True)
+            if again and found.owner not in (owner, ""):
+                raise Fenced
+            session = Session(settings, cluster, self._topics, transactions, found.checkpoint(), found.progress())
+            session.store(settings.status_topic, {status.OWNER: owner})
+        except BaseException:
+            transactions.close()
+            raise
+        transactions.usurped, self._opened = partial(self._usurped, owner), session
+        return session.checkpoint
+
+    def evolve(self, evolution: Evolution) -> None:
+        self._cluster.ensure(OWNERS_TOPIC, 1, status.CONFIGURATION)
+        # The commit also proves that we have not been fenced.
+        self._session.store(OWNERS_TOPIC, {self._settings.topic(evolution.new.name): self._claim})
+        self._topics.prepare(evolution.new)
+
+    def begin(self, cycle_id: int) -> Cycle:
+        return KafkaCycle(self._session, cycle_id)
+
+    def forget(self) -> None:
+        if not self._opened:
+            if self.peek() == Checkpoint():
+                return
+            self.open("forgotten", again=False)
+        session, claim = self._session, self._claim.encode()
+        if ours := [topic for topic, found in self._cluster.latest(OWNERS_TOPIC).items() if found == claim]:
+            session.transactions.send(OWNERS_TOPIC, ours, [None] * len(ours), partition=0)
+        left = Checkpoint(cycle_id=session.checkpoint.cycle_id, next_seq=session.checkpoint.next_seq)
+        entries = status.checkpoint_entries(left, session.checkpoint.tables)
+        session.store(self._settings.status_topic, entries | status.progress_entries(session.progress, {}))
+        session.checkpoint, session.progress = left, {}
+
+    def close(self) -> None:
+        session, self._opened = self._opened, None
+        self._cluster.close()
+        self._topics.close()
+        if session:
+            session.transactions.close()
+
+    def obstacle(self) -> Problem | None:
+        if self._opened and (delay := self._opened.transactions.throttled):
+            fix = f"Raise the producer_byte_rate quota of client {self._settings.identity}, or of its user."
+            return Problem(f"A broker delayed the task's writes by {delay:.1f} s to keep them within a quota.", fix)
+        needed = {topic.name: topic.rules.replicas_needed for topic in list(self._topics.ready.values())}
+        with suppress(Transient):
+            existing = self._cluster.metadata().topics
+            for topic, least in ({self._settings.status_topic: 1} | needed).items():
+                for number, partition in existing[topic].partitions.items() if topic in existing else ():
+                    where, fix = f"Partition {number} of topic {topic}", "Bring its brokers back."
+                    if partition.leader < 0:
+                        return Problem(f"{where} has no leader.", fix)
+                    if len(partition.isrs) < least:
+                        message = f"{where} has {len(partition.isrs)} replicas in sync; min.insync.replicas is {least}."
+                        return Problem(message, fix)
+        return None
+
+    def round_trip(self) -> float | None:
+        self._cluster.metadata(self._settings.status_topic)  # The first request also connects.
+        started = time.perf_counter()
+        self._cluster.metadata(self._settings.status_topic)
+        return time.perf_counter() - started

@@ -1,0 +1,132 @@
+"""Each table's topic: what keeps it from being written, how it is made ready, and how it is written."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from tailrace.model.batch import Op, as_mask
+from tailrace.model.destination import Destination
+from tailrace.model.errors import Problem, TableError
+from tailrace.model.schema import TableName
+from tailrace.targets.kafka.avro_encoding import avro_schema
+from tailrace.targets.kafka.cluster import Cluster, TopicRules
+from tailrace.targets.kafka.envelope import NEW_KEY, OLD_KEY, Envelopes, Frame, Messages
+from tailrace.targets.kafka.json_encoding import with_schema
+from tailrace.targets.kafka.registry import Registry
+from tailrace.targets.kafka.settings import CONTROL_PREFIXES, Settings
+from tailrace.targets.kafka.transactions import Transactions
+
+log = logging.getLogger(__name__)
+
+_LONGEST_NAME = 249
+_BARE = (b"", b"")
+_RENAME = "Give the table another name with `as`, or change the target's `topic`."
+
+
+@dataclass(frozen=True)
+class Topic:
+    name: str
+    rules: TopicRules
+    envelopes: Envelopes
+    key_frame: Frame
+    value_frame: Frame
+
+
+class Topics:
+    def __init__(self, settings: Settings, cluster: Cluster) -> None:
+        self._settings, self._cluster, self._options = settings, cluster, settings.options
+        url = self._options.schema_registry
+        self._registry = Registry(url, settings.registry) if url else None
+        self.ready: dict[TableName, Topic] = {}
+
+    def close(self) -> None:
+        if self._registry:
+            self._registry.close()
+
+    def problems(self, tables: Sequence[Destination]) -> Iterator[Problem]:
+        existing = self._cluster.metadata().topics
+        writers: dict[str, TableName] = {}
+        for table in tables:
+            topic, name = self._settings.topic(table.name), str(table.name)
+            try:
+                if (other := writers.setdefault(topic.replace(".", "_"), table.name)) != table.name:
+                    raise TableError(f"{other} and {name} would share the topic {topic}.", _RENAME)
+                self._vet(table, topic)
+                if (
+                    topic in existing
+                    and "compact" in self._require_fit(table, topic).policy
+                    and self._options.truncates
+                ):
+                    message = f"Topic {topic} is compacted, so a truncate or a reload of {name} will stop the task."
+                    yield Problem(message, "`truncates: false` leaves truncates out.", table=name, warning=True)
+            except TableError as error:
+                yield Problem(error.message, error.fix, table=name)
+
+    def _vet(self, table: Destination, topic: str) -> Envelopes:
+        if len(topic) > _LONGEST_NAME or not topic.strip(".") or topic.startswith((*CONTROL_PREFIXES, "__")):
+            raise TableError(f"{topic} cannot be a topic's name: it is reserved, or over 249 characters.", _RENAME)
+        envelopes = Envelopes(table, topic, self._options)
+        if self._registry:
+            for subject, schema in _subjects(topic, envelopes).items():
+                self._registry.require_compatible(subject, schema)
+        return envelopes
+
+    def _require_fit(self, table: Destination, topic: str) -> TopicRules:
+        rules = self._cluster.rules(topic)
+        if "compact" in rules.policy and not table.key:
+            fix = "Give the table a `key`, or set the topic's cleanup.policy to delete."
+            raise TableError(f"Topic {topic} is compacted, and {table.name} has no key.", fix)
+        return rules
+
+    def prepare(self, table: Destination) -> bool:
+        """Registers its schemas, both or neither, and returns whether its topic had to be created."""
+        topic = self._settings.topic(table.name)
+        envelopes, frames = self._vet(table, topic), [_BARE, _BARE]
+        if self._registry:
+            ids = {
+                subject: self._registry.register(subject, text) for subject, text in _subjects(topic, envelopes).items()
+            }
+            frames = [(b"\0" + ids.get(f"{topic}-{part}", 0).to_bytes(4), b"") for part in ("key", "value")]
+        elif self._options.json_schemas:
+            frames = [with_schema(envelopes.key_schema), with_schema(envelopes.value_schema)]
+        created = self._cluster.ensure(topic, self._options.partitions, {})
+        self.ready[table.name] = Topic(topic, self._require_fit(table, topic), envelopes, *frames)
+        return created
+
+    def of(self, table: Destination) -> Topic:
+        topic = self.ready.get(table.name)
+        if (topic is None or topic.envelopes.table != table) and self.prepare(table):
+            fix = "`tailrace reload TASK TABLE` sends the table's rows again."
+            log.warning("Topic %s did not exist, so it lacks earlier changes. %s", self.ready[table.name].name, fix)
+        return self.ready[table.name]
+
+    def send(self, topic: Topic, messages: Messages, transactions: Transactions) -> None:
+        """With the tombstones. Without a key, one partition keeps a table's changes in order."""
+        keyed = bool(topic.envelopes.table.key)
+        buried = (messages.ops == Op.DELETE) & keyed & self._options.tombstones
+        each = np.repeat(np.arange(len(buried)), 1 + buried)
+        values = messages.values
+        if buried.any():
+            values = values.take(pa.array(each, mask=np.diff(each, prepend=-1) == 0))
+        keys, values, ops = messages.keys.take(each).to_pylist(), values.to_pylist(), messages.ops[each]
+        partition, start = -1 if keyed else 0, 0
+        for at in np.flatnonzero((ops == Op.TRUNCATE) | as_mask(messages.other_keys.is_valid())[each]).tolist():
+            transactions.send(topic.name, keys[start:at], values[start:at], partition)
+            start = at + 1
+            if ops[at] == Op.TRUNCATE:
+                # Partitions are not ordered among themselves, so each must say where its own rows end.
+                found = self._cluster.topic(topic.name) if keyed else None
+                for number in found.partitions if found else [0]:
+                    transactions.send(topic.name, [None], [values[at]], number)
+            else:
+                headers = {NEW_KEY if ops[at] == Op.DELETE else OLD_KEY: messages.other_keys[each[at]].as_py()}
+                transactions.send(topic.name, [keys[at]], [values[at]], partition, headers)
+        transactions.send(topic.name, keys[start:], values[start:], partition)
+
+
+def _subjects(topic: str, envelopes: Envelopes) -> dict[str, str]:
+    key = {f"{topic}-key": avro_schema(envelopes.key_schema)} if envelopes.table.key else {}
+    return key | {f"{topic}-value": avro_schema(envelopes.value_schema)}

@@ -1,0 +1,30 @@
+import uuid
+
+import pytest
+
+from tests.servers.kafka import KafkaServer
+from tests.servers.kafka_registry import RegistrySimulator
+from tests.targets.kafka.driver import KafkaDriver
+
+
+@pytest.fixture(scope="session")
+def kafka():
+    with KafkaServer() as server:
+        yield server
+
+
+@pytest.fixture
+def registry():
+    with RegistrySimulator() as simulator:
+        yield simulator
+
+
+@pytest.fixture
+def name():
+    """For a task, and so for its topics: the broker is shared."""
+    return f"t{uuid.uuid4().hex[:10]}"
+
+
+@pytest.fixture
+def driver(kafka, name):
+    return KafkaDriver(kafka, name)
