@@ -26,7 +26,7 @@ class DuckDBFile:
         while True:
             try:
                 return duckdb.connect(self.path, read_only=read_only, config={"autoinstall_known_extensions": False})
-            except duckdb.IOException:
+            except (duckdb.IOException, duckdb.ResourceInUseException):
                 if time.monotonic() > deadline:
                     raise
                 time.sleep(0.01)

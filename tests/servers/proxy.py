@@ -16,6 +16,8 @@ class Proxy:
     def __init__(self, server_port):
         self.server_port = server_port
         self.tripped = threading.Event()
+        self.bytes_per_second = None
+        """Of each connection, in each direction."""
         self._listener = socket.create_server((LOOPBACK, 0))
         self._listener.settimeout(0.1)
         self.port = self._listener.getsockname()[1]
@@ -88,6 +90,8 @@ class Proxy:
                     self._marker = None
                     self.tripped.set()
                     break
+                if rate := self.bytes_per_second:
+                    self._closing.wait(len(data) / rate)
                 receiver.sendall(data)
         link.cut()
 

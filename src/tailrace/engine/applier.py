@@ -31,8 +31,6 @@ log = logging.getLogger(__name__)
 
 Answer = TypeVar("Answer")
 
-_VOID_MARK = "!"
-"""Sorts before every real mark."""
 _IDLE_SECONDS = 0.05
 _HOLD_SECONDS = 2
 """While a snapshot keeps `verify` waiting, apply still gets a cycle this often."""
@@ -80,7 +78,9 @@ class Applier:
         self.goal = ""
         """Someone waits for this mark, so no window holds it back."""
         self.hold: Hold | None = None
-        self._reloads: dict[str, str] = {}
+        self._asked_at: dict[str, float] = {}
+        self._loaded_at: dict[str, float] = {}
+        """When each table's last load began. Marks cannot tell loads apart, as an idle log's do not move."""
         self._calls: SimpleQueue[tuple[Callable[[Session], Any], Future[Any]]] = SimpleQueue()
         self._alarm = threading.Event()
         self._owner, self.opened, self.retired = secrets.token_hex(16), False, False
@@ -97,9 +97,8 @@ class Applier:
         self.retired = True
         self.wake()
 
-    def reload(self, names: Collection[str], mark: str) -> None:
-        """Asks for loads from snapshots at or after `mark`."""
-        self._reloads = self._reloads | dict.fromkeys(names, mark)
+    def reload(self, names: Collection[str]) -> None:
+        self._asked_at = self._asked_at | dict.fromkeys(names, time.monotonic())
         self.call(lambda session: self._start_reloads(session, names))
 
     def call(self, work: Callable[[Session], Answer]) -> "Future[Answer]":
@@ -109,16 +108,16 @@ class Applier:
         self.wake()
         return future
 
-    def caught_up(self, mark: str, names: Collection[str] | None = None) -> bool:
-        """Whether everything through `mark` is committed on the target, and none of these tables is stale."""
+    def caught_up(self, mark: str, since: float, names: Collection[str] | None) -> bool:
+        """Whether all through `mark` is committed, and each of these tables is current or was loaded after `since`."""
         session = self.session
         if not session or session.roster.plan is not self._context.watcher.plan or not self._calls.empty():
             return self.retired
         checkpoint = session.ledger.committed if self._settled else None
         if not checkpoint or not checkpoint.position or checkpoint.position.mark < mark:
             return self.retired
-        states = (state for name, state in checkpoint.tables.items() if names is None or name in names)
-        return not any(state.phase is Phase.LOADING and state.since < mark for state in states)
+        loading = (name for name, state in checkpoint.tables.items() if state.phase is Phase.LOADING)
+        return all(self._loaded_at.get(name, 0) > since for name in loading if names is None or name in names)
 
     def steps_done(self, cycle_id: int) -> bool:
         session = self.session
@@ -182,17 +181,16 @@ class Applier:
         if stored is None or position != stored:
             ledger.draft = replace(ledger.draft, source=context.identity, position=position)
             for name, state in list(ledger.tables.items()):
-                ledger.set(name, replace(state, since=_VOID_MARK if state.since else ""))
                 if state.phase is Phase.STREAMING:
                     roster.load(name, "" if opening.adopt else "the log no longer reaches back to its position")
             if opening.adopt:
                 roster.adopt(opening.adopt, position.mark)
         loads, steps = (
-            Loads(roster, context, self.wake),
+            Loads(roster, context, self.wake, self._loaded_at),
             Steps(plan.settings, self.name, ledger, context.runtime, self.wake),
         )
         session = Session(ledger, roster, loads, steps, Cycles(roster, loads, steps, context, self.totals, self.meter))
-        self._start_reloads(session, self._reloads)
+        self._start_reloads(session, self._asked_at)
         roster.reconcile(plan)
         if ledger.dirty:
             ledger.save()
@@ -202,7 +200,7 @@ class Applier:
 
     def _start_reloads(self, session: Session, names: Collection[str]) -> None:
         for name in names:
-            if session.roster.state(name).since < self._reloads.get(name, ""):
+            if self._loaded_at.get(name, 0) < self._asked_at[name]:
                 if load := session.loads.running.get(name):
                     session.loads.end(load, 0)
                 session.loads.not_before.pop(name, None)

@@ -3,16 +3,21 @@
 import sys
 
 
+class _NoPandas:
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
+
+
 def spare_pandas() -> None:
     """Arrow imports pandas, where it is installed, just to recognise its types: half a second and 30 MB.
 
     Call this before any other use of Arrow, and only in a process of our own. pandas can still be imported.
     """
-    if "pandas" not in sys.modules:
-        import pyarrow as pa
+    import pyarrow as pa
 
-        sys.modules["pandas"] = None  # type: ignore[assignment]
-        try:
-            pa.array([], pa.string())
-        finally:
-            del sys.modules["pandas"]
+    sys.meta_path.insert(0, finder := _NoPandas())  # type: ignore[arg-type]
+    try:
+        pa.array([], pa.string())
+    finally:
+        sys.meta_path.remove(finder)  # type: ignore[arg-type]

@@ -29,7 +29,8 @@ _DEBOUNCE_SECONDS = 1
 
 
 class Loads:
-    def __init__(self, roster: Roster, context: Context, wake: Callable[[], None]) -> None:
+    def __init__(self, roster: Roster, context: Context, wake: Callable[[], None], loaded_at: dict[str, float]) -> None:
+        self._loaded_at = loaded_at
         self._roster, self._context, self._wake = roster, context, wake
         self._target = roster.ledger.target
         self._retry = Retry(context.runtime, f"Load into {roster.target}")
@@ -81,6 +82,7 @@ class Loads:
 
     def joined(self, load: Load) -> None:
         self._retry.progressed()
+        self._loaded_at[load.name] = load.started_at
         self._roster.unalterable.discard(load.name)
         # A table that keeps going stale is then loading at most half of the time.
         self.end(load, max(_DEBOUNCE_SECONDS, load.finished_at - load.started_at))

@@ -53,7 +53,7 @@ def _answer(task: Task, request: control.Request) -> str:
             task.refresh()
             chosen, mark = task.choose(request["tables"]), task.context.source.head().mark
             for name, labels in chosen.items():
-                task.appliers[name].reload(labels, mark)
+                task.appliers[name].reload(labels)
             return to_json(_reloaded(task, chosen, mark))
         case "diagnose":
             from tailrace.engine.diagnose import diagnose

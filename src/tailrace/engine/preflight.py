@@ -29,7 +29,7 @@ class Findings:
     def as_dict(self) -> dict[str, object]:
         problems = [
             {"message": redact(p.message), "fix": redact(p.fix), "statements": p.statements, "table": p.table}
-            | {"warning": p.warning}
+            | {"warning": p.warning, "automatic": p.automatic}
             for p in self.problems
         ]
         return {"ready": self.ready, "problems": problems, "tables": self.tables}

@@ -62,7 +62,8 @@ class Steps:
         """Runs the next SQL steps in this commit, and marks what is left. SQL never overtakes an earlier cycle's."""
         index, results = record.pending_step or 0, list(record.steps)
         earlier = (other for other in self.pending if other.id != record.id)
-        queued = record.pending_step is None and any(s.sql for r in earlier for s in self._steps[r.pending_step :])
+        behind = any(s.sql for r in earlier for s in self._steps[r.pending_step :])
+        queued = record.pending_step is None and (behind or not self._ledger.target.sql_in_cycle)
         facts = self._facts(record) | {"tables": json.dumps(list(record.tables))} if self._steps else {}
         while not queued and index < len(self._steps) and (statement := self._steps[index].sql):
             try:

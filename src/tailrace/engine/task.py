@@ -181,7 +181,7 @@ class Task:
         first, self.appliers = not self.appliers, appliers | new
         if first and (self._start.reload or self._start.reload_all):
             for name, labels in self.choose(self._start.reload, context).items():
-                new[name].reload(labels, context.first_mark)
+                new[name].reload(labels)
         for name, applier in new.items():
             applier.totals = self._reporter.counts(name)
             self._spawn(f"target {name}", applier.run)
@@ -226,14 +226,15 @@ class Task:
     def catch_up(self, mark: str, chosen: dict[str, list[str]] | None = None) -> None:
         """Waits until all through `mark` is on every target, or in the `chosen` tables, and its steps have run."""
         appliers = [applier for name, applier in self.appliers.items() if chosen is None or chosen.get(name)]
+        since = time.monotonic()
         for applier in appliers:
             applier.goal = max(applier.goal, mark)
             applier.wake()
         for applier in appliers:
-            self._await(applier, mark, None if chosen is None else set(chosen[applier.name]))
+            self._await(applier, mark, since, None if chosen is None else set(chosen[applier.name]))
 
-    def _await(self, applier: Applier, mark: str, names: Collection[str] | None) -> None:
-        self.wait(lambda: applier.caught_up(mark, names))
+    def _await(self, applier: Applier, mark: str, since: float, names: Collection[str] | None) -> None:
+        self.wait(lambda: applier.caught_up(mark, since, names))
         latest = applier.call(lambda session: session.ledger.committed.cycle_id)
         self.wait(lambda: applier.retired or (latest.done() and applier.steps_done(latest.result())))
 

@@ -42,7 +42,7 @@ def _repair(task: Task, applier: Applier, found: list[TableVerification]) -> lis
     if not names:
         return found
     mark = task.context.source.head().mark
-    applier.reload(names, mark)
+    applier.reload(names)
     task.catch_up(mark, {applier.name: names})
     after = {table.table: table for table in _verify_target(task, applier, names)}
 

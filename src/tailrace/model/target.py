@@ -118,6 +118,8 @@ class Target(ABC):
     heartbeat = 3.0
     """Seconds between commits that only advance the position."""
     runs_sql = False
+    sql_in_cycle = True
+    """If not, SQL steps run after the cycle's commit, at least once, in a cycle without rows."""
     comparable = True
     """Has `view`. Without it there is no `verify`, and a reload writes every row."""
     fills_missing = True

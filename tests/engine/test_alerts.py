@@ -1,0 +1,73 @@
+import json
+
+import pytest
+
+import tailrace
+from tailrace.engine import operations
+from tailrace.model.taskfile import read_task
+from tests.harness.inbox import inbox
+from tests.harness.live import live
+from tests.harness.waiting import wait_until
+
+
+@pytest.fixture
+def alerted(source, target, make_task, cleanup):
+    """A task with these alerts, and a function that waits for the next one and gives its title and text."""
+    hook = cleanup.enter_context(inbox())
+
+    def next_alert():
+        wait_until(lambda: hook.posts, "an alert")
+        sent = json.loads(hook.posts.pop(0)[1])
+        return f"{sent['title']}. {sent['message']}"
+
+    def make(*conditions, **keys):
+        alerts = [{"when": when, "notify": f"json://{hook.address}/"} for when in conditions]
+        return make_task(source, {"url": target.url, **keys}, alerts=alerts), next_alert
+
+    yield make
+    assert hook.posts == [], "An alert was sent twice, or for no reason"
+
+
+def test_lag_fires_once_and_clears_once(alerted, source, target):
+    task, next_alert = alerted("lag > 3s", "log_headroom < 6h")
+    with live(task):
+        with target.connect(autocommit=False) as holder:
+            holder.execute("LOCK TABLE items")
+            source.sql("DELETE FROM items")
+            assert "lag > 3s is firing" in next_alert()
+        assert "lag > 3s has cleared" in next_alert()
+
+
+def test_suspended_and_stopped_are_not_repeated_by_a_restart(alerted, source):
+    task, next_alert = alerted("suspended", "stopped")
+    task.edit(on_schema_change="suspend")
+    tailrace.run(task.path, until_caught_up=True)
+    source.sql("ALTER TABLE items DROP note")
+    with live(task):
+        assert "suspended is firing. public.items" in next_alert()
+    assert "stopped is firing" in next_alert()
+    with live(task):
+        assert "stopped has cleared" in next_alert()
+        operations.reload(read_task(task.path), ["items"])
+        assert "suspended has cleared" in next_alert()
+    assert "stopped is firing" in next_alert()
+
+
+def test_failed_step(alerted):
+    task, next_alert = alerted("trigger_failed", after_cycle=[{"command": "exit 7", "retries": 0}])
+    with pytest.raises(tailrace.TailraceError, match="exit status 7"):
+        tailrace.run(task.path, until_caught_up=True)
+    assert "exit status 7" in next_alert()
+
+
+@pytest.mark.parametrize(
+    ("alert", "words"),
+    [
+        ({"when": "lag > soon", "notify": "x"}, "such as 500ms"),
+        ({"when": "stopped", "notify": "nowhere"}, "apprise URL"),
+    ],
+)
+def test_mistakes(task, alert, words):
+    task.edit(alerts=[alert])
+    with pytest.raises(tailrace.TailraceError, match=words):
+        tailrace.run(task.path)
