@@ -1,0 +1,116 @@
+"""BigQuery as a target."""
+
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+from google.api_core import exceptions as faults
+from google.auth.credentials import AnonymousCredentials
+from google.cloud import bigquery
+from google.oauth2 import service_account
+
+from tailrace.model.connector import Endpoint
+from tailrace.model.errors import UsageError
+from tailrace.model.schema import Kind, TableName, Type
+from tailrace.targets.bigquery.jobs import RETRY, Jobs, errors
+from tailrace.targets.warehouse.address import Address
+from tailrace.targets.warehouse.connection import Connection
+from tailrace.targets.warehouse.dialect import Warehouse
+from tailrace.targets.warehouse.target import WarehouseTarget
+from tailrace.targets.warehouse.types import USUAL, Types
+
+
+def create_target(endpoint: Endpoint) -> WarehouseTarget:
+    return WarehouseTarget(endpoint, BigQuery(endpoint))
+
+
+class _Types(Types):
+    def name(self, type_: Type) -> str:
+        name, scale = super().name(type_), type_.scale or 0
+        return (
+            f"BIG{name}" if name.startswith("NUMERIC") and (scale > 9 or (type_.precision or 0) - scale > 29) else name
+        )
+
+
+class BigQuery(Warehouse):
+    title = "BigQuery"
+    types = _Types(
+        {
+            **USUAL,
+            Kind.DECIMAL: "NUMERIC({},{})",
+            Kind.INT: "INT64",
+            Kind.BOOL: "BOOL",
+            Kind.FLOAT: "FLOAT64",
+            Kind.BINARY: "BYTES",
+            Kind.TIME: "TIME",
+            Kind.TIMESTAMP: "DATETIME",
+            Kind.TIMESTAMPTZ: "TIMESTAMP",
+        },
+        longest=10 << 20,
+        longest_binary=10 << 20,
+        others={"NUMERIC": Type(Kind.DECIMAL, 38, 9), "BIGNUMERIC": Type(Kind.DECIMAL, 76, 38)},
+    )
+    most_tables = 96
+    name_bytes = 300
+    bad_in_table = r"[^\w -]"
+    bad_in_column = r"""[\x00-\x1f!"$()*,./;?@\[\\\]^`{}~]|(?i:^_(TABLE_|FILE_|PARTITION|ROW_TIMESTAMP|_ROOT__))"""
+    type_columns = "data_type"
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        address = Address(endpoint.url, "bigquery://project", range(2))
+        super().__init__(address.part(0))
+        self._project, self._options, self._folder = address.host, endpoint.options, endpoint.folder
+
+    @cached_property
+    def _client(self) -> bigquery.Client:
+        options, credentials = self._options, None
+        if (options.endpoint or "").startswith("http:"):
+            credentials = AnonymousCredentials()
+        elif options.credentials_file:
+            path = self._folder / options.credentials_file
+            try:
+                credentials = service_account.Credentials.from_service_account_file(str(path))
+            except (OSError, ValueError, AttributeError) as error:
+                reason = error.strerror if isinstance(error, OSError) else "it is not a service account's key, in JSON"
+                raise UsageError(f"Cannot read {path}: {reason}.", "Check `credentials_file`.") from error
+        where = {"api_endpoint": options.endpoint} if options.endpoint else None
+        with errors():
+            return bigquery.Client(self._project, credentials, location=options.location, client_options=where)
+
+    def connect(self) -> Connection:
+        return Jobs(self._client)
+
+    def upload(self, stage: TableName, file: Path) -> None:
+        client = self._client
+        with errors(), file.open("rb") as rows:
+            table = client.get_table(".".join([self._project, *self.place(stage)]), retry=RETRY)
+            # Without the schema, it would take a time without a zone for one in UTC.
+            config = bigquery.LoadJobConfig(
+                source_format="PARQUET", schema=table.schema, write_disposition="WRITE_APPEND"
+            )
+            try:
+                job = client.load_table_from_file(rows, table, job_id=file.stem, job_config=config)
+            except faults.Conflict:
+                # The client repeated a request whose reply was lost.
+                job = client.get_job(file.stem, retry=RETRY)
+            job.result()
+
+    def has_schema(self, spelled: str) -> bool:
+        with errors(), suppress(faults.NotFound):
+            self._client.get_dataset(bigquery.DatasetReference(self._project, spelled), retry=RETRY)
+            return True
+        return False
+
+    def catalog(self, schema: str) -> str | None:
+        return f"{self.quote(schema)}.INFORMATION_SCHEMA.COLUMNS" if self.has_schema(schema) else None
+
+    def quote(self, spelled: str) -> str:
+        return "`" + spelled.replace("\\", "\\\\").replace("`", "\\`") + "`"
+
+    def cast(self, value: str, type_: Type) -> str:
+        return f"CAST({value} AS {self.types.name(type_).partition('(')[0]})"
+
+    def same(self, left: str, right: str, type_: Type) -> str:
+        """Its joins need an equality. Adding zero takes the sign off a zero."""
+        zero = " + 0" if type_.kind is Kind.FLOAT else ""
+        return f"TO_JSON_STRING({left}{zero}) = TO_JSON_STRING({right}{zero})"

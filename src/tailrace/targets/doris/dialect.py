@@ -1,0 +1,198 @@
+"""Apache Doris and VeloDB as a target."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from pymysql.cursors import DictCursor, SSCursor
+
+from tailrace.drivers import mysql
+from tailrace.model.connector import Endpoint
+from tailrace.model.errors import TableError, TailraceError, Transient
+from tailrace.model.schema import BOOL, TEXT, Kind, TableName, Type
+from tailrace.targets.doris.stream_load import StreamLoad
+from tailrace.targets.warehouse.address import Address
+from tailrace.targets.warehouse.connection import Connection, DriverConnection
+from tailrace.targets.warehouse.control import STATUS
+from tailrace.targets.warehouse.dialect import Upsert, Warehouse
+from tailrace.targets.warehouse.target import WarehouseTarget
+from tailrace.targets.warehouse.types import DATE, DECIMAL, TIMESTAMP, USUAL, Types
+
+_EXAMPLE = "doris://user:password@frontend:9030/database"
+_DELETE_SIGN, _SEQUENCE = "__DORIS_DELETE_SIGN__", "__DORIS_SEQUENCE_COL__"
+_SETTINGS = {
+    "time_zone": "'+00:00'",
+    "max_execution_time": "86400000",
+    "insert_timeout": "86400",
+    "enable_insert_strict": "true",
+    "insert_visible_timeout_ms": "600000",
+    "enable_strong_consistency_read": "true",
+    "enable_unique_key_partial_update": "false",
+    "enable_unicode_name_support": "true",
+    "group_commit": "'off_mode'",
+}
+# Doris gives nearly every error the same number.
+_PASSING = re.compile(
+    r"(?i)time ?out|not alive|no (available|queryable|alive)|MEM_(LIMIT|ALLOC)|rpc|too many|try again"
+    r"|not NORMAL"
+)
+
+
+def create_target(endpoint: Endpoint) -> WarehouseTarget:
+    return WarehouseTarget(endpoint, Doris(endpoint))
+
+
+class _Server(mysql.Server):
+    def __init__(self, url: str) -> None:
+        super().__init__(url, "Doris target")
+        self._settings = _SETTINGS
+
+
+class _Connection(DriverConnection):
+    def cursor(self) -> Any:
+        return self.driver.cursor(SSCursor)
+
+    def changed(self, cursor: Any) -> int:
+        # The next cycle must see what this one wrote.
+        if re.search(rb"status'?:\s*'?COMMITTED", cursor._result.message or b""):
+            raise Transient("Doris has committed a write, but does not show it yet.")
+        return super().changed(cursor)
+
+
+class Doris(Warehouse):
+    title = "Doris"
+    types = Types(
+        {
+            **USUAL,
+            Kind.TIMESTAMP: "DATETIME(6)",
+            Kind.TIMESTAMPTZ: "DATETIME(6)",
+        },
+        longest=1 << 20,
+        others={
+            "TINYINT(1)": BOOL,
+            "SMALLINT": Type(Kind.INT, 16),
+            "INT": Type(Kind.INT, 32),
+            "DECIMALV3": DECIMAL,
+            "VARCHAR": TEXT,
+            "TEXT": TEXT,
+            "DATEV2": DATE,
+            **dict.fromkeys(("DATETIME", "DATETIMEV2"), replace(TIMESTAMP, precision=0)),
+        },
+        lengths_in_bytes=True,
+        finite=True,
+    )
+    transactional, merges, stores_by_key = False, False, True
+    window, heartbeat = 10.0, 60.0
+    longest_key, name_bytes = 65533, 64
+    bad_in_table, bad_in_column = r"[^\w-]", r"[\x00-\x1f`\\]|(?i:^__DORIS_)"
+    type_columns = "column_type"
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        address = Address(endpoint.url, _EXAMPLE, range(2), ("ssl_mode", "ssl_ca", "ssl_cert", "ssl_key"))
+        super().__init__(address.part(0))
+        self._options, split = endpoint.options, urlsplit(endpoint.url)
+        netloc = split.netloc if address.port else f"{split.netloc}:9030"
+        self._server = _Server(split._replace(netloc=netloc, path="/information_schema").geturl())
+        host = f"[{address.host}]" if ":" in address.host else address.host
+        self._bulk = StreamLoad(
+            self._options.http or f"http://{host}:8030", address.user, address.password, self._backends
+        )
+
+    def connect(self) -> Connection:
+        return _Connection(self._server.connect(), self._errors)
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            with self._server.errors():
+                yield
+        except TailraceError as error:
+            if type(error) is not TailraceError:
+                raise
+            raise (Transient if _PASSING.search(error.message) else TableError)(error.message) from error
+
+    def close(self) -> None:
+        self._server.interrupt()
+        self._bulk.close()
+        super().close()
+
+    def _backends(self) -> list[str]:
+        try:
+            with self.pool.borrow() as connection, self._errors():
+                assert isinstance(connection, _Connection)
+                cursor = connection.driver.cursor(DictCursor)
+                cursor.execute("SHOW BACKENDS")
+                listed = [row["Host"] for row in cursor.fetchall()]
+        except TableError:
+            listed = []  # Only an administrator may ask.
+        return [*listed, *self._options.backends]
+
+    def upload(self, stage: TableName, file: Path) -> None:
+        self._bulk.send(self.place(stage), file)
+
+    def key_fault(self, name: TableName, key: Sequence[str]) -> str | None:
+        definition = self.query(f"SHOW CREATE TABLE {self.table(name)}")[0][1]
+        found = re.search(r"\bUNIQUE KEY ?\(((?:`[^`]*`,? ?)+)\)", definition)
+        if not found or set(re.findall("`([^`]*)`", found[1].lower())) != set(map(self.fold, key)):
+            return f"does not have UNIQUE KEY({', '.join(key)})"
+        if not re.search(r'(?i)"function_column.sequence_type" ?= ?"bigint"', definition):
+            return 'does not have the property "function_column.sequence_type" = "bigint"'
+        return None
+
+    def quote(self, spelled: str) -> str:
+        return mysql.quote(spelled)
+
+    def same(self, left: str, right: str, type_: Type) -> str:
+        return f"{left} <=> {right}"
+
+    def upsert(self, rows: Upsert) -> str:
+        """The sequence makes a statement of an earlier cycle lose, whenever it arrives."""
+        values = {**rows.values, _DELETE_SIGN: "1 - s.op", _SEQUENCE: str(rows.sequence)}
+        return super().insert(rows.relation, values, f"({rows.source}) s")
+
+    def insert(self, relation: str, values: Mapping[str, str], rest: str) -> str:
+        return super().insert(relation, {**values, _SEQUENCE: "0"}, rest)
+
+    def create_schema(self, spelled: str) -> str:
+        return f"CREATE DATABASE IF NOT EXISTS {self.quote(spelled)}"
+
+    def _create(self, name: TableName, definitions: str, model: str, properties: Mapping[str, object]) -> str:
+        pairs = (
+            f"{self.text(key)} = {self.text(str(value))}"
+            for key, value in {**self._options.properties, **properties}.items()
+        )
+        return f"CREATE TABLE IF NOT EXISTS {self.table(name)} ({definitions}) {model} PROPERTIES ({', '.join(pairs)})"
+
+    def create_table(self, name: TableName, columns: Mapping[str, Type], key: Sequence[str]) -> str:
+        # The key comes first, and cannot be a STRING.
+        short = f"VARCHAR({self.longest_key})"
+        definitions = [
+            f"{self.quote(n)} {short}" if columns[n].kind is Kind.TEXT else self.definition(n, columns[n]) for n in key
+        ]
+        definitions += [self.definition(n, type_) for n, type_ in columns.items() if n not in key]
+        properties = {"enable_unique_key_merge_on_write": "true", "light_schema_change": "true"}
+        properties |= {} if name.name == STATUS else {"function_column.sequence_type": "bigint"}
+        names = ", ".join(map(self.quote, key))
+        model = f"UNIQUE KEY ({names}) DISTRIBUTED BY HASH ({names}) BUCKETS AUTO"
+        return self._create(name, ", ".join(definitions), model, properties)
+
+    def create_stage(self, name: TableName, columns: Mapping[str, Type]) -> str:
+        model = "DUPLICATE KEY (`op`) DISTRIBUTED BY RANDOM BUCKETS 2"
+        return self._create(name, self.definitions(columns), model, {"light_schema_change": "true"})
+
+    def drop_table(self, name: TableName) -> str:
+        """Only ever one of our own, which need not go to the recycle bin."""
+        return f"{super().drop_table(name)} FORCE"
+
+    def replace_table(self, name: TableName, by: TableName) -> list[str]:
+        return [f"{self.alter_table(name)} REPLACE WITH TABLE {self.new_name(by)} PROPERTIES ('swap' = 'false')"]
+
+    def rename_table(self, name: TableName, to: TableName) -> str:
+        return f"{self.alter_table(name)} RENAME {self.new_name(to)}"
+
+    def rename_column(self, name: TableName, spelled: str, to: str) -> str:
+        return f"{self.alter_table(name)} RENAME COLUMN {self.quote(spelled)} {self.quote(to)}"

@@ -1,0 +1,141 @@
+"""Amazon Redshift as a target."""
+
+import re
+import string
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import psycopg
+import pyarrow as pa
+
+from tailrace.drivers.storage import Storage
+from tailrace.model.connector import Endpoint
+from tailrace.model.errors import TailraceError, Transient, UsageError
+from tailrace.model.schema import TEXT, TIMESTAMPTZ, Kind, TableName, Type
+from tailrace.targets.warehouse.address import Address
+from tailrace.targets.warehouse.bucket import lodged
+from tailrace.targets.warehouse.connection import PAGE_ROWS, Connection, DriverConnection, Page, by_sqlstate
+from tailrace.targets.warehouse.dialect import Warehouse
+from tailrace.targets.warehouse.target import WarehouseTarget
+from tailrace.targets.warehouse.types import BINARY, DECIMAL, TIMESTAMP, USUAL, Types
+
+_EXAMPLE = "redshift://user:password@host:5439/database"
+_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
+_SETTINGS = ("SET timezone TO 'UTC'", "SET datestyle TO 'ISO'", "SET extra_float_digits TO 2")
+_PASSING = re.compile(r"(?i)serializable isolation violation|concurrent transaction|could not open relation with OID")
+
+
+def create_target(endpoint: Endpoint) -> WarehouseTarget:
+    return WarehouseTarget(endpoint, Redshift(endpoint))
+
+
+@contextmanager
+def _errors() -> Iterator[None]:
+    try:
+        yield
+    except psycopg.Error as error:
+        message = f"Redshift reports: {' '.join(str(error).split())}"
+        if re.search(r"(?i)authentication failed|database \S+ does not exist|certificate", message):
+            raise TailraceError(message, "Check the user, password, database and sslmode in its URL.") from error
+        passing = error.sqlstate is None or _PASSING.search(message)
+        raise (Transient(message) if passing else by_sqlstate(error.sqlstate, message)) from error
+
+
+class _Connection(DriverConnection):
+    def pages(self, query: str) -> Iterator[Page]:
+        with _errors(), closing(self.cursor()) as cursor, closing(cursor.stream(query)) as rows:
+            while page := list(islice(rows, PAGE_ROWS)):
+                yield page
+
+
+class Redshift(Warehouse):
+    title = "Redshift"
+    types = Types(
+        {
+            **USUAL,
+            Kind.FLOAT: "DOUBLE PRECISION",
+            Kind.TEXT: "VARCHAR(65535)",
+            Kind.BINARY: "VARBYTE(1024000)",
+            Kind.TIMESTAMPTZ: "TIMESTAMPTZ",
+        },
+        longest=65535,
+        longest_binary=1_024_000,
+        others={
+            "SMALLINT": Type(Kind.INT, 16),
+            "INTEGER": Type(Kind.INT, 32),
+            "NUMERIC": DECIMAL,
+            "CHARACTER VARYING": TEXT,
+            "BINARY VARYING": BINARY,
+            "TIMESTAMP WITHOUT TIME ZONE": TIMESTAMP,
+            "TIMESTAMP WITH TIME ZONE": TIMESTAMPTZ,
+        },
+        lengths_in_bytes=True,
+        nul=False,
+    )
+    merges = aliases = False  # Its MERGE cannot both delete and update.
+    window, heartbeat = 60.0, 600.0
+    name_bytes, padded = 127, "OCTET_LENGTH({})"
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._address = Address(endpoint.url, _EXAMPLE, range(1, 2), ("sslmode", "sslrootcert"))
+        super().__init__()
+        options = endpoint.options
+        if not options.staging:
+            raise UsageError(
+                "Redshift loads only from S3.", "Put `staging: s3://bucket/folder` beside the target's `url`."
+            )
+        self._storage = Storage(options.staging, options)
+        self._role = self.text(options.iam_role) if options.iam_role else "default"
+
+    def connect(self) -> Connection:
+        address = self._address
+        settings: dict[str, Any] = {"sslmode": "require", **address.options}
+        with _errors():
+            driver = psycopg.connect(
+                host=address.host,
+                port=address.port or 5439,
+                dbname=address.path[0],
+                user=address.user,
+                password=address.password,
+                client_encoding="utf8",
+                connect_timeout=15,
+                keepalives_idle=30,
+                autocommit=True,
+                prepare_threshold=None,
+                **settings,
+            )
+        connection = _Connection(driver, _errors)
+        for setting in _SETTINGS:
+            connection.run(setting)
+        return connection
+
+    def upload(self, stage: TableName, file: Path) -> None:
+        with lodged(self._storage, file) as path:
+            self.run(
+                f"COPY {self.table(stage)} FROM {self.text(f's3://{path}')} IAM_ROLE {self._role} FORMAT AS PARQUET"
+            )
+
+    def array(self, values: Sequence[Any], type_: Type) -> pa.Array:
+        if type_.kind is Kind.BINARY:
+            values = [None if value is None else bytes.fromhex(value) for value in values]
+        return super().array(values, type_)
+
+    def spell(self, name: str) -> str:
+        return name.translate(_LOWER)
+
+    def text(self, value: str) -> str:
+        return "'" + value.replace("\\", "\\\\").replace("'", "''") + "'"
+
+    def begin(self, status: str) -> list[str]:
+        """Tasks share the control tables, and would otherwise fail each other's commits."""
+        return ["BEGIN", f"LOCK {status}"]
+
+    def catalog(self, schema: str) -> str:
+        return "svv_columns"
+
+    def has_schema(self, spelled: str) -> bool:
+        """Its information schema lists only the user's own."""
+        return self.any(f"SELECT nspname FROM pg_namespace WHERE nspname = {self.text(spelled)}")

@@ -1,0 +1,20 @@
+from pydantic import Field
+
+from tailrace.drivers.storage import StorageOptions
+from tailrace.model.connector import Connector
+
+
+class SynapseOptions(StorageOptions):
+    staging: str | None = Field(None, pattern=r"^az://")
+    """Required: a folder that files pass through. The pool reads it as the workspace's managed identity."""
+
+
+CONNECTOR = Connector(
+    title="Azure Synapse",
+    factory="tailrace.targets.synapse.dialect:create_target",
+    method="Parquet files in Azure storage, COPY INTO, then DELETE and INSERT",
+    guarantee="exactly once: rows and position in one transaction",
+    tested_against="our own simulator; never Synapse itself",
+    extra="synapse",
+    options=SynapseOptions,
+)

@@ -1,0 +1,21 @@
+"""For warehouses that load only from the user's own object store."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from shutil import copyfileobj
+
+from tailrace.drivers.storage import Storage
+
+
+@contextmanager
+def lodged(storage: Storage, file: Path) -> Iterator[str]:
+    """The path of a copy of the file, which lasts as long as the block."""
+    path = storage.path(file.name)
+    with storage.errors(), file.open("rb") as source, storage.files.open_output_stream(path) as copy:
+        copyfileobj(source, copy, 8 << 20)
+    try:
+        yield path
+    finally:
+        with suppress(OSError):
+            storage.files.delete_file(path)

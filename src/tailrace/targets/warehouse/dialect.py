@@ -1,0 +1,315 @@
+"""What differs between warehouses."""
+
+import re
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from tailrace.model.errors import Problem, TableError
+from tailrace.model.schema import Kind, TableName, Type
+from tailrace.targets.warehouse.connection import Connection, Pool
+from tailrace.targets.warehouse.types import Types, arrow_type
+
+CONTROL_SCHEMA = "tailrace"
+
+
+@dataclass(frozen=True)
+class Listed:
+    """A column as the catalog shows it."""
+
+    name: str
+    declared: str
+    type: Type | None
+    nullable: bool = True
+
+
+Listing = Mapping[str, Listed]
+"""A table's columns in order, by `Warehouse.fold` of their names."""
+
+
+@dataclass(frozen=True)
+class Upsert:
+    """Rows to write over those with the same key. In `source`, `s.op` is 1 for a row to put and 0 for one to remove."""
+
+    relation: str
+    source: str
+    match: str
+    """Pairs a row of `source` with one of the table, `t`."""
+    values: Mapping[str, str]
+    """By quoted column."""
+    key: Sequence[str]
+    sequence: int
+    """Greater than that of every earlier upsert."""
+
+
+class Warehouse(ABC):
+    title: str
+    types: Types
+    transactional = True
+    """One commit can span tables. If not, a cycle is journalled and rolled forward, and every row needs a key."""
+    merges = True
+    """Has an upsert that keeps the columns that it does not name. If not, rows are fetched and written whole."""
+    stores_by_key = False
+    """A table's key is fixed when it is created."""
+    aliases = True
+    """DELETE and UPDATE can give their table an alias."""
+    window, heartbeat = 300.0, 1800.0
+    most_tables: int | None = None
+    """That one transaction can change, beside the control tables."""
+    longest_key: int | None = None
+    """Bytes in a text of the key, if fewer than in others."""
+    name_bytes = 255
+    bad_in_table = bad_in_column = r"\x00"
+    """Patterns that the warehouse allows in no such name."""
+    type_columns = "data_type, character_maximum_length, numeric_precision, numeric_scale, datetime_precision"
+    """Of the catalog: a type's name, then whatever sizes are listed apart."""
+    quoted_text = r"""'(?:[^'\\]|\\.)*' | "[^"]*" | `[^`]*`"""
+    """A verbose pattern for the strings and quoted names in the user's SQL."""
+    padded = ""
+    """Where `=` ignores trailing spaces: a text's length with them, as a format."""
+
+    def __init__(self, home: str | None = None) -> None:
+        """`home` is a schema that takes every table."""
+        self._home, self.pool = home, Pool(self.connect)
+
+    @abstractmethod
+    def connect(self) -> Connection: ...
+
+    @abstractmethod
+    def upload(self, stage: TableName, file: Path) -> None:
+        """Adds a Parquet file's rows to a table with the same columns, by the bulk path. The file's name is unique."""
+
+    def problems(self) -> list[Problem]:
+        """What would keep every table from being written. Only reads."""
+        return []
+
+    def obstacle(self) -> Problem | None:
+        return None
+
+    def key_fault(self, name: TableName, key: Sequence[str]) -> str | None:
+        """Why a table that exists would not keep rows apart by these columns."""
+        return None
+
+    def close(self) -> None:
+        self.pool.close()
+
+    # Running statements
+
+    def run(self, *statements: str) -> int:
+        with self.pool.borrow() as connection:
+            return [connection.run(statement) for statement in statements][-1]
+
+    def query(self, query: str) -> list[tuple[Any, ...]]:
+        with self.pool.borrow() as connection:
+            return [tuple(row) for page in connection.pages(query) for row in page]
+
+    def any(self, query: str) -> bool:
+        return bool(self.query(self.first(1, f"SELECT 1 AS one FROM ({query}) q")))
+
+    def select(self, query: str, types: Sequence[Type]) -> Iterator[pa.Table]:
+        """In bounded memory, with columns named c0, c1 and so on."""
+        with self.pool.borrow() as connection:
+            for page in connection.pages(query):
+                columns = map(self.array, zip(*page, strict=True), types)
+                yield pa.table({f"c{index}": column for index, column in enumerate(columns)})
+
+    def array(self, values: Sequence[Any], type_: Type) -> pa.Array:
+        if type_.kind in (Kind.BOOL, Kind.INT):
+            # Drivers give some of these as integers or decimals.
+            return pa.array(values).cast(arrow_type(type_))
+        return pa.array(values, arrow_type(type_))
+
+    # Names
+
+    def spell(self, name: str) -> str:
+        """The name that the warehouse gets for one of the task's."""
+        return name
+
+    def fold(self, spelled: str) -> str:
+        """Equal for two names that the warehouse may take for the same."""
+        return spelled.lower()
+
+    def known_as(self, name: str) -> str:
+        return self.fold(self.spell(name))
+
+    def place(self, name: TableName) -> TableName:
+        return TableName(self.spell(self._home or name.schema), self.spell(name.name))
+
+    def folded(self, name: TableName) -> TableName:
+        return TableName(*map(self.fold, self.place(name)))
+
+    def quote(self, spelled: str) -> str:
+        return '"' + spelled.replace('"', '""') + '"'
+
+    def column(self, name: str) -> str:
+        return self.quote(self.spell(name))
+
+    def table(self, name: TableName) -> str:
+        return ".".join(map(self.quote, self.place(name)))
+
+    # Values
+
+    def text(self, value: str) -> str:
+        return "'" + re.sub(r"[\\']", r"\\\g<0>", value).replace("\n", r"\n").replace("\r", r"\r") + "'"
+
+    def truth(self, value: bool) -> str:
+        return "TRUE" if value else "FALSE"
+
+    def cast(self, value: str, type_: Type) -> str:
+        return f"CAST({value} AS {self.types.name(type_)})"
+
+    def literal(self, value: object) -> str:
+        if isinstance(value, bool):
+            return self.truth(value)
+        if value is None or isinstance(value, int):
+            return "NULL" if value is None else str(value)
+        return self.text(str(value))
+
+    def constant(self, value: object, type_: Type) -> str:
+        if isinstance(value, datetime):
+            value = value.astimezone(UTC) if value.tzinfo else value
+            value = value if self.types.on_the_wire(type_).tz else value.replace(tzinfo=None)
+            value = value.isoformat(" ", "microseconds")
+        return self.cast(self.literal(value), type_)
+
+    def equal(self, left: str, right: str, type_: Type) -> str:
+        pairs = zip(self._telling(left, type_), self._telling(right, type_), strict=True)
+        return " AND ".join(f"{ours} = {theirs}" for ours, theirs in pairs)
+
+    def grouping(self, value: str, type_: Type) -> str:
+        return ", ".join(self._telling(value, type_))
+
+    def _telling(self, value: str, type_: Type) -> list[str]:
+        return [value, self.padded.format(value)] if self.padded and type_.kind is Kind.TEXT else [value]
+
+    def same(self, left: str, right: str, type_: Type) -> str:
+        """Equal, or both NULL."""
+        return f"({self.equal(left, right, type_)} OR ({left} IS NULL AND {right} IS NULL))"
+
+    # Statements
+
+    def first(self, count: int, query: str) -> str:
+        return f"{query} LIMIT {int(count)}"
+
+    def begin(self, status: str) -> list[str]:
+        return ["BEGIN TRANSACTION"]
+
+    def upsert(self, rows: Upsert) -> str | None:
+        """As one statement, if the warehouse has one."""
+        if not self.merges:
+            return None
+        changes = ", ".join(f"{name} = {value}" for name, value in rows.values.items() if name not in rows.key)
+        return (
+            f"MERGE INTO {rows.relation} t USING ({rows.source}) s ON {rows.match} "
+            "WHEN MATCHED AND s.op = 0 THEN DELETE "
+            + (f"WHEN MATCHED THEN UPDATE SET {changes} " if changes else "")
+            + f"WHEN NOT MATCHED AND s.op = 1 THEN INSERT ({', '.join(rows.values)}) "
+            f"VALUES ({', '.join(rows.values.values())})"
+        )
+
+    def insert(self, relation: str, values: Mapping[str, str], rest: str) -> str:
+        """Into a table of the task's that is still empty, or that has no key."""
+        return f"INSERT INTO {relation} ({', '.join(values)}) SELECT {', '.join(values.values())} FROM {rest}"
+
+    def definition(self, spelled: str, type_: Type) -> str:
+        return f"{self.quote(spelled)} {self.types.name(type_)}"
+
+    def definitions(self, columns: Mapping[str, Type]) -> str:
+        return ", ".join(self.definition(*column) for column in columns.items())
+
+    def create_schema(self, spelled: str) -> str:
+        return f"CREATE SCHEMA IF NOT EXISTS {self.quote(spelled)}"
+
+    def create_table(self, name: TableName, columns: Mapping[str, Type], key: Sequence[str]) -> str:
+        return f"CREATE TABLE IF NOT EXISTS {self.table(name)} ({self.definitions(columns)})"
+
+    def create_control(self, name: TableName, columns: Mapping[str, Type], key: Sequence[str]) -> str:
+        return self.create_table(name, columns, key)
+
+    def create_stage(self, name: TableName, columns: Mapping[str, Type]) -> str:
+        return self.create_table(name, columns, ())
+
+    def prepare_staging(self) -> None:  # noqa: B027
+        """Makes whatever `upload` needs, once the control schema exists."""
+
+    def drop_table(self, name: TableName) -> str:
+        return f"DROP TABLE IF EXISTS {self.table(name)}"
+
+    def rename_table(self, name: TableName, to: TableName) -> str:
+        return f"{self.alter_table(name)} RENAME TO {self.new_name(to)}"
+
+    def new_name(self, name: TableName) -> str:
+        return self.quote(self.place(name).name)
+
+    def replace_table(self, name: TableName, by: TableName) -> list[str]:
+        return [self.drop_table(name), self.rename_table(by, name)]
+
+    def alter_table(self, name: TableName) -> str:
+        return f"ALTER TABLE {self.table(name)}"
+
+    def add_column(self, name: TableName, spelled: str, type_: Type) -> str:
+        return f"{self.alter_table(name)} ADD COLUMN {self.definition(spelled, type_)}"
+
+    def rename_column(self, name: TableName, spelled: str, to: str) -> str:
+        return f"{self.alter_table(name)} RENAME COLUMN {self.quote(spelled)} TO {self.quote(to)}"
+
+    # The catalog
+
+    def has_schema(self, spelled: str) -> bool:
+        return self.any(f"SELECT schema_name FROM information_schema.schemata WHERE {self._is('schema', spelled)}")
+
+    def provide(self, schema: str) -> None:
+        """Looks first, as creating needs a privilege even where there is nothing to create."""
+        if not self.has_schema(spelled := self.place(TableName(schema, "")).schema):
+            try:
+                self.run(self.create_schema(spelled))
+            except TableError:
+                if not self.has_schema(spelled):
+                    raise
+
+    def catalog(self, schema: str) -> str | None:
+        """The view that lists the schema's columns, if there is one."""
+        return "information_schema.columns"
+
+    def _folded(self, column: str) -> str:
+        return f"LOWER({column})" if self.fold("A") == "a" else column
+
+    def _is(self, what: str, spelled: str, column: str = "") -> str:
+        return f"{self._folded(column or f'{what}_name')} = {self._folded(self.text(spelled))}"
+
+    def _list(self, schema: str, condition: str) -> dict[str, dict[str, Listed]]:
+        tables: dict[str, dict[str, Listed]] = defaultdict(dict)
+        if view := self.catalog(schema):
+            for table, name, nullable, declared, *sizes in self.query(
+                f"SELECT table_name, column_name, is_nullable, {self.type_columns} FROM {view} "
+                f"WHERE {self._is('schema', schema, 'table_schema')} AND {condition} ORDER BY ordinal_position"
+            ):
+                type_ = self.types.read(declared, sizes)
+                tables[table][self.fold(name)] = Listed(name, declared, type_, nullable != "NO")
+        return tables
+
+    def describe(self, names: Sequence[TableName]) -> dict[TableName, Listing]:
+        """Those that exist, in one query for each schema."""
+        found: dict[TableName, Listing] = {}
+        for schema in {self.place(name).schema for name in names}:
+            here = {name: self.place(name).name for name in names if self.place(name).schema == schema}
+            wanted = ", ".join(self._folded(self.text(spelled)) for spelled in here.values())
+            tables = self._list(schema, f"{self._folded('table_name')} IN ({wanted})")
+            folded = {self.fold(table): listing for table, listing in tables.items()}
+            found |= {name: folded[key] for name, spelled in here.items() if (key := self.fold(spelled)) in folded}
+        return found
+
+    def listing(self, name: TableName) -> Listing | None:
+        return self.describe([name]).get(name)
+
+    def control_tables(self, prefix: str) -> list[TableName]:
+        """Those whose names start so."""
+        schema, start = self.place(TableName(CONTROL_SCHEMA, prefix))
+        tables = self._list(schema, f"table_name LIKE {self.text(start + '%')}")
+        return [TableName(CONTROL_SCHEMA, table.lower()) for table in tables]

@@ -1,0 +1,125 @@
+"""What a cycle does to one table, as layers that are published in order at its commit."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
+
+import numpy as np
+
+from tailrace.model.batch import Batch, Op
+from tailrace.model.destination import DELETED, VALID_FROM, VALID_TO, Mode
+from tailrace.model.schema import Type
+from tailrace.model.target import Care, Written
+from tailrace.targets.warehouse.layout import ROW
+from tailrace.targets.warehouse.stages import Stage, Stages
+from tailrace.targets.warehouse.table import Layer, WarehouseTable
+from tailrace.targets.warehouse.view import Views
+from tailrace.targets.warehouse.workbench import Workbench, Workshop
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+
+
+class Draft:
+    def __init__(self, table: WarehouseTable, stages: Stages, workshop: Workshop, views: Views, cycle_id: int) -> None:
+        self.table, self._stages, self._workshop, self._views, self._cycle_id = table, stages, workshop, views, cycle_id
+        self._warehouse, self._destination = table.warehouse, table.destination
+        self._layers: list[Layer] = []
+        self._bench: Workbench | None = None
+        self._emptied = False
+        """No live row is left on the warehouse, so there is nothing to fetch."""
+
+    def write(self, batch: Batch, care: Care) -> Written:
+        truncates = np.flatnonzero(batch.is_op(Op.TRUNCATE))
+        if not len(truncates) or self._emptied or self._destination.mode is Mode.CHANGES:
+            return self._merge(batch, care)
+        first = int(truncates[0])
+        before = self._merge(batch.take(np.arange(first)), care)
+        self._replace(None, int(batch.times[first]))
+        self._emptied = True
+        after = self._merge(batch.take(np.arange(first + 1, len(batch))), care)
+        return Written(before.rows + after.rows, before.rejected + after.rejected, before.unmatched + after.unmatched)
+
+    def _merge(self, batch: Batch, care: Care) -> Written:
+        if not len(batch):
+            return Written()
+        table, destination = self.table, self._destination
+        bench = self._bench = self._bench or Workbench(self._workshop, table, self._cycle_id)
+        gaps = bool(destination.key) and bool((batch.new.lacks(destination.names) & batch.has_new).any())
+        if not self._emptied and (gaps or destination.mode is not Mode.CHANGES) and len(fresh := bench.touch(batch)):
+            identities = self._stages.put([table.types[place] for place in table.identity], [fresh])
+            bench.receive(self._warehouse.select(table.among(self._layers, identities.relation), table.types))
+        return bench.merge(batch, care)
+
+    def seal(self) -> list[Layer]:
+        if bench := self._bench:
+            if self._destination.mode is not Mode.CHANGES:
+                self._views.keep(self._destination, bench.undo)
+            if outcome := bench.outcome():
+                self._layers.append(Layer(self._stages.put(self.table.types, outcome[0]).query, outcome[1]))
+            self.close()
+        return self._layers
+
+    def close(self) -> None:
+        bench, self._bench = self._bench, None
+        if bench:
+            bench.close()
+
+    def join(self, shadow: Stage, time: int) -> None:
+        self._replace(shadow, time)
+        self._emptied = False
+
+    def _constants(self, values: dict[str | None, object]) -> dict[int, str]:
+        places, types = self.table.places, self.table.types
+        found = {places[name]: value for name, value in values.items() if name is not None and name in places}
+        return {place: self._warehouse.constant(value, types[place]) for place, value in found.items()}
+
+    def loaded(self, shadow: Stage, time: int) -> str:
+        """A layer's query that puts all of a load's rows."""
+        table, destination = self.table, self._destination
+        marks = {Mode.SOFT_DELETE: {DELETED: False}, Mode.HISTORY: {VALID_FROM: _moment(time)}}.get(
+            destination.mode, {}
+        )
+        stamps = {destination.cycle_column: self._cycle_id, destination.origin_column: table.task, **marks}  # type: ignore[dict-item]
+        width = len(destination.columns)
+        values = [*table.cells("s")[:width], *(self._null(type_) for type_ in table.types[width:])]
+        named = {table.unique[0]: f"s.c{width}"} if table.unique == [table.places.get(ROW)] else {}
+        return f"{table.select(1, values, self._constants(stamps) | named)} FROM {shadow.relation} s"
+
+    def _null(self, type_: Type) -> str:
+        return self._warehouse.constant(None, type_)
+
+    def _replace(self, shadow: Stage | None, time: int) -> None:
+        """Ends the live rows, and puts the shadow's. Where there is a key, a row that is in both is left as it is."""
+        table, destination = self.table, self._destination
+        current = table.current(self.seal())
+        self._views.lose(destination.name)
+        if not self._warehouse.any(current):
+            self._layers += [Layer(self.loaded(shadow, time), removes=False)] if shadow else []
+            return
+        row, new = table.cells("t"), table.cells("s")
+        ending, put = f"FROM ({current}) t", [self.loaded(shadow, time)] if shadow else []
+        compared = bool(shadow and destination.key)
+        if shadow and compared:
+            alike = table.match(row, new, range(len(destination.columns)))
+            stays = alike if destination.mode is Mode.HISTORY else table.match(row, new, table.identity)
+            ending += f" WHERE NOT EXISTS (SELECT 1 FROM {shadow.relation} s WHERE {stays})"
+            put[0] += f" WHERE NOT EXISTS (SELECT 1 FROM ({current}) t WHERE {alike})"
+        whole = not table.unique and not compared
+        if destination.mode is not Mode.MIRROR:
+            mark = {DELETED: True} if destination.mode is Mode.SOFT_DELETE else {VALID_TO: _moment(time)}
+            put.append(
+                f"{table.select(1, row, self._constants({destination.cycle_column: self._cycle_id, **mark}))} {ending}"
+            )  # type: ignore[dict-item]
+        if not whole and (destination.mode is Mode.MIRROR or not table.unique):
+            put.append(f"{table.select(0, row)} {ending}")
+        self._layers.append(Layer(self._settle(put), whole=whole))
+
+    def _settle(self, queries: Sequence[str]) -> str:
+        """A layer must not read the table that it changes."""
+        stage = self._stages.create(self.table.types)
+        for query in queries:
+            self._warehouse.run(f"INSERT INTO {stage.relation} {query}")
+        return stage.query
+
+
+def _moment(micros: int) -> datetime:
+    return _EPOCH + timedelta(microseconds=micros)

@@ -1,0 +1,90 @@
+"""The columns and key that a destination gets on a warehouse, and whether a table there suits it."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from tailrace.model.destination import Destination, Mode
+from tailrace.model.errors import Problem
+from tailrace.model.schema import TEXT, Column, Kind, TableName, Type
+from tailrace.targets.warehouse.dialect import Listing, Warehouse
+
+ROW = "_row"
+"""Tells rows apart where a statement may have to be run again, and nothing else does."""
+
+
+def unique_key(warehouse: Warehouse, table: Destination) -> tuple[str, ...]:
+    """Empty if the table has none, and needs none."""
+    origin = (table.origin_column,) if table.origin_column else ()
+    if table.key and table.mode in (Mode.MIRROR, Mode.SOFT_DELETE):
+        return (*table.key, *origin)
+    if warehouse.transactional:
+        return ()
+    return ("_seq", *origin) if table.mode is Mode.CHANGES else (ROW,)
+
+
+def columns_of(warehouse: Warehouse, table: Destination) -> tuple[Column, ...]:
+    return (*table.all_columns, *([Column(ROW, TEXT)] if unique_key(warehouse, table) == (ROW,) else []))
+
+
+def planned(warehouse: Warehouse, table: Destination) -> tuple[dict[str, Type], list[str]]:
+    """The columns and the key to create it with."""
+    columns = {warehouse.spell(c.name): warehouse.types.stored(c.type) for c in columns_of(warehouse, table)}
+    return columns, list(map(warehouse.spell, unique_key(warehouse, table)))
+
+
+def name_problems(warehouse: Warehouse, table: Destination) -> list[Problem]:
+    title, messages, seen = warehouse.title, [], dict[str, str]()
+    names = [column.name for column in columns_of(warehouse, table)]
+    rules = [(part, warehouse.bad_in_table) for part in warehouse.place(table.name)]
+    for name, pattern in rules + [(name, warehouse.bad_in_column) for name in names]:
+        if len(name.encode()) > warehouse.name_bytes:
+            messages.append(f"the name {name} is longer than the {warehouse.name_bytes} bytes that {title} keeps")
+        elif found := re.search(pattern, name):
+            messages.append(f"{title} does not allow {found[0]!r} in the name {name}")
+    for name in names:
+        if (key := warehouse.known_as(name)) in seen:
+            messages.append(f"{title} cannot tell column {name} from column {seen[key]}")
+        seen[key] = name
+    fix = "Give it another name with `as` or `rename` in the task file."
+    problems = [Problem(f"{table.name}: {message}.", fix, table=str(table.name)) for message in messages]
+    for column in table.columns if warehouse.stores_by_key else ():
+        if column.name in unique_key(warehouse, table) and column.type.kind is Kind.FLOAT:
+            message = f"{table.name}: {title} cannot have the floating-point column {column.name} in a key."
+            problems.append(Problem(message, "`cast` it to text in the task file.", table=str(table.name)))
+    return problems
+
+
+def twin_problems(warehouse: Warehouse, names: Sequence[TableName], owned: Iterable[TableName]) -> list[Problem]:
+    """A table that is already written keeps its name."""
+    taken, groups = set(owned), defaultdict(set)
+    for name in (*names, *taken):
+        groups[warehouse.folded(name)].add(name)
+    fix = "Give one of them another name with `as` in the task file."
+    return [
+        Problem(f"{name} and {min(group - {name})} would be one table on {warehouse.title}.", fix, table=str(name))
+        for group in groups.values()
+        if len(group) > 1
+        for name in sorted(group - taken)
+    ]
+
+
+def column_problems(warehouse: Warehouse, table: Destination, listing: Listing) -> list[Problem]:
+    """What keeps a table that exists from holding the destination's rows exactly."""
+    problems, where, types = [], str(table.name), warehouse.types
+    for column in columns_of(warehouse, table):
+        found, wanted = listing.get(warehouse.known_as(column.name)), types.stored(column.type)
+        if found is None:
+            statement = warehouse.add_column(table.name, warehouse.spell(column.name), wanted)
+            message = f"{where} on the target has no column {column.name}."
+            problems.append(Problem(message, "Add it, or `exclude` it in the task file.", (f"{statement};",), where))
+        elif found.type is None or ((meant := types.meant(found.type, wanted)) != wanted and meant.rounds(column.type)):
+            message = f"{where}: column {column.name} is {found.declared} on the target and could alter {column.type}."
+            problems.append(Problem(message, f"Make it {types.name(wanted)}, or `cast` it.", table=where))
+    return problems
+
+
+def key_problems(warehouse: Warehouse, table: Destination) -> list[Problem]:
+    fault = warehouse.key_fault(table.name, planned(warehouse, table)[1])
+    fix = "Drop or rename that table, and let the task create it."
+    return [Problem(f"{table.name} on the target {fault}.", fix, table=str(table.name))] if fault else []

@@ -1,0 +1,139 @@
+"""The target contract, for any warehouse."""
+
+import secrets
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+
+from tailrace.model.checkpoint import Checkpoint, CycleRecord, Quarantined
+from tailrace.model.connector import Endpoint
+from tailrace.model.destination import Destination, Evolution, Mode
+from tailrace.model.errors import Problem, TableError, TailraceError
+from tailrace.model.schema import TableName
+from tailrace.model.target import Cycle, Loader, Occupancy, Target, View
+from tailrace.targets.sql.catalog import refuse
+from tailrace.targets.sql.layout import alters
+from tailrace.targets.warehouse.alter import Alterer
+from tailrace.targets.warehouse.control import Control
+from tailrace.targets.warehouse.cycle import WarehouseCycle
+from tailrace.targets.warehouse.dialect import Warehouse
+from tailrace.targets.warehouse.layout import column_problems, key_problems, name_problems, twin_problems
+from tailrace.targets.warehouse.loader import WarehouseLoader
+from tailrace.targets.warehouse.view import Views
+from tailrace.targets.warehouse.workbench import Workshop
+
+
+class WarehouseTarget(Target):
+    runs_sql = True
+    shares_tables = True
+
+    def __init__(self, endpoint: Endpoint, warehouse: Warehouse) -> None:
+        self.warehouse, self._task = warehouse, endpoint.task
+        self.default_window, self.heartbeat = warehouse.window, warehouse.heartbeat
+        self.sql_in_cycle = warehouse.transactional
+        self._control = Control(warehouse, endpoint.task, endpoint.name)
+        self._workshop, self._views = Workshop(), Views(warehouse, endpoint.task)
+        self._loaders: set[WarehouseLoader] = set()
+
+    def check(self, tables: Sequence[Destination]) -> list[Problem]:
+        warehouse, names = self.warehouse, [table.name for table in tables]
+        problems = warehouse.problems()
+        if any(not problem.warning for problem in problems):
+            return problems
+        if warehouse.most_tables and len(tables) > warehouse.most_tables:
+            message = f"{warehouse.title} can commit {warehouse.most_tables} tables at once, and not {len(tables)}."
+            problems.append(Problem(message, "Divide them between targets, each with its own `tables`."))
+        listings = warehouse.describe(names)
+        owned = {name for name, task, _ in self._control.writers() if task == self._task}
+        for table in tables:
+            problems += name_problems(warehouse, table)
+            # A table that the task already writes is altered to suit.
+            if table.name in listings and table.name not in owned:
+                problems += column_problems(warehouse, table, listings[table.name]) + key_problems(warehouse, table)
+        return problems + twin_problems(warehouse, names, owned)
+
+    def occupancy(self, tables: Sequence[Destination]) -> dict[TableName, Occupancy]:
+        warehouse, result, writers = self.warehouse, {}, defaultdict(list)
+        listings = warehouse.describe([table.name for table in tables])
+        for name, task, shares in self._control.writers():
+            if task != self._task:
+                writers[warehouse.folded(name)].append((task, shares))
+        for table in (table for table in tables if table.name in listings):
+            origin, rows = table.origin_column, f"SELECT 1 AS one FROM {warehouse.table(table.name)}"
+            if origin and warehouse.known_as(origin) in listings[table.name]:
+                rows += f" WHERE {warehouse.column(origin)} = {warehouse.text(self._task)}"
+            others = (task for task, shares in writers[warehouse.folded(table.name)] if not (shares and origin))
+            result[table.name] = Occupancy(warehouse.any(rows), min(others, default=None))
+        return result
+
+    def peek(self) -> Checkpoint:
+        return self._control.checkpoint()
+
+    def open(self, owner: str, again: bool) -> Checkpoint:
+        warehouse, control = self.warehouse, self._control
+        try:
+            control.create()
+            control.take_over(owner, again)
+            leftovers = set(warehouse.control_tables(control.prefix))
+            leftovers -= {name for loader in tuple(self._loaders) if again for name in loader.stages.names}
+            for name in leftovers:
+                control.require_owner()
+                warehouse.run(warehouse.drop_table(name))
+            return control.checkpoint()
+        except TableError as error:
+            fix = "The user must be able to create and drop tables in the control schema, `tailrace`."
+            raise TailraceError(error.message, error.fix or fix) from error
+
+    def evolve(self, evolution: Evolution) -> None:
+        self._control.require_owner()
+        self._views.lose(evolution.new.name)
+        Alterer(self.warehouse, evolution, self._task).run()
+
+    def loader(self, evolution: Evolution) -> Loader | None:
+        warehouse, new = self.warehouse, evolution.new
+        if new.mode is Mode.CHANGES:
+            return None
+        refuse(name_problems(warehouse, new))
+        self._control.require_owner()
+        if (listing := warehouse.listing(new.name)) and not alters(evolution):
+            refuse(column_problems(warehouse, new, listing))
+        self._loaders.add(
+            loader := WarehouseLoader(warehouse, self._control, evolution, listing, self._loaders.discard)
+        )
+        loader.create()
+        return loader
+
+    def begin(self, cycle_id: int) -> Cycle:
+        return WarehouseCycle(self.warehouse, self._control, self._workshop, self._views, self._task, cycle_id)
+
+    def cycles(self, limit: int, through: int | None = None, pending: bool = False) -> list[CycleRecord]:
+        return self._control.cycles(limit, through, pending)
+
+    def forget(self) -> None:
+        if self._control.knows_task():
+            owner = self._control.owner
+            last = self.open(owner or secrets.token_hex(16), again=owner is not None)
+            cycle = self.begin(last.cycle_id)
+            try:
+                cycle.commit(Checkpoint(cycle_id=last.cycle_id, next_seq=last.next_seq), last.tables, None, ())
+            finally:
+                cycle.abort()
+
+    def view(self) -> View:
+        return self._views.open()
+
+    def exceptions(self, limit: int) -> list[Quarantined]:
+        return self._control.exceptions(limit)
+
+    def obstacle(self) -> Problem | None:
+        return self.warehouse.obstacle()
+
+    def round_trip(self) -> float | None:
+        with self.warehouse.pool.borrow() as connection:
+            started = time.monotonic()
+            list(connection.pages("SELECT 1"))
+            return time.monotonic() - started
+
+    def close(self) -> None:
+        self.warehouse.close()
+        self._workshop.close()

@@ -1,0 +1,127 @@
+"""The few types that warehouses are given, and the values that those cannot hold."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tailrace.formats import typed
+from tailrace.formats.lossy import lossy_pattern
+from tailrace.model.batch import as_mask
+from tailrace.model.schema import BIGINT, BOOL, TEXT, TIMESTAMPTZ, Kind, Type
+
+DOUBLE, BINARY, DATE = Type(Kind.FLOAT, 64), Type(Kind.BINARY), Type(Kind.DATE)
+TIME, TIMESTAMP, DECIMAL = Type(Kind.TIME, 6), Type(Kind.TIMESTAMP, 6), Type(Kind.DECIMAL, 38, 0)
+
+USUAL = {
+    Kind.DECIMAL: "DECIMAL({},{})",
+    Kind.INT: "BIGINT",
+    Kind.BOOL: "BOOLEAN",
+    Kind.FLOAT: "DOUBLE",
+    Kind.TEXT: "STRING",
+    Kind.DATE: "DATE",
+    Kind.TIMESTAMP: "TIMESTAMP",
+}
+"""The names that most warehouses have. Where two kinds share a name, the catalog is read as the earlier."""
+
+_TIMED = (Kind.TIME, Kind.TIMESTAMP, Kind.TIMESTAMPTZ)
+_WIDEST = {t.kind: t for t in (BOOL, BIGINT, DOUBLE, TEXT, BINARY, DATE, TIME, TIMESTAMP, TIMESTAMPTZ)}
+_ARROW = {
+    Kind.BOOL: pa.bool_(),
+    Kind.INT: pa.int64(),
+    Kind.FLOAT: pa.float64(),
+    Kind.TEXT: pa.string(),
+    Kind.BINARY: pa.binary(),
+    Kind.DATE: pa.date32(),
+    Kind.TIME: pa.time64("us"),
+    Kind.TIMESTAMP: pa.timestamp("us"),
+    Kind.TIMESTAMPTZ: pa.timestamp("us", "UTC"),
+}
+
+
+def arrow_type(type_: Type) -> pa.DataType:
+    return pa.decimal128(type_.precision, type_.scale or 0) if type_.kind is Kind.DECIMAL else _ARROW[type_.kind]
+
+
+@dataclass(frozen=True)
+class Types:
+    names: Mapping[Kind, str]
+    """What to declare; a decimal's has {} for its digits and its scale. A kind that is left out is stored as text."""
+    longest: int
+    """Bytes in a text."""
+    longest_binary: int = 0
+    others: Mapping[str, Type] = field(default_factory=dict)
+    """The catalog's other spellings, and the types that a table of the user's may have."""
+    lengths_in_bytes: bool = False
+    finite: bool = False
+    """Has no NaN or infinity."""
+    nul: bool = True
+
+    def stored(self, type_: Type) -> Type:
+        """The type that a column of the source gets. Widest of its kind, so that widening needs no DDL."""
+        if type_.kind is Kind.DECIMAL:
+            return typed.logical_type(typed.type_name(type_))
+        finer = (type_.precision or 0) > (6 if type_.kind in _TIMED else 64 if type_.kind is Kind.INT else 1 << 62)
+        return _WIDEST[type_.kind] if type_.kind in self.names and not finer else TEXT
+
+    def name(self, type_: Type) -> str:
+        type_ = self.stored(type_)
+        return self.names[type_.kind].format(type_.precision, type_.scale or 0)
+
+    def read(self, declared: str, sizes: Sequence[Any] = ()) -> Type | None:
+        """A type of the catalog, with the sizes that it lists apart. None if its values could not be kept exactly."""
+        declared, ours = declared.upper(), reversed(list(self.names.items()))
+        known = {name.partition("(")[0]: _WIDEST.get(kind, DECIMAL) for kind, name in ours} | dict(self.others)
+        base, _, inside = declared.partition("(")
+        if declared in known and inside:
+            return known[declared]
+        if (type_ := known.get(base.strip())) is None:
+            return None
+        numbers = [int(size) for size in (*re.findall(r"\d+", inside), *sizes) if size is not None]
+        if type_.kind is Kind.DECIMAL and numbers:
+            type_ = Type(Kind.DECIMAL, numbers[0], [*numbers, 0][1])
+        elif type_.kind in _TIMED and numbers:
+            type_ = replace(type_, precision=min(numbers[-1], 6))
+        elif type_.kind in (Kind.TEXT, Kind.BINARY) and numbers and numbers[0] > 0:
+            type_ = replace(type_, precision=numbers[0])
+        return None if type_.kind is Kind.DECIMAL and (type_.precision or 0) > 38 else type_
+
+    def meant(self, found: Type, source: Type) -> Type:
+        """A column's type, given what feeds it: the catalog cannot tell UTC times from others where both are plain."""
+        wanted = self.stored(source)
+        ours = found.kind not in (Kind.TEXT, Kind.BINARY) and found == self.read(self.name(wanted))
+        return wanted if ours else found
+
+    def on_the_wire(self, type_: Type) -> pa.DataType:
+        """In a staged file."""
+        zoneless = self.names[Kind.TIMESTAMPTZ] == self.names[Kind.TIMESTAMP]
+        return arrow_type(TIMESTAMP if type_.kind is Kind.TIMESTAMPTZ and zoneless else self.stored(type_))
+
+    def unfit(self, values: pa.Array, type_: Type) -> dict[int, str]:
+        """Of canonical texts that DuckDB's type of the same name would hold."""
+        faults: dict[str, Any] = {}
+        if type_.kind is Kind.TEXT:
+            size = pc.binary_length(values)
+            faults[f"it is longer than {self.longest:,} bytes"] = pc.greater(size, self.longest)
+            if type_.precision:
+                length = size if self.lengths_in_bytes else pc.utf8_length(values)
+                faults[f"it is longer than the column's {type_.precision:,}"] = pc.greater(length, type_.precision)
+            if not self.nul:
+                faults["it holds the character NUL"] = pc.match_substring(values, "\0")
+        elif type_.kind is Kind.BINARY:
+            most = min(type_.precision or self.longest_binary, self.longest_binary)
+            faults[f"it is longer than {most:,} bytes"] = pc.greater(pc.binary_length(values), 2 * most + 2)
+        elif type_.kind is Kind.FLOAT and self.finite:
+            faults["the target has no NaN or infinity"] = pc.match_substring_regex(values, "(?i)nan|inf")
+        elif type_.kind is Kind.TIME:
+            faults["the target has no 24:00"] = pc.starts_with(values, "24")
+        elif type_.kind in (Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMPTZ):
+            outside = pc.match_substring_regex(values, r"^0000|^\d{5}|^\D|BC$")
+            faults["it is outside the years 1 to 9999"] = outside
+        if type_.kind in _TIMED and (finer := lossy_pattern(type_)):
+            faults["the column would round it"] = pc.match_substring_regex(values, finer)
+        return {row: why for why, flags in faults.items() for row in np.flatnonzero(as_mask(flags)).tolist()}

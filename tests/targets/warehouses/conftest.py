@@ -1,0 +1,54 @@
+from collections import defaultdict
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from tailrace.conformance.targets import Rig
+from tests.targets.warehouses.bigquery import BigQuery
+from tests.targets.warehouses.doris import Doris
+from tests.targets.warehouses.drivers import SimulatedDriver
+from tests.targets.warehouses.vendors import Databricks, Redshift, Snowflake, Synapse
+
+SIMULATORS = {kind.__name__.lower(): kind for kind in (Snowflake, Doris, Databricks, BigQuery, Redshift, Synapse)}
+
+IN_TURN = ("snowflake", "doris", "bigquery", "redshift", "snowflake", "doris", "databricks", "synapse", "snowflake")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Every long test on every simulator takes ten minutes. So each is heavy on one vendor, and soak on the others."""
+    cases = defaultdict(dict)
+    for item in items:
+        parameters = dict(item.callspec.params) if hasattr(item, "callspec") else {}
+        if item.path.parent == Path(__file__).parent and item.path.name != "test_rules.py" and "vendor" in parameters:
+            vendor = parameters.pop("vendor")
+            cases[item.originalname, repr(parameters)][vendor] = item
+    for number, case in enumerate(cases.values()):
+        turns = [vendor for vendor in IN_TURN if vendor in case]
+        for vendor, item in case.items():
+            item.add_marker("heavy" if vendor == turns[number % len(turns)] else "soak")
+
+
+@pytest.fixture(params=list(SIMULATORS))
+def vendor(request):
+    """Parametrize this name to choose."""
+    return request.param
+
+
+@pytest.fixture
+def engine(vendor, monkeypatch, tmp_path):
+    with closing(SIMULATORS[vendor](monkeypatch, tmp_path)) as simulator:
+        yield simulator
+
+
+@pytest.fixture
+def driver(engine):
+    with closing(SimulatedDriver(engine)) as simulated:
+        yield simulated
+
+
+@pytest.fixture
+def rig(driver, cleanup):
+    yield Rig(driver, cleanup)
+    cleanup.close()
