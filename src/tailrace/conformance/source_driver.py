@@ -47,6 +47,14 @@ class SourceDriver(ABC):
     """Tests that need these expect a refusal, or are skipped with the reason."""
     tick = 0.05
     """Seconds after which a commit is sure to have a later time."""
+    empty_text = True
+    """It can hold an empty text apart from NULL."""
+    longest_text = 100_000
+    """Characters of `body`, if the system cannot log that many as an ordinary value."""
+    sees_deletes = True
+    """If not, the suite neither deletes a row nor changes its key."""
+    repeats = False
+    """Rows from before a position, or from before a table was prepared, may come again under a later mark."""
 
     @abstractmethod
     def open(self, task: str) -> Source: ...

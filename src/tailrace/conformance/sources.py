@@ -38,6 +38,14 @@ def _ids(changes: list[Change]) -> list[int]:
     return [int(next(iter((change.new or change.old).values())) or 0) for change in changes]
 
 
+def _blank(rig: Rig) -> str:
+    return "" if rig.driver.empty_text else "-"
+
+
+def _resumed(rig: Rig, changes: list[Change], expected: list[int]) -> bool:
+    return set(expected) <= set(_ids(changes)) if rig.driver.repeats else _ids(changes) == expected
+
+
 class SourceConformance:
     @pytest.fixture
     def rig(self, driver: SourceDriver) -> Iterator[Rig]:
@@ -75,7 +83,7 @@ class SourceConformance:
         rig.insert(1, 2)
         with rig.driver.begin() as writer:
             writer.update("items", 1, (1, None))
-            writer.update("items", 2, (3, ""))
+            writer.update("items", 2, (3, _blank(rig)))
             writer.delete("items", 1)
         follower, key = rig.follow(), rig.items.key[0]
         changes = follower.catch_up()
@@ -83,7 +91,7 @@ class SourceConformance:
         assert rig.items.inexact or [change.op for change in changes[:2]] == [Op.INSERT, Op.INSERT]
         assert [(c.op, c.old.get(key), tuple(c.new.values())) for c in changes[2:]] == [
             (Op.UPDATE, "1", ("1", None)),
-            (Op.UPDATE, "2", ("3", "")),
+            (Op.UPDATE, "2", ("3", _blank(rig))),
             (Op.DELETE, "1", ()),
         ]
         assert all(began - 60 < change.time / 1e6 < time.time() + 60 for change in changes)
@@ -96,10 +104,12 @@ class SourceConformance:
         follower.catch_up()
         with rig.driver.begin() as writer:
             writer.update("items", 1, (1, None))
-            writer.update("items", 2, (4, ""))
-            writer.delete("items", 3)
+            writer.update("items", 2, (4 if rig.driver.sees_deletes else 2, _blank(rig)))
+            if rig.driver.sees_deletes:
+                writer.delete("items", 3)
         follower.catch_up()
-        assert replay(rig.items, Counter(), follower.changes) == rig.rows(rig.items) == {("1", None): 1, ("4", ""): 1}
+        rest = [("4", _blank(rig))] if rig.driver.sees_deletes else [("2", _blank(rig)), ("3", "x")]
+        assert replay(rig.items, Counter(), follower.changes) == rig.rows(rig.items) == Counter([("1", None), *rest])
 
     def test_whole_before_images_are_given_when_needed_or_refused(self, rig: Rig) -> None:
         if not rig.has(Capability.WHOLE_BEFORE):
@@ -172,7 +182,7 @@ class SourceConformance:
         assert _ids(follower.catch_up()) == [2]
 
     def test_a_large_transaction_comes_in_bounded_chunks(self, rig: Rig) -> None:
-        body = random.Random(1).randbytes(25_000).hex()
+        body = random.Random(1).randbytes(min(25_000, rig.driver.longest_text // 2)).hex()
         ids = range(1, 4 * CHUNK_BYTES // len(body))
         rig.insert(0)
         with rig.driver.begin() as writer:
@@ -212,7 +222,7 @@ class SourceConformance:
         paired = Position(positions[1].mark, positions[0].resume)
         for after, expected in ((positions[0], [2, 3]), (paired, [3]), (positions[2], []), (rig.start, [1, 2, 3])):
             with closing(rig.follow(after, rig.open("conformance"))) as again:
-                assert _ids(again.catch_up()) == expected
+                assert _resumed(rig, again.catch_up(), expected)
 
     def test_release_keeps_what_is_later_and_never_skips(self, rig: Rig) -> None:
         follower = rig.follow()
@@ -225,7 +235,7 @@ class SourceConformance:
         follower.read()
         follower.close()
         with closing(rig.follow(released)) as again:
-            assert _ids(again.catch_up()) == [2]
+            assert _resumed(rig, again.catch_up(), [2])
         with suppress(Gap):
             assert _ids(rig.follow().catch_up()) == [1, 2]
 
@@ -251,7 +261,7 @@ class SourceConformance:
         publish(rig.source, "others")
         rig.insert(3, table="others")
         rig.insert(4)
-        assert _ids(follower.catch_up()) == [3]
+        assert _ids(follower.catch_up()) in ([[3], [1, 3]] if rig.driver.repeats else [[3]])
 
     def test_prepare_waits_for_an_open_writer_without_blocking(self, rig: Rig) -> None:
         rig.require(Capability.TRANSACTIONS)
@@ -286,7 +296,8 @@ class SourceConformance:
             with rig.driver.begin() as writer:
                 writer.insert("items", [(id_, "x")])
                 writer.update("items", 0, (0, str(id_)))
-                writer.delete("items", id_ - 5 or -1)
+                if rig.driver.sees_deletes:
+                    writer.delete("items", id_ - 5 or -1)
 
         rig.insert(0)
         finish, follower, snapshots = rig.meanwhile(write), rig.follow(), []

@@ -2,9 +2,10 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -25,6 +26,17 @@ def quote(*names: str) -> str:
 
 def literal(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
+
+
+def clock_offset(local_now: datetime) -> timedelta:
+    """How far ahead of UTC a server is, given what its clock has just shown."""
+    quarter = timedelta(minutes=15)
+    return round((local_now - datetime.now(UTC).replace(tzinfo=None)) / quarter) * quarter
+
+
+def microseconds(local: datetime, offset: timedelta) -> int:
+    """Since 1970 UTC."""
+    return (local - offset - datetime(1970, 1, 1)) // timedelta(microseconds=1)
 
 
 @dataclass(frozen=True, repr=False)
@@ -80,7 +92,7 @@ class Session:
         """None if there is no row."""
         return next((record[0] for record in self.rows(query, parameters)), None)
 
-    def pieces(self, query: str, parameters: Parameters = ()) -> Iterator[list[Record]]:
+    def pieces(self, query: str, parameters: Parameters = ()) -> Generator[list[Record], None, None]:
         with self._cursor(query, parameters) as cursor:
             yield from fetch_pieces(cursor)
 
@@ -163,8 +175,8 @@ class DbapiServer(ABC):
         with self.session() as session:
             return session.run(statement, parameters)
 
-    def pieces(self, query: str, parameters: Parameters = ()) -> Iterator[list[Record]]:
-        with self.session() as session, closing(session.pieces(query, parameters)) as pieces:  # type: ignore[type-var]
+    def pieces(self, query: str, parameters: Parameters = ()) -> Generator[list[Record], None, None]:
+        with self.session() as session, closing(session.pieces(query, parameters)) as pieces:
             yield from pieces
 
     def pause(self, seconds: float) -> None:

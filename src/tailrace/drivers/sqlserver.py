@@ -17,6 +17,11 @@ _DEFAULTS = {"encrypt": "yes"}
 # Deadlock, lock timeout, a database that is recovering or failing over, a full log, and Azure's throttling.
 _PASSING = {922, 926, 976, 978, 983, 1105, 1204, 1205, 1222, 3960, 3961, 4221, 6005, 9002, 10928, 10929, 10936}
 _PASSING |= {40143, 40197, 40501, 40540, 40613, 49918, 49919, 49920}
+# Before version 1.19 the driver gives no numbers, only messages.
+_PASSING_WORDS = re.compile(
+    r"(?i)deadlock|time ?out|not currently available|is being recovered|transaction log for .* is full|"
+    r"service is currently busy|limit for the database|shutdown is in progress|availability (group|replica)"
+)
 _BAD_VALUE = {220, 232, 241, 242, 245, 515, 547, 1946, 2601, 2627, 2628, 8114, 8115, 8152, 8169}
 _REFUSALS = {
     "certificate": "Trust the server's certificate authority, or add ?TrustServerCertificate=yes to its URL.",
@@ -54,7 +59,7 @@ def literal(text: str) -> str:
 
 
 def error_number(error: BaseException) -> int:
-    """SQL Server's number for the error behind one of ours, or 0."""
+    """SQL Server's number for the error behind one of ours, or 0. The driver gives it from version 1.19."""
     return getattr(error.__cause__, "native_error", None) or 0
 
 
@@ -120,21 +125,20 @@ class Server(DbapiServer):
 
     def _translate(self, error: Any, connecting: bool) -> TailraceError:
         reason = re.sub(r"^(\[[^\]]*\])+", "", " ".join((error.ddbc_error or error.driver_error).split()))
-        number, state = getattr(error, "native_error", None), getattr(error, "sqlstate", None) or ""
+        number = getattr(error, "native_error", None)
+        passing = number in _PASSING or _PASSING_WORDS.search(reason)
         if connecting:
             message = f"Cannot connect to the {self.role}: {reason}"
             for pattern, fix in _REFUSALS.items():
-                if number not in _PASSING and re.search(pattern, reason, re.IGNORECASE):
+                if not passing and re.search(pattern, reason, re.IGNORECASE):
                     return TailraceError(message, fix)
             return Transient(message, CHECK_ADDRESS)
         message = f"The {self.role} reports: {reason}"
-        if number in _PASSING or state.startswith(("08", "40", "HYT")):
-            return Transient(message)
-        if number in _BAD_VALUE or state.startswith(("22", "23")):
+        if number in _BAD_VALUE or isinstance(error, mssql_python.DataError | mssql_python.IntegrityError):
             return BadRow(reason)
-        if isinstance(error, mssql_python.OperationalError):
+        if passing or isinstance(error, mssql_python.OperationalError | mssql_python.InterfaceError):
             return Transient(message)
-        return TableError(message) if state.startswith("42") else TailraceError(message)
+        return TableError(message) if isinstance(error, mssql_python.ProgrammingError) else TailraceError(message)
 
 
 def _braced(value: str) -> str:

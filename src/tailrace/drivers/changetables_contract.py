@@ -1,0 +1,148 @@
+"""What the stream and the snapshot need from a server with change tables, and how its rows become changes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from enum import IntEnum
+
+import numpy as np
+import pyarrow as pa
+
+from tailrace.drivers.dbapi import DbapiServer, Record
+from tailrace.drivers.spelling import spell_records
+from tailrace.model.batch import Batch, Op, Rows
+from tailrace.model.errors import TableError, TailraceError
+from tailrace.model.position import Position
+from tailrace.model.schema import Column, Table
+
+MASK, LINK, IMAGE, LSN = range(-4, 0)
+"""A record of a change table has the columns asked for, and then these."""
+
+
+class Image(IntEnum):
+    """Numbered as SQL Server numbers them."""
+
+    UNKNOWABLE = 0
+    DELETED = 1
+    INSERTED = 2
+    BEFORE = 3
+    AFTER = 4
+
+
+_OPS = np.array([Op.STALE, Op.DELETE, Op.INSERT, Op.STALE, Op.UPDATE], np.uint8)
+
+
+@dataclass(frozen=True)
+class Capture:
+    """One change table."""
+
+    name: str
+    relation: str
+    """Its quoted name."""
+    signature: str
+    columns: tuple[Column, ...]
+    """Those of the table's present columns that it logs."""
+    ordinals: dict[str, int] = field(default_factory=dict)
+    before_prefix: str = ""
+
+
+@dataclass(frozen=True)
+class Tracked:
+    table: Table
+    captures: tuple[Capture, ...] = ()
+    """The last is the one in use. One before it is read until that begins."""
+    unlogged: dict[str, str] = field(default_factory=dict)
+    """Why each of these columns cannot be captured."""
+
+
+class ChangeTables(ABC):
+    server: DbapiServer
+    joining: set[str]
+    """Tables that the running task has just taken on, so that it needs none of their earlier changes."""
+
+    @abstractmethod
+    def now(self) -> datetime:
+        """By the server's clock, as all times here are."""
+
+    @abstractmethod
+    def captured(self) -> bytes | None:
+        """The change tables have every commit through this LSN."""
+
+    @abstractmethod
+    def floors(self) -> dict[str, bytes]:
+        """For each capture that has begun, the LSN after which it still holds every change."""
+
+    @abstractmethod
+    def commits(self, after: bytes, through: bytes, limit: int) -> list[Record]:
+        """The LSN and time of the first so many, in order."""
+
+    @abstractmethod
+    def watch_capture(self) -> Callable[[], bool]:
+        """A test of whether `captured` has passed everything committed before this call."""
+
+    @abstractmethod
+    def records(
+        self, table: Table, capture: Capture, columns: Sequence[Column], after: bytes, through: bytes
+    ) -> Iterator[list[Record]]:
+        """In order. A delete and the insert after it are one update if they have the same `LINK`, other than None."""
+
+    @abstractmethod
+    def select(self, table: Table, columns: Sequence[Column]) -> str:
+        """The query for a table's committed rows."""
+
+    @abstractmethod
+    def catalog(self) -> dict[str, Tracked]: ...
+
+    @abstractmethod
+    def wanted(self) -> list[tuple[Tracked, frozenset[str]]]:
+        """The tables to read, as last seen, with their columns."""
+
+    @abstractmethod
+    def head(self) -> Position: ...
+
+    @abstractmethod
+    def released(self, lsn: bytes) -> None:
+        """Every target has committed through here."""
+
+    def complete(self, capture: Capture, batch: Batch, records: Sequence[Record]) -> Rows:
+        """The old rows, with what the change table leaves out of them filled in or marked missing."""
+        return batch.old
+
+    def batches(
+        self, table: Table, capture: Capture, names: Collection[str], after: bytes, through: bytes
+    ) -> Iterator[Batch]:
+        """Their times are left for the stream to fill in."""
+        columns = [column for column in capture.columns if column.name in names]
+        held: list[Record] = []
+        for piece in self.records(table, capture, columns, after, through):
+            records = held + piece
+            held = [records.pop()] if records[-1][IMAGE] in (Image.DELETED, Image.BEFORE) else []
+            if records:
+                yield self._batch(table, capture, columns, records)
+        if held:
+            yield self._batch(table, capture, columns, held)
+
+    def _batch(self, table: Table, capture: Capture, columns: Sequence[Column], records: Sequence[Record]) -> Batch:
+        images = np.array([record[IMAGE] for record in records])
+        if images.min() < 0 or images.max() > Image.AFTER:
+            raise TailraceError(f"{capture.relation} on the source has an operation that Tailrace does not know.")
+        starts = np.append((images[:-1] == Image.BEFORE) & (images[1:] == Image.AFTER), False)
+        for at in np.flatnonzero((images[:-1] == Image.DELETED) & (images[1:] == Image.INSERTED)):
+            first, second = records[at], records[at + 1]
+            starts[at] = first[LINK] is not None and (first[LSN], first[LINK]) == (second[LSN], second[LINK])
+        kept = np.flatnonzero(~starts)
+        paired = np.roll(starts, 1)[kept]
+        # Half of an update tells nothing for certain.
+        ops = np.where(paired, Op.UPDATE, np.where(images[kept] == Image.AFTER, Op.STALE, _OPS[images[kept]]))
+        changes = [records[at] for at in kept]
+        try:
+            rows = spell_records(columns, records)
+        except TableError:
+            # The load that this asks for names the value and suspends the table, unless it has gone by then.
+            ops[:], rows = Op.STALE, Rows(len(records))
+        marks = pa.array([record[LSN].hex() for record in changes], pa.string())
+        layout, times = tuple(column.name for column in capture.columns), np.zeros(len(kept), np.int64)
+        new, old = rows.take(kept), rows.take(kept - paired)
+        batch = Batch(table.id, ops.astype(np.uint8), new, old, marks, times, layout, capture.signature)
+        return replace(batch, old=self.complete(capture, batch, changes))

@@ -1,0 +1,257 @@
+"""The reusable part of a source that is asked for the rows changed since a cursor: Salesforce, and any SQL database.
+
+A round asks every table once. Its mark is the time at which it began, and its `resume` holds each table's cursor.
+Rows are whole and the latest wins, so reading one twice, or over a later load, is harmless.
+"""
+
+import json
+import threading
+import time
+from abc import abstractmethod
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tailrace.model.batch import Batch, Chunk, Op, Rows
+from tailrace.model.errors import Gap, Problem, Stale, TableError
+from tailrace.model.position import Position
+from tailrace.model.schema import Table
+from tailrace.model.source import Need, Part, Snapshot, Source, Stream
+
+FORMAT_VERSION = 1
+_IDLE_SECONDS = 0.2
+
+Cursor = Any
+"""A JSON value."""
+Found = tuple[Op, Rows]
+"""Rows as they now are, under UPDATE, or the keys of those that are gone, under DELETE."""
+
+
+@dataclass(frozen=True)
+class Polled:
+    table: Table
+    columns: tuple[str, ...]
+    start: Cursor
+    """From before any load of it by this process."""
+
+
+class Hints:
+    """News of changes between rounds, for a source that has any."""
+
+    bookmark: Cursor = None
+    """Covers all that `take` has given."""
+
+    def waiting(self) -> bool:
+        return False
+
+    def take(self, wanted: dict[str, Polled]) -> Iterator[tuple[Polled, Op, Rows]]:
+        return iter(())
+
+    def close(self) -> None:
+        """Nothing is held."""
+
+
+class PollingSource(Source):
+    def __init__(self, interval: float) -> None:
+        self.interval = interval
+        self.wanted: dict[str, Polled] | None = None
+        self.joined: set[str] = set()
+        """Tables that this process took on after its start, and so loads."""
+        self.snapshots = 0
+        self.asked = threading.Event()
+        """Someone waits for a position that only a new round can reach."""
+        self._lock = threading.Lock()
+        self._latest = 0
+        self._running: int | None = None
+
+    @abstractmethod
+    def cursor(self, table: Table) -> Cursor:
+        """From which `poll` finds every change after now."""
+
+    @abstractmethod
+    def poll(self, table: Table, columns: Sequence[str], cursor: Cursor) -> Generator[Found, None, Cursor]:
+        """Returns the next cursor. `Stale` or `TableError` has the table loaded again."""
+
+    @abstractmethod
+    def read(self, table: Table, columns: Sequence[str]) -> Iterator[Rows]:
+        """Every row."""
+
+    def hints(self, bookmark: Cursor) -> Hints:
+        return Hints()
+
+    def check(self, needs: Sequence[Need]) -> list[Problem]:
+        fix = "Leave that out of the task, or do it on the target in an `after_cycle` step."
+        return [
+            Problem(f"{name} needs whole old rows ({need.whole_before}), which polling cannot give.", fix, table=name)
+            for need in needs
+            if need.whole_before and (name := str(need.table.name))
+        ]
+
+    def prepare(self, needs: Sequence[Need], alter: bool) -> list[Problem]:
+        problems = self.check(needs)
+        blocked = {problem.table for problem in problems if not problem.warning}
+        known, wanted = self.wanted or {}, {}
+        for need in (need for need in needs if not blocked & {None, str(need.table.name)}):
+            table = need.table
+            columns = tuple(name for name in table.layout if name in (*need.columns, *table.key))
+            try:
+                start = known[table.id].start if table.id in known else self.cursor(table)
+                wanted[table.id] = Polled(table, columns, start)
+            except TableError as error:
+                problems.append(Problem(error.message, error.fix, table=str(table.name)))
+        self.joined |= set() if self.wanted is None else wanted.keys() - known.keys()
+        self.wanted = wanted
+        return problems
+
+    def head(self) -> Position:
+        with self._lock:
+            self.asked.set()
+            return position(self._tick(), {table: each.start for table, each in (self.wanted or {}).items()}, None)
+
+    def snapshot(self) -> Snapshot:
+        """A round that is under way may yet read what the load misses, so it must count as later."""
+        head = self.head()
+        with self._lock:
+            self.snapshots += 1
+            return _Load(self, replace(head, mark=min(head.mark, _mark(self._running - 1))) if self._running else head)
+
+    def changes(self, after: Position) -> Stream:
+        with self._lock:
+            self._latest = max(self._latest, int(after.mark))
+        return _Rounds(self, after)
+
+    def begin_round(self, due: bool) -> tuple[int, bool]:
+        """Its mark, and whether it must ask the tables."""
+        with self._lock:
+            due |= self.asked.is_set()
+            self.asked.clear()
+            self._running = self._tick()
+            return self._running, due
+
+    def end_round(self) -> None:
+        self._running = None
+
+    def _tick(self) -> int:
+        # With room between two, for a mark just after one or just before.
+        self._latest = max(time.time_ns() // 1000, self._latest + 3)
+        return self._latest
+
+    def drop(self) -> list[str]:
+        return []
+
+
+def _mark(moment: int) -> str:
+    return f"{moment:017}"
+
+
+def position(moment: int, cursors: dict[str, Cursor], bookmark: Cursor) -> Position:
+    return Position(_mark(moment), json.dumps([FORMAT_VERSION, cursors, bookmark], separators=(",", ":")))
+
+
+class _Load(Snapshot):
+    def __init__(self, source: PollingSource, position: Position) -> None:
+        self._source, self.position = source, position
+
+    def parts(self, table: Table, columns: Sequence[str]) -> Sequence[Part]:
+        return [lambda: self._source.read(table, columns)]
+
+    def close(self) -> None:
+        """Nothing is held."""
+
+
+class _Rounds(Stream):
+    def __init__(self, source: PollingSource, after: Position) -> None:
+        try:
+            version, self._cursors, bookmark = json.loads(after.resume)
+        except ValueError:
+            version = None
+        if version != FORMAT_VERSION or not isinstance(self._cursors, dict):
+            raise Gap(f"Position {after} was not made by polling this source.")
+        self._source, self._position = source, after
+        known = [table for table in source.tables() if table.id in self._cursors] if source.wanted is None else []
+        self._unprepared = {table.id: Polled(table, table.layout, self._cursors[table.id]) for table in known}
+        self._seen: dict[str, NDArray[np.int64]] = {}
+        """Hashes of the rows that the last round found, which the overlap will find again."""
+        self._snapshots = source.snapshots
+        self._hints = source.hints(bookmark)
+        self._chunks = self._follow()
+
+    @property
+    def _wanted(self) -> dict[str, Polled]:
+        return self._unprepared if self._source.wanted is None else self._source.wanted
+
+    def read(self, linger: float) -> Chunk:
+        return next(self._chunks)
+
+    def _follow(self) -> Generator[Chunk, None, None]:
+        source, due_at = self._source, 0.0
+        # Without its cursor, only a load from after this position has a table right.
+        if lost := [table for table in self._wanted if table not in self._cursors and table not in source.joined]:
+            moment = int(self._position.mark) + 1
+            yield Chunk([Batch.of(table, Op.STALE, Rows(1), _mark(moment), moment) for table in lost])
+        while True:
+            due = time.monotonic() >= due_at
+            if due or self._hints.waiting() or source.asked.wait(_IDLE_SECONDS):
+                moment, due = source.begin_round(due)
+                try:
+                    yield from self._round(moment, due)
+                finally:
+                    source.end_round()
+                due_at = time.monotonic() + source.interval if due else due_at
+                self._cursors = {table: self._cursors.get(table, each.start) for table, each in self._wanted.items()}
+                self._position = position(moment, self._cursors, self._hints.bookmark)
+            yield Chunk(position=self._position)
+
+    def _round(self, moment: int, due: bool) -> Iterator[Chunk]:
+        wanted = self._wanted
+        if self._snapshots != self._source.snapshots:
+            # A load may have put anything in the place of a row that we have sent.
+            self._seen, self._snapshots = {}, self._source.snapshots
+        for polled, op, rows in self._hints.take(wanted):
+            known = self._seen.get(polled.table.id, np.zeros(0, np.int64))
+            self._seen[polled.table.id] = np.append(known, _hashes(polled, op, rows))
+            yield _chunk(polled, op, rows, moment)
+        for polled in wanted.values() if due else ():
+            try:
+                yield from self._poll(polled, moment)
+            except (Stale, TableError):
+                self._seen.pop(polled.table.id, None)
+                with suppress(TableError):
+                    self._cursors[polled.table.id] = self._source.cursor(polled.table)
+                yield _chunk(polled, Op.STALE, Rows(1), moment)
+
+    def _poll(self, polled: Polled, moment: int) -> Iterator[Chunk]:
+        table, found = polled.table, [np.zeros(0, np.int64)]
+        seen = np.sort(self._seen.get(table.id, found[0]))
+        pieces = self._source.poll(table, polled.columns, self._cursors.get(table.id, polled.start))
+        try:
+            while True:
+                op, rows = next(pieces)
+                found.append(hashes := _hashes(polled, op, rows))
+                fresh = np.searchsorted(seen, hashes, "left") == np.searchsorted(seen, hashes, "right")
+                yield _chunk(polled, op, rows.take(fresh), moment)
+        except StopIteration as end:
+            self._cursors[table.id], self._seen[table.id] = end.value, np.concatenate(found)
+        finally:
+            pieces.close()
+
+    def release(self, position: Position | None) -> None:
+        """The source keeps nothing for us."""
+
+    def close(self) -> None:
+        self._chunks.close()
+        self._hints.close()
+
+
+def _hashes(polled: Polled, op: Op, rows: Rows) -> NDArray[np.int64]:
+    return np.array([hash(row) for row in rows.encode(polled.columns).to_pylist()], np.int64) ^ int(op)
+
+
+def _chunk(polled: Polled, op: Op, rows: Rows, moment: int) -> Chunk:
+    table, batch = polled.table, Batch.of(polled.table.id, op, rows, _mark(moment), moment)
+    batch = replace(batch, old=batch.old.select(table.key), layout=table.layout, signature=table.signature)
+    return Chunk([batch] if len(rows) else [])

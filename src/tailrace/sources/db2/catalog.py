@@ -1,0 +1,102 @@
+"""Db2's tables, and the change-data table that each is registered with."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from tailrace.drivers.changetables_contract import Capture, Tracked
+from tailrace.drivers.db2 import logical_type, quote
+from tailrace.drivers.dbapi import Record, Session
+from tailrace.model.errors import TailraceError
+from tailrace.model.schema import Column, Table, TableName
+
+REGISTER = "IBMSNAP_REGISTER"
+
+_LUW = """
+SELECT t.TABSCHEMA, t.TABNAME, t.CREATE_TIME, t.CARD, c.COLNAME, c.TYPENAME, c.LENGTH, c.SCALE, c.NULLS, c.KEYSEQ,
+       CASE WHEN c.CODEPAGE = 0 THEN 1 ELSE 0 END
+FROM SYSCAT.TABLES t JOIN SYSCAT.COLUMNS c ON c.TABSCHEMA = t.TABSCHEMA AND c.TABNAME = t.TABNAME
+WHERE t.TYPE = 'T' AND t.TABSCHEMA NOT LIKE 'SYS%' ORDER BY t.TABSCHEMA, t.TABNAME, c.COLNO
+"""
+_ZOS = """
+SELECT t.CREATOR, t.NAME, t.CREATEDTS, t.CARDF, c.NAME, c.COLTYPE, c.LENGTH, c.SCALE, c.NULLS, c.KEYSEQ,
+       CASE WHEN c.FOREIGNKEY = 'B' THEN 1 ELSE 0 END
+FROM SYSIBM.SYSTABLES t JOIN SYSIBM.SYSCOLUMNS c ON c.TBCREATOR = t.CREATOR AND c.TBNAME = t.NAME
+WHERE t.TYPE = 'T' AND t.CREATOR NOT LIKE 'SYS%' AND c.HIDDEN <> 'P' ORDER BY t.CREATOR, t.NAME, c.COLNO
+"""
+_UNLOGGED = ("CLOB", "DBCLOB", "BLOB", "XML", "LONG", "ROWID")
+
+
+def described(session: Session) -> dict[TableName, list[Record]]:
+    """For each column: when its table was made, that table's rows, and then its own facts."""
+    found = defaultdict(list)
+    for schema, name, *facts in session.rows(_LUW if session.connection.dbms_name.startswith("DB2/") else _ZOS):
+        found[TableName(schema.rstrip(), name.rstrip())].append(facts)
+    return dict(found)
+
+
+def require_register(tables: dict[TableName, list[Record]], schema: str) -> list[Record]:
+    if not (register := tables.get(TableName(schema, REGISTER))):
+        fix = "Set up SQL Replication's capture program, or name its schema in `capture_schema`; see docs/db2.md."
+        raise TailraceError(f"The source has no table {schema}.{REGISTER}.", fix)
+    return register
+
+
+def read_catalog(session: Session, schema: str) -> list[Tracked]:
+    tables = described(session)
+    require_register(tables, schema)
+    registered = {
+        TableName(owner.rstrip(), name.rstrip()): (TableName(cd_owner.rstrip(), cd_name.rstrip()), prefix, split)
+        for owner, name, cd_owner, cd_name, prefix, split in session.rows(
+            "SELECT SOURCE_OWNER, SOURCE_TABLE, CD_OWNER, CD_TABLE, BEFORE_IMG_PREFIX, CHG_UPD_TO_DEL_INS "
+            f"FROM {quote(schema, REGISTER)} "
+            "WHERE SOURCE_VIEW_QUAL = 0 AND GLOBAL_RECORD = 'N' AND CD_TABLE IS NOT NULL"
+        )
+    }
+    hidden = {change_table for change_table, _, _ in registered.values()}
+    found = []
+    for name, facts in tables.items():
+        if name in hidden or name.schema.lower() == "tailrace" or name.name.startswith("IBMSNAP_"):
+            continue
+        change_table, prefix, split = registered.get(name, (None, None, None))
+        columns, captures = _columns(facts), ()
+        if change_table and change_table in tables:
+            prefix = "" if split == "Y" else (prefix or "").strip() or None
+            captures = (_capture(name, columns, change_table, tables[change_table], prefix),)
+        key = tuple(fact[2] for fact in sorted((fact for fact in facts if fact[7]), key=lambda fact: fact[7]))
+        table = Table(
+            str(name),
+            name,
+            columns,
+            key,
+            key,
+            whole_before=True,
+            signature=captures[0].signature if captures else "",
+            fingerprint={"created": str(facts[0][0])},
+            estimated_rows=int(facts[0][1]) if (facts[0][1] or 0) > 0 else None,
+        )
+        large = [column.name for column in columns if str(column.type).startswith(_UNLOGGED)]
+        found.append(
+            Tracked(table, captures, dict.fromkeys(large, "has a type that the capture program does not copy"))
+        )
+    return found
+
+
+def _columns(facts: Sequence[Record]) -> tuple[Column, ...]:
+    return tuple(
+        Column(name, logical_type(type_name, length, scale, bool(bits) and "CHAR" in type_name), nulls == "Y")
+        for _, _, name, type_name, length, scale, nulls, _, bits in facts
+    )
+
+
+def _capture(
+    name: TableName, columns: Sequence[Column], change_table: TableName, facts: Sequence[Record], prefix: str | None
+) -> Capture:
+    """A column counts only with its old value. `prefix` is empty if updates are split, and None if there is none."""
+    held = {column.name: column.type for column in _columns(facts)}
+
+    def logged(column: Column) -> bool:
+        names = (column.name, f"{prefix}{column.name}")
+        return prefix is not None and all(name in held and held[name].holds(column.type) for name in names)
+
+    kept = tuple(filter(logged, columns))
+    return Capture(str(name), quote(*change_table), f"{change_table} {facts[0][0]} {len(kept)}", kept, {}, prefix or "")

@@ -1,0 +1,194 @@
+"""Db2 LUW and z/OS as a source: the change-data tables that IBM's SQL Replication capture program fills."""
+
+from collections.abc import Callable, Iterator, Sequence
+from datetime import datetime
+
+from tailrace.drivers.changetables import STALLED_SECONDS, ChangeTableSource
+from tailrace.drivers.changetables_contract import Capture, Image, Tracked
+from tailrace.drivers.db2 import Server, literal, quote, selected
+from tailrace.drivers.dbapi import Record
+from tailrace.model.connector import Endpoint
+from tailrace.model.errors import Problem, TableError, TailraceError
+from tailrace.model.schema import Column, Table
+from tailrace.model.source import Need
+from tailrace.sources.db2.catalog import described, read_catalog, require_register
+from tailrace.sources.db2.subscription import Subscription
+
+_START = "Start it with asncap, or with its started task on z/OS."
+
+
+class Db2Source(ChangeTableSource):
+    def __init__(self, endpoint: Endpoint) -> None:
+        super().__init__()
+        self.server = Server(endpoint.url, "source")
+        self._schema: str = endpoint.options.capture_schema
+        self._subscription = Subscription(self.server, self._schema, endpoint.task)
+        self._units = quote(self._schema, "IBMSNAP_UOW")
+
+    def identity(self) -> str:
+        with self.server.session() as session:
+            made = require_register(described(session), self._schema)[0][0]
+            name = session.value("SELECT CURRENT_SERVER FROM SYSIBM.SYSDUMMY1")
+        return f"db2:{name.strip()}/{self._schema}/{made:%Y%m%d%H%M%S%f}"
+
+    def read_catalog(self) -> list[Tracked]:
+        with self.server.session() as session:
+            return read_catalog(session, self._schema)
+
+    def check(self, needs: Sequence[Need]) -> list[Problem]:
+        catalog = self.catalog()
+        if not self.captured():
+            general: Problem | None = Problem("The source's capture program has never run.", _START)
+        else:
+            general = self.stall()
+        found = (self._table_problem(need, catalog[need.table.id]) for need in needs if need.table.id in catalog)
+        return [problem for problem in (general, *found) if problem]
+
+    def _table_problem(self, need: Need, tracked: Tracked) -> Problem | None:
+        table, name = tracked.table, str(tracked.table.name)
+        for column in (column for column in need.columns if column in tracked.unlogged):
+            message = f"Column {column} of {name} {tracked.unlogged[column]}."
+            return Problem(message, "List the column under the table's `exclude`.", table=name)
+        if not tracked.captures:
+            registering = (
+                f"CREATE REGISTRATION ({quote(*table.name)}) DIFFERENTIAL REFRESH COLS ALL IMAGE BOTH PREFIX X"
+            )
+            fix = f"Have a DBA run `{registering};` in asnclp, and then `asnccmd reinit`. It needs:"
+            statement = f"ALTER TABLE {quote(*table.name)} DATA CAPTURE CHANGES;"
+            return Problem(f"{name} is not registered with the capture program.", fix, (statement,), name)
+        capture = tracked.captures[-1]
+        logged = {column.name for column in capture.columns}
+        for column in (column for column in (*table.key, *need.columns) if column not in logged):
+            message = f"{capture.relation} lacks the new or the old value of column {column} of {name}."
+            return Problem(message, "Register the table again in asnclp with COLS ALL IMAGE BOTH.", table=name)
+        for relation in (quote(*table.name), capture.relation):
+            try:
+                self.server.rows(f"SELECT 1 FROM {relation} WHERE 1 = 0")
+            except TableError as error:
+                user = self.server.value("SELECT USER FROM SYSIBM.SYSDUMMY1").strip()
+                grant = f"GRANT SELECT ON {relation} TO {quote(user)};"
+                return Problem(f"{relation} cannot be read. {error.message}", "Have a DBA run:", (grant,), name)
+        where = f"SOURCE_OWNER = {literal(table.name.schema)} AND SOURCE_TABLE = {literal(table.name.name)}"
+        register = self._subscription.register
+        for (reason,) in self.server.rows(f"SELECT STATE_INFO FROM {register} WHERE {where} AND STATE = 'S'"):
+            statement = f"UPDATE {register} SET STATE = 'I' WHERE {where};"
+            message = f"The capture program has stopped capturing {name} ({(reason or '').strip()})."
+            return Problem(message, "Mend what its log reports, then have a DBA run:", (statement,), name)
+        return None
+
+    def mend(self, needs: Sequence[Need], alter: bool) -> list[Problem]:
+        """The subscription is the task's own, as a publication is, so it needs no `alter`."""
+        problems = self.check(needs)
+        blocked = {problem.table for problem in problems if not problem.warning}
+        if None not in blocked:
+            ready = [need.table.name for need in needs if str(need.table.name) not in blocked]
+            try:
+                self._subscription.follow(ready, len(self.captured() or b""))
+            except TableError as error:
+                ours = (self._subscription.members, self._subscription.sets, self._subscription.signals)
+                fix = f"Grant SELECT, INSERT, UPDATE and DELETE on {', '.join(ours)} to this user."
+                raise TailraceError(error.message, fix) from error
+        return problems
+
+    def remove(self) -> list[str]:
+        return [f"apply qualifier {self._subscription.qualifier}"] if self._subscription.remove() else []
+
+    def released(self, lsn: bytes) -> None:
+        self._subscription.release(lsn)
+
+    def floors(self) -> dict[str, bytes]:
+        return self._subscription.floors()
+
+    def _progress(self) -> Record:
+        query = f"SELECT SYNCHPOINT, SYNCHTIME FROM {self._subscription.register} WHERE GLOBAL_RECORD = 'Y'"
+        return next(iter(self.server.rows(query)), (None, None))
+
+    def captured(self) -> bytes | None:
+        lsn: bytes | None = self._progress()[0]
+        return lsn
+
+    def watch_capture(self) -> Callable[[], bool]:
+        since, known = self.now(), self._progress()[1]
+
+        def passed() -> bool:
+            reached = self._progress()[1]
+            return bool(reached and reached != known and reached > since)
+
+        return passed
+
+    def stall(self) -> Problem | None:
+        reached = self._progress()[1]
+        if not reached or (self.now() - reached).total_seconds() < STALLED_SECONDS:
+            return None
+        message = f"The source's capture program has read the log only up to {reached:%Y-%m-%d %H:%M:%S}."
+        return Problem(message, f"It is behind, or has stopped. {_START}", warning=True)
+
+    def retention(self) -> float | None:
+        minutes = self.server.value(f"SELECT RETENTION_LIMIT FROM {quote(self._schema, 'IBMSNAP_CAPPARMS')}")
+        return 60.0 * minutes if minutes else None
+
+    def now(self) -> datetime:
+        now: datetime = self.server.value("SELECT CURRENT_TIMESTAMP FROM SYSIBM.SYSDUMMY1")
+        return now
+
+    def commits(self, after: bytes, through: bytes, limit: int) -> list[Record]:
+        return self.server.rows(
+            f"SELECT IBMSNAP_COMMITSEQ, IBMSNAP_LOGMARKER FROM {self._units} WHERE IBMSNAP_COMMITSEQ > ? "
+            f"AND IBMSNAP_COMMITSEQ <= ? ORDER BY IBMSNAP_COMMITSEQ FETCH FIRST {limit} ROWS ONLY",
+            [after, through],
+        )
+
+    def last_commit(self, local: datetime) -> bytes | None:
+        query = f"SELECT MAX(IBMSNAP_COMMITSEQ) FROM {self._units} WHERE IBMSNAP_LOGMARKER <= ?"
+        lsn: bytes | None = self.server.value(query, [local])
+        return lsn
+
+    def select(self, table: Table, columns: Sequence[Column]) -> str:
+        return f"SELECT {', '.join(selected(quote(c.name), c.type) for c in columns)} FROM {quote(*table.name)}"
+
+    def records(
+        self, table: Table, capture: Capture, columns: Sequence[Column], after: bytes, through: bytes
+    ) -> Iterator[list[Record]]:
+        prefixes = dict.fromkeys(["", capture.before_prefix])
+        listed = [selected(quote(prefix + column.name), column.type) for prefix in prefixes for column in columns]
+        pieces = self.server.pieces(
+            f"SELECT {', '.join([*listed, 'IBMSNAP_OPERATION', 'IBMSNAP_COMMITSEQ'])} FROM {capture.relation} "
+            "WHERE IBMSNAP_COMMITSEQ > ? AND IBMSNAP_COMMITSEQ <= ? ORDER BY IBMSNAP_COMMITSEQ, IBMSNAP_INTENTSEQ",
+            [after, through],
+        )
+        images = _Images(len(columns), [at for at, column in enumerate(columns) if column.name in table.key])
+        return ([image for record in piece for image in images.of(record)] for piece in pieces)
+
+
+class _Images:
+    """Db2 checks keys when a statement ends, so `SET id = id + 1` logs rows that briefly share one.
+
+    No log can say which of two such rows moves next. So a key that is taken by a move, and then left by another
+    in the same transaction, makes the table stale.
+    """
+
+    def __init__(self, width: int, key: Sequence[int]) -> None:
+        self._width, self._key = width, key
+        self._lsn = b""
+        self._taken: set[Record | None] = set()
+        self._deleted: Record | None = None
+
+    def _key_of(self, values: Record) -> Record | None:
+        return tuple(values[at] for at in self._key) or None
+
+    def of(self, record: Record) -> Iterator[Record]:
+        values, (operation, lsn) = record[: self._width], record[-2:]
+        if lsn != self._lsn:
+            self._lsn, self._taken, self._deleted = lsn, set(), None
+        key, left, self._deleted = self._key_of(values), self._deleted, None
+        if operation == "U":
+            old = record[self._width : -2]
+            left = self._key_of(old) if old else None
+            yield from [(*old, None, None, Image.BEFORE, lsn)] if old else []
+        elif operation == "D":
+            self._deleted, left = key, None
+        yield (*values, None, key, {"I": Image.INSERTED, "U": Image.AFTER, "D": Image.DELETED}.get(operation, -1), lsn)
+        if left and left != key:
+            if left in self._taken:
+                yield (*values, None, None, Image.UNKNOWABLE, lsn)
+            self._taken.add(key)

@@ -1,0 +1,186 @@
+"""Turns a committed transaction's redo into changes, and changes into batches."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+
+from tailrace.drivers.dbapi import DbapiServer
+from tailrace.drivers.oracle import error_number, quote, selected, spell
+from tailrace.drivers.spelling import spell_records
+from tailrace.model.batch import Batch, Op, Rows
+from tailrace.model.errors import TableError, TailraceError
+from tailrace.model.schema import Column, Kind, Table
+from tailrace.sources.oracle.redo import Image, RedoError, Value, parse
+from tailrace.sources.oracle.transactions import Code, Mined
+
+log = logging.getLogger(__name__)
+
+TOO_OLD = (1466, 1555, 8181)
+"""The errors of reading as of an SCN that undo or the table's definition no longer reaches."""
+
+_READ_AT_ONCE = 20
+_OPS = {Code.INSERT: Op.INSERT, Code.DELETE: Op.DELETE}
+
+
+class Wanted:
+    def __init__(self, table: Table, names: Iterable[str]) -> None:
+        self.table, taken = table, {*names, *table.key}
+        self.columns = [column for column in table.columns if column.name in taken]
+        self.large = [column for column in self.columns if column.may_be_missing]
+        self.every_large = {column.name for column in table.columns if column.may_be_missing}
+
+    def key_of(self, image: Image) -> tuple[Value, ...]:
+        return tuple(image.get(name) for name in self.table.key)
+
+
+@dataclass(slots=True)
+class Change:
+    table: str
+    op: Op
+    scn: int
+    time: int
+    size: int = 0
+    old: Image = field(default_factory=dict)
+    new: Image = field(default_factory=dict)
+
+
+def mark(scn: int) -> str:
+    return f"{scn:020}"
+
+
+class Decoder:
+    """For one transaction. The redo has large values only in pieces, so they are read as of its commit."""
+
+    def __init__(self, server: DbapiServer, wanted: Mapping[str, Wanted], scn: int, time: int) -> None:
+        self._server, self._wanted, self._scn, self._time = server, wanted, scn, time
+        self._moved: dict[tuple[str, tuple[Value, ...]], str] = {}
+        self._last_read: tuple[str, tuple[Value, ...]] | None = None
+        self._unread: list[Change] = []
+        self._owed: set[tuple[str, tuple[Value, ...]]] = set()
+        """Rows that have not been found, though the transaction has neither moved nor deleted them."""
+        self._stale: set[str] = set()
+
+    def changes(self, mined: Iterable[Mined], stale: Mapping[str, str]) -> Iterator[Change]:
+        for table, reason in stale.items():
+            yield from self._give_up(table, reason)
+        held: list[Change] = []
+        for row in mined:
+            if row.table in self._wanted and row.table not in self._stale:
+                try:
+                    held += self._decode(row, self._wanted[row.table])
+                except RedoError as error:
+                    held += self._give_up(row.table, str(error))
+            if not self._unread or len(held) >= _READ_AT_ONCE:
+                yield from self._completed(held)
+                held = []
+        yield from self._completed(held)
+        for table, _ in self._owed:
+            yield from self._give_up(table, "a row with a large value was not found by its key")
+
+    def _give_up(self, table: str, reason: str) -> list[Change]:
+        if table in self._stale or table not in self._wanted:
+            return []
+        self._stale.add(table)
+        log.info("The redo of %s at SCN %d cannot be used: %s.", self._wanted[table].table.name, self._scn, reason)
+        return [Change(table, Op.STALE, self._scn, self._time)]
+
+    def _decode(self, row: Mined, wanted: Wanted) -> list[Change]:
+        if row.code == Code.DDL:
+            return [Change(row.table, Op.TRUNCATE, self._scn, self._time)]
+        old, assigned = parse(row.sql)
+        op, new = _OPS.get(Code(row.code), Op.UPDATE), old | assigned
+        change = Change(row.table, op, self._scn, self._time, 2 * len(row.sql), old, new)
+        left, taken = (row.table, wanted.key_of(old)), (row.table, wanted.key_of(new))
+        moves = op is Op.UPDATE and left != taken
+        if (moves or op is Op.DELETE) and self._moved.pop(left, row.row_id) != row.row_id:
+            # Keys are checked when a statement ends, so `SET id = id + 1` logs rows that briefly share one.
+            raise RedoError("two rows briefly had the same key")
+        if moves:
+            self._moved[taken] = row.row_id
+        if not wanted.every_large:
+            return [change]
+        written = [column for column in wanted.large if column.name in assigned]
+        if op is Op.UPDATE and assigned.keys() <= wanted.every_large and (not written or taken == self._last_read):
+            return []  # It only fills in a value that is not wanted, or that the change before it will have.
+        for name in wanted.every_large:
+            old.pop(name, None)
+            new.pop(name, None)
+        self._last_read = None
+        if moves or op is Op.DELETE:
+            self._owed.discard(left)
+        if wanted.large and (op is Op.INSERT or moves or written):
+            if None in taken[1]:
+                raise RedoError("the redo lacks a row's key")
+            self._unread.append(change)
+            self._owed.add(taken)
+            self._last_read = taken
+        return [change]
+
+    def _completed(self, held: list[Change]) -> list[Change]:
+        unread, self._unread = self._unread, []
+        for table in {change.table for change in unread}:
+            try:
+                self._read_large(self._wanted[table], [change for change in unread if change.table == table])
+            except (TailraceError, ValueError) as error:
+                if not isinstance(error, TableError | ValueError) and error_number(error) not in TOO_OLD:
+                    raise
+                reason = "its large values can no longer be read as they were"
+                held = [change for change in held if change.table != table or change.op is Op.STALE]
+                held += self._give_up(table, reason)
+        return held
+
+    def _read_large(self, wanted: Wanted, changes: Sequence[Change]) -> None:
+        """A row that the transaction later moves or deletes is not found, and gets NULL."""
+        names = wanted.table.key
+        key = [column for name in names for column in wanted.columns if column.name == name]
+        keys = [wanted.key_of(change.new) for change in changes]
+        tests = [" AND ".join(f"{quote(n)} = :k{i}_{j}" for j, n in enumerate(names)) for i in range(len(keys))]
+        listed = ", ".join(selected(quote(column.name), column.type) for column in (*key, *wanted.large))
+        records = self._server.rows(
+            f"SELECT {listed} FROM {quote(*wanted.table.name)} AS OF SCN {self._scn} WHERE ({') OR ('.join(tests)})",
+            {f"k{i}_{j}": value for i, values in enumerate(keys) for j, value in enumerate(values)},
+        )
+        found = dict(zip(spell_records(key, records, spell).encode(names).to_pylist(), records, strict=True))
+        for change, encoded in zip(changes, spell_records(key, keys, spell).encode(names).to_pylist(), strict=True):
+            if encoded in found:
+                self._owed.discard((change.table, wanted.key_of(change.new)))
+            values = found[encoded][len(key) :] if encoded in found else [None] * len(wanted.large)
+            change.new.update(zip((column.name for column in wanted.large), values, strict=True))
+            change.size += sum(2 * len(value or "") for value in values)
+
+
+def batches(wanted: Mapping[str, Wanted], changes: Iterable[Change]) -> list[Batch]:
+    by_table = defaultdict(list)
+    for change in changes:
+        by_table[change.table].append(change)
+    return [_batch(wanted[table], own) for table, own in by_table.items()]
+
+
+def _batch(wanted: Wanted, changes: Sequence[Change]) -> Batch:
+    table, ops = wanted.table, np.array([change.op for change in changes], np.uint8)
+    try:
+        old, new = _rows(wanted.columns, [c.old for c in changes]), _rows(wanted.columns, [c.new for c in changes])
+    except ValueError:
+        log.info("The redo of %s near SCN %d has a value that does not fit its type.", table.name, changes[0].scn)
+        ops[:], old, new = Op.STALE, Rows(len(ops)), Rows(len(ops))
+    marks = pa.array([mark(change.scn) for change in changes], pa.string())
+    times = np.array([change.time for change in changes], np.int64)
+    return Batch(table.id, ops, new, old, marks, times, table.layout, table.signature)
+
+
+def _rows(columns: Sequence[Column], images: Sequence[Image]) -> Rows:
+    cells, missing = {}, {}
+    for column in columns:
+        name = column.name
+        values = [image.get(name) for image in images]
+        # Redo from before a change of type comes in Oracle's internal form.
+        if (str if column.type.kind is Kind.BINARY else bytes) in set(map(type, values)):
+            raise ValueError("a value has the wrong type")
+        cells[name] = spell(values, column.type)
+        if cells[name].null_count and (gaps := np.array([name not in image for image in images])).any():
+            missing[name] = gaps
+    return Rows(len(images), cells, missing)

@@ -1,0 +1,88 @@
+"""What keeps an Oracle database or one of its tables from being mined, and the statements that mend it."""
+
+from collections.abc import Iterator
+
+from tailrace.drivers.dbapi import Session
+from tailrace.drivers.oracle import quote
+from tailrace.model.errors import Problem, TableError
+from tailrace.model.schema import TableName
+from tailrace.model.source import Need
+from tailrace.sources.oracle.catalog import Described
+
+_OLDEST_VERSION = 19
+_LONGEST_NAME = 30
+_DBA = "Have a DBA run:"
+
+
+def grants(user: str) -> tuple[str, ...]:
+    common = user.upper().startswith("C##")
+    rights = "CREATE SESSION, LOGMINING, SELECT ANY TRANSACTION, SELECT_CATALOG_ROLE, EXECUTE_CATALOG_ROLE"
+    return (f"GRANT {rights}{', SET CONTAINER' * common} TO {quote(user)}{' CONTAINER=ALL' * common};",)
+
+
+def server_problems(session: Session) -> Iterator[Problem]:
+    """`session` is one that mines: in the root of a container database."""
+    if int((version := session.connection.version).partition(".")[0]) < _OLDEST_VERSION:
+        yield Problem(f"The source is Oracle {version}.", f"Tailrace needs {_OLDEST_VERSION}c or later.")
+    ((mode, minimal, role),) = session.rows("SELECT LOG_MODE, SUPPLEMENTAL_LOG_DATA_MIN, DATABASE_ROLE FROM V$DATABASE")
+    if role != "PRIMARY":
+        yield Problem(f"The source is a {role.lower()} database.", "Point its URL at the primary.")
+    if mode != "ARCHIVELOG":
+        steps = ("SHUTDOWN IMMEDIATE;", "STARTUP MOUNT;", "ALTER DATABASE ARCHIVELOG;", "ALTER DATABASE OPEN;")
+        yield Problem("The source does not archive its redo logs.", "Have a DBA run this, which restarts it:", steps)
+    if minimal == "NO":
+        fix = "Have a DBA run this in the root. On Amazon RDS, call rdsadmin_util.alter_supplemental_logging('ADD')."
+        yield Problem(
+            "The source has no minimal supplemental logging.", fix, ("ALTER DATABASE ADD SUPPLEMENTAL LOG DATA;",)
+        )
+    if not session.value("SELECT COUNT(*) FROM SESSION_PRIVS WHERE PRIVILEGE = 'LOGMINING'"):
+        yield Problem("This user may not use LogMiner.", _DBA, grants(session.value("SELECT USER FROM DUAL")))
+
+
+def table_problems(session: Session, need: Need, described: Described, forced: bool) -> Iterator[Problem]:
+    table, name, relation = described.table, str(described.table.name), quote(*described.table.name)
+    large = [column.name for column in table.columns if column.may_be_missing and column.name in need.columns]
+    whole = need.whole_before or ("" if table.key else "it has no key")
+    if long := [text for text in (table.name.name, *table.layout) if len(text) > _LONGEST_NAME]:
+        message = f"LogMiner cannot read {name}, as the name {long[0]} has more than {_LONGEST_NAME} characters."
+        yield Problem(message, "Rename it, or list the table under `exclude`.", table=name)
+    elif odd := [column for column in (*need.columns, *table.key) if column in described.unlogged]:
+        message = f"Column {odd[0]} of {name} {described.unlogged[odd[0]]}."
+        yield Problem(message, "List the column under the table's `exclude`.", table=name)
+    elif whole and large:
+        message = f"{name} needs whole old rows ({whole}), and the redo never has the old value of {large[0]}."
+        yield Problem(message, "List the column under the table's `exclude`.", table=name)
+    elif not _readable(session, table.name):
+        grant = f"GRANT SELECT, FLASHBACK ON {relation} TO {quote(session.value('SELECT USER FROM DUAL'))};"
+        yield Problem(f"This user may not read {name} as of an SCN.", _DBA, (grant,), name)
+    elif _filtered(session, described):
+        message = f"A security policy may hide rows of {name} from a load."
+        yield Problem(message, "Grant EXEMPT ACCESS POLICY to this user, or list it under `exclude`.", table=name)
+    elif not described.logged:
+        statement = f"ALTER TABLE {relation} ADD SUPPLEMENTAL LOG DATA (ALL) COLUMNS;"
+        fix = "Have a DBA run this, or set `prepare: auto`:"
+        yield Problem(f"{name} has no supplemental logging.", fix, (statement,), name, automatic=True)
+    elif described.nologging and not forced:
+        message = f"{name} is NOLOGGING, so rows loaded by direct path would not arrive."
+        yield Problem(message, _DBA, (f"ALTER TABLE {relation} LOGGING;",), name)
+    elif need.prefers_whole and large:
+        yield Problem(f"{name}: {need.prefers_whole}.", table=name, warning=True)
+
+
+def _readable(session: Session, table: TableName) -> bool:
+    owner, name = table
+    try:
+        session.rows(f"SELECT 1 FROM {quote(*table)} WHERE 1 = 0")
+    except TableError:
+        return False
+    query = """SELECT 1 FROM SESSION_PRIVS WHERE PRIVILEGE = 'FLASHBACK ANY TABLE'
+        UNION ALL SELECT 1 FROM ALL_TAB_PRIVS WHERE TABLE_SCHEMA = :owner AND TABLE_NAME = :name
+                                                AND PRIVILEGE = 'FLASHBACK'
+        UNION ALL SELECT 1 FROM DUAL WHERE USER = :owner"""
+    return bool(session.rows(query, {"owner": owner, "name": name}))
+
+
+def _filtered(session: Session, described: Described) -> bool:
+    query = """SELECT 1 FROM ALL_POLICIES WHERE OBJECT_OWNER = :owner AND OBJECT_NAME = :name AND SEL = 'YES'
+        AND ENABLE = 'YES' AND NOT EXISTS (SELECT 1 FROM SESSION_PRIVS WHERE PRIVILEGE = 'EXEMPT ACCESS POLICY')"""
+    return bool(session.rows(query, dict(zip(("owner", "name"), described.table.name, strict=True))))

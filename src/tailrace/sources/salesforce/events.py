@@ -1,0 +1,53 @@
+"""Change events say which records to read now, without waiting for the next poll.
+
+Their values are not used: they are partial, may be diffs, and lack SystemModstamp. So a gap event is like any other.
+"""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+
+from tailrace.drivers.polling import Cursor, Found, Hints, Polled
+from tailrace.model.batch import Op, Rows
+from tailrace.model.errors import Stale, TableError
+from tailrace.sources.salesforce.client import Client
+from tailrace.sources.salesforce.pubsub import Expired, Subscription
+
+log = logging.getLogger(__name__)
+
+
+class Events(Hints):
+    def __init__(
+        self, client: Client, address: str, bookmark: Cursor, reread: Callable[[Polled, Sequence[str]], Iterator[Found]]
+    ) -> None:
+        self._client, self._address, self._reread, self.bookmark = client, address, reread, bookmark
+        self._subscription = Subscription(client, address, bytes.fromhex(bookmark or ""))
+
+    def waiting(self) -> bool:
+        return self._subscription.waiting()
+
+    def take(self, wanted: dict[str, Polled]) -> Iterator[tuple[Polled, Op, Rows]]:
+        ids: dict[str, list[str]] = defaultdict(list)
+        stale: set[str] = set()
+        try:
+            for header in self._subscription.headers():
+                ids[header["entityName"]] += header["recordIds"]
+                if header["changeType"] == "GAP_OVERFLOW" or any("*" in id_ for id_ in header["recordIds"]):
+                    stale.add(header["entityName"])
+        except Expired:
+            log.warning("Salesforce no longer has the change events that the task missed, so every object is loaded.")
+            stale = set(wanted)
+            self._subscription.close()
+            self._subscription = Subscription(self._client, self._address, b"")
+        for name, polled in wanted.items():
+            try:
+                if name in ids and name not in stale:
+                    yield from ((polled, op, rows) for op, rows in self._reread(polled, ids[name]))
+            except (Stale, TableError):
+                stale.add(name)
+            if name in stale:
+                yield polled, Op.STALE, Rows(1)
+        self.bookmark = self._subscription.replay_id.hex()
+
+    def close(self) -> None:
+        self._subscription.close()

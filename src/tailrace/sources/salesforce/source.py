@@ -1,0 +1,135 @@
+"""Salesforce as a source. A table's cursor is two times: for its changed records, and for its list of deleted ones."""
+
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import UTC, datetime
+
+from tailrace.drivers.polling import Cursor, Found, Hints, Polled, PollingSource
+from tailrace.model.batch import Rows
+from tailrace.model.connector import Endpoint
+from tailrace.model.errors import Problem, Stale
+from tailrace.model.position import Position
+from tailrace.model.schema import Table
+from tailrace.model.source import LogHealth, Need
+from tailrace.sources.salesforce import SalesforceOptions, records
+from tailrace.sources.salesforce.client import Client, Refused
+from tailrace.sources.salesforce.objects import Object, Objects
+
+_DAY = 86_400
+_DELETES_KEPT = 15 * _DAY
+_DELETES_EVERY = 120
+"""The list of deleted records is by the minute, and its range must be longer than one."""
+_DELETES_LOST = ("INVALID_REPLICATION_DATE", "EXCEEDED_ID_LIMIT")
+
+
+def _iso(seconds: float) -> str:
+    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%dT%H:%M:%SZ}"
+
+
+def _seconds(text: str) -> int:
+    return int(datetime.fromisoformat(text).timestamp())
+
+
+class SalesforceSource(PollingSource):
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._options: SalesforceOptions = endpoint.options
+        super().__init__(self._options.poll)
+        self._client = Client(endpoint)
+        self._objects = Objects(self._client, self._options.objects)
+
+    def identity(self) -> str:
+        return f"salesforce:{self._client.login().org}"
+
+    def tables(self) -> list[Table]:
+        return [found.table for found in self._objects.all().values()]
+
+    def check(self, needs: Sequence[Need]) -> list[Problem]:
+        problems, objects = super().check(needs), self._objects.all()
+        for found in (objects[need.table.id] for need in needs if need.table.id in objects):
+            name = str(found.table.name)
+            if not found.cursor or not found.table.key:
+                message = f"{name} has no Id, or no field that says when a record changed."
+                problems.append(Problem(message, "List it under `exclude`.", table=name))
+            elif not (found.soft_deletes or found.lists_deletes):
+                message = f"Salesforce does not report deleted records of {name}."
+                problems.append(Problem(message, "`tailrace reload` removes them.", table=name, warning=True))
+            if found.left_out:
+                message = f"{name}: formula and file fields are left out ({', '.join(found.left_out)})."
+                problems.append(Problem(message, "`derive` can compute a formula.", table=name, warning=True))
+        calls = int(2 * len(needs) * _DAY / max(self.interval, 0.001))
+        if self._client.usage and calls > (1 - self._options.api_reserve) * self._client.usage[1]:
+            message = f"Polling may take {calls:,} API calls a day, and the org has {self._client.usage[1]:,}."
+            problems.append(Problem(message, "Raise `poll`, or take fewer objects.", warning=True))
+        return problems
+
+    @contextmanager
+    def _object(self, table: Table) -> Iterator[Object]:
+        found = self._objects.all().get(table.id)
+        if not found or found.table != table:
+            raise Stale("its fields changed")
+        try:
+            yield found
+        except Refused as error:
+            if error.code in ("INVALID_FIELD", "INVALID_TYPE", "API_ERROR"):
+                self._objects.forget()
+                if self._objects.all().get(table.id) != found:
+                    raise Stale("its fields changed") from error
+            raise
+
+    def cursor(self, table: Table) -> Cursor:
+        return [int(self._client.now().timestamp())] * 2
+
+    def read(self, table: Table, columns: Sequence[str]) -> Iterator[Rows]:
+        with self._object(table) as found:
+            yield from records.load(self._client, found, columns)
+
+    def poll(self, table: Table, columns: Sequence[str], cursor: Cursor) -> Generator[Found, None, Cursor]:
+        (changed, deleted), now = cursor, int(self._client.now().timestamp())
+        with self._object(table) as found:
+            if now - changed > _DELETES_KEPT:
+                raise Stale("Salesforce no longer knows which of its records were deleted")
+            if not found.lists_deletes:
+                deleted = now
+            elif now - deleted >= _DELETES_EVERY:
+                # These may have left the recycle bin, or have come back from it.
+                ids, deleted = self._deleted(found, deleted, now)
+                yield from records.reread(self._client, found, columns, ids)
+            where = f"{found.cursor} >= {_iso(changed - self._options.overlap)}"
+            yield from records.select(self._client, found, columns, where)
+        return [now, deleted]
+
+    def _deleted(self, found: Object, start: int, end: int) -> tuple[list[str], int]:
+        try:
+            answer = self._client.get(f"sobjects/{found.table.id}/deleted/", start=_iso(start), end=_iso(end))
+        except Refused as error:
+            if error.code in _DELETES_LOST:
+                raise Stale("Salesforce cannot list its deleted records") from error
+            raise
+        if answer.get("earliestDateAvailable") and _seconds(answer["earliestDateAvailable"]) > start:
+            raise Stale("Salesforce no longer knows which of its records were deleted")
+        covered = _seconds(answer["latestDateCovered"]) if answer.get("latestDateCovered") else start
+        return [record["id"] for record in answer["deletedRecords"]], max(covered, start)
+
+    def hints(self, bookmark: Cursor) -> Hints:
+        if not self._options.events:
+            return Hints()
+        from tailrace.sources.salesforce.events import Events
+
+        def reread(polled: Polled, ids: Sequence[str]) -> Iterator[Found]:
+            with self._object(polled.table) as found:
+                yield from records.reread(self._client, found, polled.columns, ids)
+
+        return Events(self._client, self._options.pubsub, bookmark, reread)
+
+    def health(self, captured: Position) -> LogHealth:
+        """Makes no API call, as alerts ask often."""
+        usage, spent = self._client.usage, self._client.spent()
+        age = datetime.now(UTC).timestamp() - int(captured.mark) / 1e6
+        return LogHealth(
+            headroom_seconds=max(_DELETES_KEPT - age, 0),
+            obstacle=Problem(spent.message, spent.fix) if spent else None,
+            facts={"API calls in 24 hours": f"{usage[0]:,} of {usage[1]:,}"} if usage else {},
+        )
+
+    def close(self) -> None:
+        self._client.close()

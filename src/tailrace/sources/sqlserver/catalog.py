@@ -1,0 +1,131 @@
+"""SQL Server's tables, and the capture instances of each."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from tailrace.drivers.changetables_contract import Capture, Tracked
+from tailrace.drivers.dbapi import Record, Session
+from tailrace.drivers.sqlserver import logical_type, quote
+from tailrace.model.schema import Column, Table, TableName
+
+WITHOUT_OLD_VALUE = ("text", "ntext", "image")
+
+_TABLES = """
+SELECT t.object_id, s.name, t.name,
+       (SELECT SUM(p.rows) FROM sys.partitions p WHERE p.object_id = t.object_id AND p.index_id < 2)
+FROM sys.tables t JOIN sys.schemas s ON s.schema_id = t.schema_id
+WHERE t.is_ms_shipped = 0 AND s.name NOT IN ('cdc', 'tailrace') AND t.name <> 'sysdiagrams'
+"""
+# An alias type is named by its system type. CLR types all share number 240.
+_COLUMNS = """
+SELECT c.object_id, c.column_id, c.name,
+       TYPE_NAME(CASE WHEN c.system_type_id = 240 THEN c.user_type_id ELSE c.system_type_id END),
+       c.max_length, c.precision, c.scale, c.is_nullable, c.is_computed, c.is_column_set
+FROM sys.columns c JOIN sys.tables t ON t.object_id = c.object_id
+WHERE t.is_ms_shipped = 0 ORDER BY c.object_id, c.column_id
+"""
+_KEYS = """
+SELECT i.object_id, i.index_id, i.is_primary_key, k.column_id
+FROM sys.indexes i JOIN sys.index_columns k ON k.object_id = i.object_id AND k.index_id = i.index_id
+WHERE i.is_unique = 1 AND i.has_filter = 0 AND i.is_disabled = 0 AND k.key_ordinal > 0
+ORDER BY i.object_id, i.is_primary_key DESC, i.index_id, k.key_ordinal
+"""
+_INSTANCES = """
+SELECT i.source_object_id, i.capture_instance, i.create_date, c.column_id, c.column_name, c.column_ordinal
+FROM cdc.change_tables i JOIN cdc.captured_columns c ON c.object_id = i.object_id
+ORDER BY i.create_date, i.capture_instance
+"""
+_SWITCHES = """
+SELECT source_object_id, MAX(ddl_lsn) FROM cdc.ddl_history
+WHERE UPPER(ddl_command) LIKE '%SWITCH%' GROUP BY source_object_id
+"""
+
+
+def is_enabled(session: Session) -> bool:
+    return bool(session.value("SELECT is_cdc_enabled FROM sys.databases WHERE name = DB_NAME()"))
+
+
+def read_catalog(session: Session) -> list[Tracked]:
+    enabled = is_enabled(session)
+    tables = session.rows(_TABLES)
+    columns, keys = _by_table(session.rows(_COLUMNS)), _by_table(session.rows(_KEYS))
+    instances = _by_table(session.rows(_INSTANCES) if enabled else [])
+    switches = {id_: lsn.hex() for id_, lsn in session.rows(_SWITCHES)} if enabled else {}
+    return [
+        _tracked(id_, TableName(schema, name), rows, columns[id_], keys[id_], instances[id_], switches.get(id_))
+        for id_, schema, name, rows in tables
+        if columns[id_]
+    ]
+
+
+def _by_table(records: Sequence[Record]) -> dict[int, list[Record]]:
+    grouped = defaultdict(list)
+    for record in records:
+        grouped[record[0]].append(record[1:])
+    return grouped
+
+
+def _tracked(
+    id_: int,
+    name: TableName,
+    rows: int | None,
+    described: Sequence[Record],
+    indexed: Sequence[Record],
+    instances: Sequence[Record],
+    switched: str | None,
+) -> Tracked:
+    columns, unlogged, whole = {}, {}, True
+    for number, column, type_name, length, precision, scale, nullable, computed, is_set in described:
+        columns[number] = Column(column, logical_type(type_name, length, precision, scale), bool(nullable), number)
+        whole &= type_name not in WITHOUT_OLD_VALUE
+        if computed or is_set:
+            unlogged[column] = "is computed, and change tables hold NULL for it"
+        elif type_name == "sql_variant":
+            unlogged[column] = "is a sql_variant, whose values have no one type"
+    indexes: dict[tuple[int, bool], list[Column]] = defaultdict(list)
+    for index, primary, number in indexed:
+        indexes[index, bool(primary)].append(columns[number])
+    usable = {
+        index: tuple(column.name for column in members)
+        for index, members in indexes.items()
+        if not any(column.nullable or column.name in unlogged for column in members)
+    }
+    key = next(iter(usable.values()), ())
+    primary_key = next((names for (_, primary), names in usable.items() if primary), ())
+    captures = _captures(columns, instances)
+    signature = captures[-1].signature if captures else ""
+    table = Table(
+        str(id_),
+        name,
+        tuple(columns.values()),
+        key,
+        primary_key,
+        whole_before=whole,
+        signature=signature,
+        fingerprint={"switched": switched},
+        estimated_rows=rows,
+    )
+    return Tracked(table, captures, unlogged)
+
+
+def _captures(columns: dict[int, Column], instances: Sequence[Record]) -> tuple[Capture, ...]:
+    """The instance with the most of the table's columns is used, or the newer of equals."""
+    logged: dict[tuple[str, str], dict[str, int]] = defaultdict(dict)
+    for instance, created, number, name, ordinal in instances:
+        ordinals = logged[instance, created.isoformat()]
+        # A column that was dropped and added again has the same name, and is not captured.
+        if number in columns and columns[number].name == name:
+            ordinals[name] = ordinal
+    captures = [
+        Capture(
+            instance,
+            quote("cdc", f"{instance}_CT"),
+            f"{instance} {created}",
+            tuple(column for column in columns.values() if column.name in ordinals),
+            ordinals,
+        )
+        for (instance, created), ordinals in logged.items()
+    ]
+    if len(captures) == 2 and len(captures[0].columns) > len(captures[1].columns):
+        return (captures[0],)
+    return tuple(captures)

@@ -1,0 +1,134 @@
+"""What keeps SQL Server or one of its tables from being captured, and the calls that mend it."""
+
+import hashlib
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+from tailrace.drivers.changetables import STALLED_SECONDS
+from tailrace.drivers.changetables_contract import Tracked
+from tailrace.drivers.dbapi import Session
+from tailrace.drivers.sqlserver import literal, quote
+from tailrace.model.errors import Problem, TableError
+from tailrace.model.source import Need
+from tailrace.sources.sqlserver.catalog import WITHOUT_OLD_VALUE, is_enabled
+
+AZURE_DATABASE, _EXPRESS = 5, 4
+OURS = "tailrace_"
+
+_TOO_SMALL = ("Basic", "S0", "S1", "S2")
+_RUN = "Have a member of db_owner run this, or set `prepare: auto`:"
+_SERVER = """
+SELECT CONVERT(int, SERVERPROPERTY('EngineEdition')),
+       CONVERT(nvarchar(128), DATABASEPROPERTYEX(DB_NAME(), 'ServiceObjective')),
+       HAS_PERMS_BY_NAME(DB_NAME(), 'DATABASE', 'VIEW DATABASE STATE'), USER_NAME()
+"""
+_FILTERED = """
+SELECT p.target_object_id FROM sys.security_predicates p JOIN sys.security_policies s ON s.object_id = p.object_id
+WHERE s.is_enabled = 1 AND p.predicate_type = 0
+"""
+
+
+def prefix(task: str) -> str:
+    """Starts the name of each capture instance that this task makes."""
+    return f"{OURS}{re.sub('[^A-Za-z0-9]', '_', task)[:30]}_{hashlib.sha256(task.encode()).hexdigest()[:6]}_"
+
+
+def disabling(tracked: Tracked, instance: str) -> str:
+    schema, name = map(literal, tracked.table.name)
+    arguments = f"@source_schema = {schema}, @source_name = {name}, @capture_instance = {literal(instance)}"
+    return f"EXEC sys.sp_cdc_disable_table {arguments};"
+
+
+def server_problems(session: Session) -> Iterator[Problem]:
+    ((edition, tier, sees_state, user),) = session.rows(_SERVER)
+    if edition == _EXPRESS:
+        yield Problem("SQL Server Express has no change data capture.", "Use a sql+mssql URL, which compares copies.")
+    elif edition == AZURE_DATABASE and tier in _TOO_SMALL:
+        message = f"This Azure SQL database is in service tier {tier}, which has no change data capture."
+        yield Problem(message, "Scale it to S3 or above, or to any vCore tier.")
+    elif not is_enabled(session):
+        fix = _RUN if edition == AZURE_DATABASE else _RUN.replace("db_owner", "sysadmin")
+        yield Problem(
+            "Change data capture is off in this database.", fix, ("EXEC sys.sp_cdc_enable_db;",), automatic=True
+        )
+    if not sees_state:
+        message = "This user cannot see how far the capture job has come."
+        yield Problem(message, "Have a DBA run:", (f"GRANT VIEW DATABASE STATE TO {quote(user)};",))
+
+
+def stall(session: Session) -> Problem | None:
+    if not is_enabled(session) or not session.value("SELECT COUNT(*) FROM cdc.change_tables"):
+        return None
+    # A scan that is under way has no end, and a capture instance that was just made has had no scan.
+    now, made = session.rows("SELECT GETDATE(), MIN(create_date) FROM cdc.change_tables")[0]
+    scans = session.rows("SELECT end_time FROM sys.dm_cdc_log_scan_sessions WHERE session_id > 0")
+    if (now - max([made, *(end or now for (end,) in scans)])).total_seconds() < STALLED_SECONDS:
+        return None
+    error = session.value("SELECT TOP 1 error_message FROM sys.dm_cdc_errors ORDER BY entry_time DESC")
+    message = "The source's capture job is not running, so no changes arrive."
+    fix = "Start SQL Server Agent, then run EXEC sys.sp_cdc_start_job. On Azure SQL, resume the database."
+    return Problem(f"{message} Its last error: {error}" if error else message, fix, warning=True)
+
+
+def table_problems(
+    session: Session, needs: Sequence[Need], catalog: Mapping[str, Tracked], task: str
+) -> Iterator[Problem]:
+    filtered = {str(id_) for (id_,) in session.rows(_FILTERED)}
+    for need in (need for need in needs if need.table.id in catalog):
+        tracked, name = catalog[need.table.id], str(need.table.name)
+        if need.table.id in filtered:
+            message = f"Row-level security may hide rows of {name} from a load."
+            yield Problem(message, "List it under `exclude`, or turn the policy off.", table=name)
+        elif refusal := _refusal(need, tracked):
+            yield refusal
+        elif uncaptured := _uncaptured(need, tracked, prefix(task)):
+            yield uncaptured
+        else:
+            yield from _reading_problems(session, need, tracked, prefix(task))
+
+
+def _refusal(need: Need, tracked: Tracked) -> Problem | None:
+    table, name = tracked.table, str(tracked.table.name)
+    for column in (column for column in need.columns if column in tracked.unlogged):
+        fix = "List the column under the table's `exclude`; `derive` can compute it again."
+        return Problem(f"Column {column} of {name} {tracked.unlogged[column]}.", fix, table=name)
+    reason = need.whole_before or ("" if table.key else "it has no key")
+    old_kinds = [c.name for c in table.columns if c.name in need.columns and str(c.type) in WITHOUT_OLD_VALUE]
+    if reason and old_kinds:
+        message = f"{name} needs whole old rows ({reason}), and SQL Server logs no old value of {old_kinds[0]}."
+        return Problem(message, "Exclude the column, or change it to a (max) type.", table=name)
+    return None
+
+
+def _uncaptured(need: Need, tracked: Tracked, ours: str) -> Problem | None:
+    table, captures, name = tracked.table, tracked.captures, str(tracked.table.name)
+    lacking = [c for c in (*table.key, *need.columns) if not captures or c not in captures[-1].ordinals]
+    if not lacking:
+        return None
+    instance = next(free for n in (1, 2, 3) if (free := f"{ours}{table.id}_{n}") not in {c.name for c in captures})
+    schema, bare = map(literal, table.name)
+    enabling = (
+        f"EXEC sys.sp_cdc_enable_table @source_schema = {schema}, @source_name = {bare}, @role_name = NULL, "
+        f"@capture_instance = {literal(instance)}, @supports_net_changes = 0;"
+    )
+    if not captures:
+        return Problem(f"{name} is not captured.", _RUN, (enabling,), name, automatic=True)
+    message = f"Column {lacking[0]} of {name} is newer than its capture instance, so it needs a second one."
+    if len(captures) == 1:
+        return Problem(message, _RUN, (enabling,), name, automatic=True)
+    statements, own = (disabling(tracked, captures[0].name), enabling), captures[0].name.startswith(ours)
+    fix = _RUN if own else f"A table can have only two. If nothing else reads {captures[0].name}, have a DBA run:"
+    return Problem(message, fix, statements, name, automatic=own)
+
+
+def _reading_problems(session: Session, need: Need, tracked: Tracked, ours: str) -> Iterator[Problem]:
+    capture, name = tracked.captures[-1], str(tracked.table.name)
+    for relation in (quote(*tracked.table.name), capture.relation):
+        try:
+            session.rows(f"SELECT TOP 0 {', '.join(map(quote, need.columns))} FROM {relation}")
+        except TableError as error:
+            grant = f"GRANT SELECT ON {relation} TO {quote(session.value('SELECT USER_NAME()'))};"
+            yield Problem(f"{relation} cannot be read. {error.message}", "Have a DBA run:", (grant,), name)
+    if capture.name.startswith(OURS) and not capture.name.startswith(ours):
+        message = f"{name} is read from {capture.name}, which another task made and its `drop` will remove."
+        yield Problem(message, "A capture instance that a DBA makes is never removed.", table=name, warning=True)

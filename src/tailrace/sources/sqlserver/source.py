@@ -1,0 +1,188 @@
+"""SQL Server and Azure SQL as a source: the change tables that the capture job fills."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from datetime import datetime
+
+import numpy as np
+import pyarrow.compute as pc
+
+from tailrace.drivers.changetables import ChangeTableSource
+from tailrace.drivers.changetables_contract import IMAGE, MASK, Capture, Image, Tracked
+from tailrace.drivers.dbapi import Record
+from tailrace.drivers.sqlserver import Server, quote, selected
+from tailrace.model.batch import Batch, Rows
+from tailrace.model.connector import Endpoint
+from tailrace.model.errors import Gap, Problem, TableError, TailraceError, Transient
+from tailrace.model.schema import Column, Kind, Table
+from tailrace.model.source import Need
+from tailrace.sources.sqlserver import readiness
+from tailrace.sources.sqlserver.catalog import WITHOUT_OLD_VALUE, is_enabled, read_catalog
+
+_LOCK_MILLISECONDS = 1000
+_LAST_COMMIT = "SELECT TOP 1 start_lsn, tran_end_time FROM cdc.lsn_time_mapping ORDER BY start_lsn DESC"
+_EMPTY_SCANS = """
+SELECT session_id, start_time, empty_scan_count FROM sys.dm_cdc_log_scan_sessions
+WHERE session_id > 0 AND end_time IS NOT NULL AND tran_count = 0 AND error_count = 0
+"""
+
+
+class SqlServerSource(ChangeTableSource):
+    def __init__(self, endpoint: Endpoint) -> None:
+        super().__init__()
+        self.server = Server(endpoint.url, "source")
+        self._task, self._may_alter = endpoint.task, False
+
+    def identity(self) -> str:
+        ((name, guid),) = self.server.rows("SELECT name, service_broker_guid FROM sys.databases WHERE name = DB_NAME()")
+        return f"sqlserver:{str(guid).lower()}/{name}"
+
+    def read_catalog(self) -> list[Tracked]:
+        with self.server.session() as session:
+            try:
+                return read_catalog(session)
+            except TableError as error:
+                user = quote(session.value("SELECT USER_NAME()"))
+                raise TailraceError(error.message, f"Have a DBA run: GRANT SELECT ON SCHEMA::cdc TO {user};") from error
+
+    def check(self, needs: Sequence[Need]) -> list[Problem]:
+        catalog = self.catalog()
+        with self.server.session() as session:
+            problems = list(readiness.server_problems(session))
+            if not problems and (stall := readiness.stall(session)):
+                problems.append(stall)
+            return [*problems, *readiness.table_problems(session, needs, catalog, self._task)]
+
+    def mend(self, needs: Sequence[Need], alter: bool) -> list[Problem]:
+        self._may_alter, problems = alter, self.check(needs)
+        if not alter or any(p.table is None and not (p.automatic or p.warning) for p in problems):
+            return problems
+        failures: dict[str | None, Problem] = {}
+        for problem in (problem for problem in problems if problem.automatic):
+            try:
+                self._alter(*problem.statements)
+            except Transient as error:
+                if problem.table is None:
+                    raise
+                message = f"Waiting to start capturing {problem.table}. {error.message}"
+                failures[problem.table] = Problem(message, table=problem.table, waiting=True)
+            except TailraceError as error:
+                message = f"{problem.message} {error.message}"
+                failures[problem.table] = replace(problem, message=message, fix="Have a DBA run:", automatic=False)
+                if problem.table is None:
+                    break
+        left = self.check(needs) if any(problem.automatic for problem in problems) else problems
+        return [failures.get(problem.table, problem) if problem.automatic else problem for problem in left]
+
+    def _alter(self, *statements: str) -> None:
+        """The application queues behind a call that waits for a lock, so none waits long."""
+        with self.server.session() as session:
+            session.run(f"SET LOCK_TIMEOUT {_LOCK_MILLISECONDS}")
+            for statement in statements:
+                session.run(statement)
+            session.run("SET LOCK_TIMEOUT -1")
+
+    def remove(self) -> list[str]:
+        removed = []
+        for tracked in self.catalog().values():
+            for capture in tracked.captures:
+                if capture.name.startswith(readiness.prefix(self._task)):
+                    self._alter(readiness.disabling(tracked, capture.name))
+                    removed.append(f"capture instance {capture.name}")
+        return removed
+
+    def released(self, lsn: bytes) -> None:
+        """Removes a capture instance of ours that its successor has taken over from."""
+        for tracked, _ in self.wanted() if self._may_alter else ():
+            if len(tracked.captures) == 2 and tracked.captures[0].name.startswith(readiness.prefix(self._task)):
+                (old, new), floors = tracked.captures, self.floors()
+                if old.name in floors and new.name in floors and floors[new.name] <= lsn:
+                    with suppress(Transient):
+                        self._alter(readiness.disabling(tracked, old.name))
+
+    def stall(self) -> Problem | None:
+        with self.server.session() as session:
+            return readiness.stall(session)
+
+    def retention(self) -> float | None:
+        azure = self.server.value("SELECT CONVERT(int, SERVERPROPERTY('EngineEdition'))") == readiness.AZURE_DATABASE
+        jobs = "cdc.cdc_jobs WHERE" if azure else "msdb.dbo.cdc_jobs WHERE database_id = DB_ID() AND"
+        minutes = self.server.value(f"SELECT retention FROM {jobs} job_type = 'cleanup'")
+        return 60.0 * minutes if minutes else None
+
+    def now(self) -> datetime:
+        now: datetime = self.server.value("SELECT GETDATE()")
+        return now
+
+    def captured(self) -> bytes | None:
+        with self.server.session() as session:
+            if not is_enabled(session):
+                raise Gap("Change data capture has been turned off in the source database.")
+            lsn: bytes | None = session.value("SELECT sys.fn_cdc_get_max_lsn()")
+        return lsn
+
+    def floors(self) -> dict[str, bytes]:
+        query = "SELECT capture_instance, sys.fn_cdc_get_min_lsn(capture_instance) FROM cdc.change_tables"
+        starts = {name: int.from_bytes(lsn or b"") for name, lsn in self.server.rows(query)}
+        return {name: (start - 1).to_bytes(10) for name, start in starts.items() if start}
+
+    def commits(self, after: bytes, through: bytes, limit: int) -> list[Record]:
+        return self.server.rows(
+            f"SELECT TOP {limit} start_lsn, tran_end_time FROM cdc.lsn_time_mapping "
+            "WHERE start_lsn > ? AND start_lsn <= ? ORDER BY start_lsn",
+            [after, through],
+        )
+
+    def last_commit(self, local: datetime) -> bytes | None:
+        query = "SELECT MAX(start_lsn) FROM cdc.lsn_time_mapping WHERE tran_end_time <= ?"
+        lsn: bytes | None = self.server.value(query, [local])
+        return lsn
+
+    def watch_capture(self) -> Callable[[], bool]:
+        """It has passed once it has captured a later commit, or has begun a scan since and found nothing."""
+        rows, since = self.server.rows, self.now()
+        known, counts = rows(_LAST_COMMIT), {session: count for session, _, count in rows(_EMPTY_SCANS)}
+
+        def passed() -> bool:
+            last = rows(_LAST_COMMIT)
+            if last != known and last and last[0][1] > since:
+                return True
+            # Empty scans in a row share a session. The first to end may have begun before we did.
+            return any(
+                count >= counts.get(session, 0) + 2 or (session not in counts and began > since)
+                for session, began, count in rows(_EMPTY_SCANS)
+            )
+
+        return passed
+
+    def select(self, table: Table, columns: Sequence[Column]) -> str:
+        return f"SELECT {_listed(columns)} FROM {quote(*table.name)}"
+
+    def records(
+        self, table: Table, capture: Capture, columns: Sequence[Column], after: bytes, through: bytes
+    ) -> Iterator[list[Record]]:
+        ours = "[__$update_mask], [__$seqval], [__$operation], [__$start_lsn]"
+        return self.server.pieces(
+            f"SELECT {_listed(columns)}{', ' if columns else ''}{ours} FROM {capture.relation} "
+            "WHERE [__$start_lsn] > ? AND [__$start_lsn] <= ? "
+            "ORDER BY [__$start_lsn], [__$command_id], [__$seqval], [__$operation]",
+            [after, through],
+        )
+
+    def complete(self, capture: Capture, batch: Batch, records: Sequence[Record]) -> Rows:
+        """The old image of an update lacks a large value that did not change. The mask tells that from NULL."""
+        cells, missing = {}, {}
+        for column in capture.columns:
+            large = column.type.precision is None and column.type.kind in (Kind.TEXT, Kind.BINARY, Kind.JSON)
+            if large and column.name in batch.old.cells:
+                bit = capture.ordinals[column.name] - 1
+                same = np.array([r[IMAGE] == Image.AFTER and not int.from_bytes(r[MASK]) >> bit & 1 for r in records])
+                cells[column.name] = pc.if_else(same, batch.new.cells[column.name], batch.old.cells[column.name])
+                if str(column.type) in WITHOUT_OLD_VALUE:
+                    missing[column.name] = ~same
+        return batch.old.with_cells(cells, missing)
+
+
+def _listed(columns: Sequence[Column]) -> str:
+    return ", ".join(selected(quote(column.name), column.type) for column in columns)

@@ -1,0 +1,169 @@
+"""Db2's catalog on LUW and z/OS, and the control tables and capture program of SQL Replication."""
+
+import re
+
+import ibm_db_dbi
+
+from tests.sources.vendors import simulator
+from tests.sources.vendors.simulator import now, sizes
+
+_ERRORS = {
+    "down": "SQL30081N  A communication error has been detected.  SQLSTATE=08001",
+    "unknown database": "SQL30061N  The database alias or database name was not found.  SQLSTATE=08004",
+    "denied": "SQL0551N  The authorization ID does not have the required privilege.  SQLSTATE=42501",
+}
+_SHORT_NAMES = {"TIMESTAMP": "TIMESTMP", "CHARACTER": "CHAR"}
+
+
+def lsn(number):
+    return number.to_bytes(16)
+
+
+class Connection(simulator.Connection):
+    dialect = None
+    """sqlglot has none for Db2, so statements are held to standard SQL."""
+
+    def __init__(self, keywords, *_):
+        self.name = re.search(r"DATABASE=(\w+)", keywords)[1]
+        super().__init__(self.name)
+        self.dbms_name = self.setting("platform")
+        self.function("NOW", now)
+        self.function("VARCHAR_FORMAT", lambda text, _: text and text + "." * ("." not in text) + "0" * 3)
+        self.function("CHAR", lambda text, _: text)
+
+    def set_autocommit(self, on):
+        assert on
+
+    def error(self, what):
+        return ibm_db_dbi.Error("[IBM][CLI Driver][DB2] " + _ERRORS.get(what, f"SQL0204N  {what}  SQLSTATE=42704"))
+
+    def call(self, *_):
+        return False
+
+    def respell(self, statement):
+        if ("SYSIBM.SYSTABLES" if self.dbms_name.startswith("DB2/") else "SYSCAT.") in statement:
+            raise self.error("the other platform's catalog")
+        statement = re.sub(r"FETCH FIRST (\d+) ROWS ONLY", r"LIMIT \1", statement).replace(", JIS)", ", 'JIS')")
+        statement = statement.replace("CURRENT_TIMESTAMP", "NOW()").replace("CURRENT_SERVER", f"'{self.name}'")
+        return re.sub(r"\b(SYS(?:CAT|IBM)\.\w+)", r'"\1"', statement).replace('"."', ".")
+
+
+class Transaction(simulator.Transaction):
+    def end(self, store, committed):
+        number = store.tick()
+        self.database.log.append((number, now(), self.changes if committed else []))
+        return number
+
+
+class Db2(simulator.Database):
+    scheme, schema, transaction = "db2", "SHOP", Transaction
+    views = {  # noqa: RUF012
+        "SYSIBM.SYSDUMMY1": "USER",
+        "SYSCAT.TABLES": "TABSCHEMA, TABNAME, TYPE, CREATE_TIME, CARD",
+        "SYSCAT.COLUMNS": "TABSCHEMA, TABNAME, COLNAME, COLNO, TYPENAME, LENGTH, SCALE, NULLS, KEYSEQ, CODEPAGE",
+        "SYSIBM.SYSTABLES": "CREATOR, NAME, TYPE, CREATEDTS, CARDF",
+        "SYSIBM.SYSCOLUMNS": "TBCREATOR, TBNAME, NAME, COLNO, COLTYPE, LENGTH, SCALE, NULLS, KEYSEQ, "
+        "FOREIGNKEY, HIDDEN",
+        "ASN.IBMSNAP_REGISTER": "SOURCE_OWNER, SOURCE_TABLE, SOURCE_VIEW_QUAL, GLOBAL_RECORD, CD_OWNER, CD_TABLE, "
+        "BEFORE_IMG_PREFIX, CHG_UPD_TO_DEL_INS, STATE, STATE_INFO, CD_OLD_SYNCHPOINT, SYNCHPOINT, SYNCHTIME",
+        "ASN.IBMSNAP_UOW": "IBMSNAP_COMMITSEQ PRIMARY KEY, IBMSNAP_LOGMARKER",
+        "ASN.IBMSNAP_CAPPARMS": "RETENTION_LIMIT",
+        "ASN.IBMSNAP_PRUNE_SET": "TARGET_SERVER, APPLY_QUAL, SET_NAME, SYNCHTIME, SYNCHPOINT NOT NULL",
+        "ASN.IBMSNAP_PRUNCNTL": "TARGET_SERVER, TARGET_OWNER, TARGET_TABLE, SYNCHTIME, SYNCHPOINT, SOURCE_OWNER, "
+        "SOURCE_TABLE, SOURCE_VIEW_QUAL, APPLY_QUAL, SET_NAME, CNTL_SERVER, TARGET_STRUCTURE, PHYS_CHANGE_OWNER, "
+        "PHYS_CHANGE_TABLE, MAP_ID UNIQUE",
+        "ASN.IBMSNAP_SIGNAL": "SIGNAL_TIME, SIGNAL_TYPE, SIGNAL_SUBTYPE, SIGNAL_INPUT_IN, SIGNAL_STATE, SIGNAL_LSN",
+    }
+
+    def __init__(self, platform="DB2/LINUXX8664", split=False):
+        """With `split`, tables are registered with CHG_UPD_TO_DEL_INS and no before images."""
+        super().__init__()
+        self.log, self.split, self.registers = [], split, True
+        self.set("platform", platform)
+        placed = 'UPDATE "ASN.IBMSNAP_SIGNAL" SET SIGNAL_LSN = (SELECT number FROM clock) WHERE SIGNAL_LSN IS NULL'
+        self.sql(f'CREATE TRIGGER placed AFTER INSERT ON "ASN.IBMSNAP_SIGNAL" BEGIN {placed}; END')
+        self.store.put("SYSIBM.SYSDUMMY1", "CDC     ")
+        self.store.put("ASN.IBMSNAP_CAPPARMS", 10080)
+        self.store.put("ASN.IBMSNAP_REGISTER", "", "", 0, "Y", *[None] * 7, lsn(1), now())
+        self._list(self.store, "ASN", "IBMSNAP_REGISTER", {"SOURCE_OWNER": "VARCHAR(128)"}, False)
+        self.start()
+
+    def _list(self, store, schema, table, columns, keyed):
+        made = store.value('SELECT CREATE_TIME FROM "SYSCAT.TABLES" WHERE TABNAME = ?', table)
+        for view in () if made else ("SYSCAT.TABLES", "SYSIBM.SYSTABLES"):
+            store.put(view, schema.ljust(8), table, "T", now(), -1)
+        store.execute('DELETE FROM "SYSCAT.COLUMNS" WHERE TABNAME = ?', [table])
+        store.execute('DELETE FROM "SYSIBM.SYSCOLUMNS" WHERE TBNAME = ?', [table])
+        for at, (column, type_) in enumerate(columns.items()):
+            name, numbers = sizes(type_.removesuffix(" FOR BIT DATA"))
+            length, scale = (13, numbers[0]) if name == "TIMESTAMP" else [*numbers, 0, 0][:2]
+            place, key = (schema.ljust(8), table, column, at), keyed and not at
+            facts, bits = (length, scale, "N" if key else "Y"), "BIT" in type_
+            store.put("SYSCAT.COLUMNS", *place, name, *facts, key or None, 1208 * ("CHAR" in name and not bits))
+            store.put("SYSIBM.SYSCOLUMNS", *place, _SHORT_NAMES.get(name, name).ljust(8), *facts, key, " B"[bits], "N")
+
+    def describe(self, store, table):
+        columns = {name: type_ for name, (type_, _) in self.columns[table].items()}
+        self._list(store, self.schema, table, columns, self.keys[table])
+        if self.registers and not store.rows('SELECT 1 FROM "ASN.IBMSNAP_REGISTER" WHERE SOURCE_TABLE = ?', table):
+            columns |= {} if self.split else {f"X{name}": type_ for name, type_ in columns.items()}
+            self._list(store, "ASN", f"CD{table}", columns, False)
+            listed = ", ".join(f'"{name}"' for name in columns)
+            ours = "IBMSNAP_COMMITSEQ, IBMSNAP_INTENTSEQ, IBMSNAP_OPERATION"
+            store.execute(f'CREATE TABLE "ASN.CD{table}" ({ours}, {listed})')
+            images = (None, "Y") if self.split else ("X", "N")
+            store.put(
+                "ASN.IBMSNAP_REGISTER", self.schema, table, 0, "N", "ASN", f"CD{table}", *images, "I", *[None] * 4
+            )
+
+    def work(self, store):
+        """One commit interval of the capture program, and its pruning."""
+        register = '"ASN.IBMSNAP_REGISTER"'
+        signals = "UPDATE \"ASN.IBMSNAP_SIGNAL\" SET SIGNAL_STATE = 'C' WHERE SIGNAL_STATE = 'P' RETURNING *"
+        for _, *kind, map_id, _, number in store.rows(signals):
+            store.tick()
+            assert kind == ["CMD", "CAPSTART"]
+            start, answer = lsn(number + 1), 'UPDATE "ASN.IBMSNAP_PRUNCNTL" SET SYNCHPOINT = ? WHERE MAP_ID = ?'
+            for (table,) in store.rows(f"{answer} RETURNING SOURCE_TABLE", start, map_id):
+                begin = (
+                    f"UPDATE {register} SET STATE = 'A', CD_OLD_SYNCHPOINT = ? WHERE STATE = 'I' AND SOURCE_TABLE = ?"
+                )
+                store.execute(begin, [start, table])
+        active = {table for (table,) in store.rows(f"SELECT SOURCE_TABLE FROM {register} WHERE STATE = 'A'")}
+        taken, self.log = self.log, []
+        for number, moment, changes in taken:
+            if changes := [change for change in changes if change[0] in active]:
+                store.put("ASN.IBMSNAP_UOW", lsn(number), moment)
+            rows = [(table, *row) for table, _, old, new in changes for row in self._rows(store, table, old, new)]
+            for intent, (table, *row) in reversed(list(enumerate(rows))):
+                store.put(f"ASN.CD{table}", lsn(number), lsn(intent), *row)
+        latest = lsn(store.value("SELECT number FROM clock"))
+        store.execute(f"UPDATE {register} SET SYNCHPOINT = ?, SYNCHTIME = ? WHERE GLOBAL_RECORD = 'Y'", [latest, now()])
+        for table, applied in store.rows(
+            'SELECT SOURCE_TABLE, min(s.SYNCHPOINT) FROM "ASN.IBMSNAP_PRUNCNTL" '
+            'JOIN "ASN.IBMSNAP_PRUNE_SET" s USING (APPLY_QUAL, SET_NAME) GROUP BY 1'
+        ):
+            if any(applied):
+                store.execute(f'DELETE FROM "ASN.CD{table}" WHERE IBMSNAP_COMMITSEQ <= ?', [applied])
+
+    def _rows(self, store, table, old, new):
+        width = store.value('SELECT count(*) FROM "SYSCAT.COLUMNS" WHERE TABNAME = ?', f"CD{table}")
+        if self.split:
+            return [(operation, *row[:width]) for operation, row in (("D", old), ("I", new)) if row]
+        before = old if old and new else [None] * width
+        return [("U" if old and new else "I" if new else "D", *(new or old)[: width // 2], *before[: width // 2])]
+
+    def lose_log(self):
+        """Pruning at the retention limit."""
+        with self.writing() as store:
+            self.work(store)
+            query = "UPDATE \"ASN.IBMSNAP_REGISTER\" SET CD_OLD_SYNCHPOINT = ? WHERE STATE = 'A' RETURNING CD_TABLE"
+            for (table,) in store.rows(query, lsn(store.tick())):
+                store.execute(f'DELETE FROM "ASN.{table}"')
+
+    def footprint(self):
+        return [self.sql(f'SELECT APPLY_QUAL FROM "ASN.IBMSNAP_{name}"') for name in ("PRUNCNTL", "PRUNE_SET")]
+
+
+def install(patch=setattr):
+    patch(ibm_db_dbi, "connect", Connection)

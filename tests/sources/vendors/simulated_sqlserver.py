@@ -1,0 +1,219 @@
+"""SQL Server's catalog, change tables and capture job, as Microsoft documents them."""
+
+import re
+from datetime import datetime, timedelta
+
+import mssql_python
+
+from tests.sources.vendors import simulator
+from tests.sources.vendors.simulator import now, sizes
+
+_LEGACY = ("text", "ntext", "image")
+_ERRORS = {
+    "down": (mssql_python.OperationalError, "TCP Provider: Error code 0x68"),
+    "unknown database": (mssql_python.OperationalError, "Cannot open database requested by the login."),
+    "denied": (mssql_python.ProgrammingError, "The SELECT permission was denied on the object."),
+    "locked": (mssql_python.ProgrammingError, "The error returned was 1222: 'Lock request time out period exceeded.'"),
+}
+
+
+def lsn(number):
+    return number.to_bytes(10)
+
+
+class Connection(simulator.Connection):
+    dialect = "tsql"
+
+    def __init__(self, keywords, **_):
+        name = re.search(r"database=(\w+)", keywords)[1]
+        super().__init__(name)
+        for function, body in {
+            "DB_NAME": lambda: name,
+            "DB_ID": lambda: 5,
+            "USER_NAME": lambda: "cdc",
+            "GETDATE": now,
+            "TYPE_NAME": lambda type_: type_,
+            "SERVERPROPERTY": lambda _: self.setting("edition") or 3,
+            "DATABASEPROPERTYEX": lambda *_: self.setting("tier"),
+            "HAS_PERMS_BY_NAME": lambda *_: not self.setting("blind"),
+            "CONVERT": lambda _, value, *style: value,
+            "SWITCHOFFSET": lambda text, _: text and _in_utc(text),
+            "fn_cdc_get_max_lsn": lambda: self.value('SELECT max(start_lsn) FROM "cdc.lsn_time_mapping"'),
+            "fn_cdc_get_min_lsn": lambda instance: (
+                self.value('SELECT start_lsn FROM "cdc.change_tables" WHERE capture_instance = ?', instance) or lsn(0)
+            ),
+        }.items():
+            self.function(function, body)
+
+    def error(self, what):
+        kind, message = _ERRORS.get(what, (mssql_python.ProgrammingError, f"Invalid object or column name: {what}"))
+        return kind("Error", f"[Microsoft][ODBC Driver 18 for SQL Server][SQL Server]{message}")
+
+    def respell(self, statement):
+        if re.search(r"FROM \[?cdc\b", statement) and not self.value('SELECT is_cdc_enabled FROM "sys.databases"'):
+            raise self.error("cdc")
+        statement = re.sub(r"(?s)SELECT TOP (\d+) (.*)", r"SELECT \2 LIMIT \1", statement)
+        statement = re.sub(r"CONVERT\((\w+(?:\(\w+\))?),", r"CONVERT('\1',", statement).replace("sys.fn_", "fn_")
+        return re.sub(r"\b((?:sys|cdc|msdb\.dbo)\.\w+)", r'"\1"', statement).replace("].[", ".")
+
+    def call(self, statement, _):
+        if not statement.startswith(("EXEC", "SET LOCK_TIMEOUT")):
+            return False
+        simulator.parse(statement, self.dialect)
+        if procedure := re.match(r"EXEC sys\.sp_cdc_(\w+)", statement):
+            arguments = dict(re.findall(r"@(\w+) = N?'?((?<=')[^']*|\w+)", statement))
+            with self.atomically():
+                {"enable_db": enable_db, "enable_table": enable_table, "disable_table": disable_table}[procedure[1]](
+                    self, **arguments
+                )
+        return True
+
+
+def _in_utc(text):
+    clock, fraction, offset = re.fullmatch(r"(.{19})(\S*) (.*)", text).groups()
+    moment = datetime.fromisoformat(clock + offset)
+    return f"{(moment - moment.utcoffset()).replace(tzinfo=None)}{fraction} +00:00"
+
+
+def enable_db(store):
+    store.execute('UPDATE "sys.databases" SET is_cdc_enabled = 1')
+
+
+def enable_table(store, source_schema, source_name, role_name, capture_instance, supports_net_changes="0"):
+    if store.value("SELECT count(*) FROM locks WHERE name = ?", source_name):
+        raise store.error("locked")
+    table = store.value('SELECT object_id FROM "sys.tables" WHERE name = ?', source_name)
+    assert store.value('SELECT count(*) FROM "cdc.change_tables" WHERE source_object_id = ?', table) < 2
+    number = store.tick()
+    columns = store.rows('SELECT column_id, name FROM "sys.columns" WHERE object_id = ? ORDER BY column_id', table)
+    store.put("cdc.change_tables", number, table, capture_instance, now(), lsn(number))
+    for ordinal, (column_id, name) in enumerate(columns, 1):
+        store.put("cdc.captured_columns", number, column_id, name, ordinal)
+    ours = "__$start_lsn, __$seqval, __$operation, __$update_mask, __$command_id"
+    store.execute(f"CREATE TABLE [cdc.{capture_instance}_CT] ({ours}, {', '.join(f'[{n}]' for _, n in columns)})")
+
+
+def disable_table(store, source_schema, source_name, capture_instance):
+    store.execute('DELETE FROM "cdc.change_tables" WHERE capture_instance = ?', [capture_instance])
+    store.execute(f"DROP TABLE [cdc.{capture_instance}_CT]")
+
+
+class Transaction(simulator.Transaction):
+    def end(self, store, committed):
+        number, logged = store.tick(), []
+        for command, (table, _, old, new) in enumerate(self.changes if committed else ()):
+            columns = self.database.columns[table]
+            query = 'SELECT object_id, capture_instance FROM "cdc.change_tables" WHERE source_object_id = ?'
+            for instance, name in store.rows(query, self.database.ids[table]):
+                captured = store.rows('SELECT column_id FROM "cdc.captured_columns" WHERE object_id = ?', instance)
+                places = {id_: (at, type_) for at, (type_, id_) in enumerate(columns.values())}
+                for operation, mask, values in _images([places.get(id_) for (id_,) in captured], old, new):
+                    # The place in the log falls, so that only the command id gives the order.
+                    sequence = lsn(10**9 - command)
+                    logged.append((f"cdc.{name}_CT", lsn(number), sequence, operation, mask, command, *values))
+        self.database.log.append((number, now(), logged))
+        return number
+
+
+def _images(places, old, new):
+    def values(row, omitted):
+        return [row[place[0]] if place and not omitted(*place) else None for place in places]
+
+    def mask(changed):
+        return sum(1 << bit for bit, place in enumerate(places) if changed(place)).to_bytes((len(places) + 7) // 8)
+
+    if old and new and old[0] == new[0]:
+        changed = mask(lambda place: place and old[place[0]] != new[place[0]])
+        yield 3, changed, values(old, lambda at, type_: type_ in _LEGACY or ("max" in type_ and old[at] == new[at]))
+        yield 4, changed, values(new, lambda *_: False)
+        return
+    if old:
+        yield 1, mask(lambda _: True), values(old, lambda _, type_: type_ in _LEGACY)
+    if new:
+        yield 2, mask(lambda _: True), values(new, lambda *_: False)
+
+
+class SqlServer(simulator.Database):
+    scheme, schema, transaction = "sqlserver", "dbo", Transaction
+    views = {  # noqa: RUF012
+        "sys.databases": "name, is_cdc_enabled, service_broker_guid",
+        "sys.schemas": "schema_id, name",
+        "sys.tables": "object_id PRIMARY KEY, schema_id, name, is_ms_shipped",
+        "sys.partitions": "object_id, index_id, rows",
+        "sys.columns": "object_id, column_id, name, system_type_id, user_type_id, max_length, precision, scale, "
+        "is_nullable, is_computed, is_column_set",
+        "sys.indexes": "object_id PRIMARY KEY, index_id, is_primary_key, is_unique, has_filter, is_disabled",
+        "sys.index_columns": "object_id PRIMARY KEY, index_id, column_id, key_ordinal",
+        "sys.security_policies": "object_id, is_enabled",
+        "sys.security_predicates": "object_id, target_object_id, predicate_type",
+        "sys.dm_cdc_log_scan_sessions": "session_id INTEGER PRIMARY KEY, start_time, end_time, tran_count, "
+        "empty_scan_count, error_count",
+        "sys.dm_cdc_errors": "entry_time, error_message",
+        "cdc.change_tables": "object_id, source_object_id, capture_instance UNIQUE, create_date, start_lsn",
+        "cdc.captured_columns": "object_id, column_id, column_name, column_ordinal",
+        "cdc.lsn_time_mapping": "start_lsn PRIMARY KEY, tran_end_time",
+        "cdc.ddl_history": "source_object_id, ddl_command, ddl_lsn",
+        "cdc.cdc_jobs": "job_type, retention",
+        "msdb.dbo.cdc_jobs": "database_id, job_type, retention",
+    }
+
+    def __init__(self):
+        super().__init__()
+        self.log, self.scanned = [], 0
+        self.store.put("sys.databases", self.name, 0, "6F9619FF-8B86-D011-B42D-00C04FC964FF")
+        self.store.put("sys.schemas", 1, "dbo")
+        self.store.put("cdc.cdc_jobs", "cleanup", 4320)
+        self.store.put("msdb.dbo.cdc_jobs", 5, "cleanup", 4320)
+        self.start()
+
+    def describe(self, store, table):
+        id_ = self.ids[table]
+        store.execute('REPLACE INTO "sys.tables" VALUES (?, 1, ?, 0)', [id_, table])
+        store.execute('DELETE FROM "sys.columns" WHERE object_id = ?', [id_])
+        for column, (type_, number) in self.columns[table].items():
+            name, numbers = sizes(type_.removesuffix(" computed"))
+            length = -1 if "max" in type_ else (numbers or [0])[0] * (2 if name[0] == "n" else 1)
+            facts = (length, (numbers or [0])[0], (numbers or [0])[-1], number > 1, type_.endswith("computed"), 0)
+            store.put("sys.columns", id_, number, column, name, name, *facts)
+        if self.keys[table]:
+            store.execute('REPLACE INTO "sys.indexes" VALUES (?, 1, 1, 1, 0, 0)', [id_])
+            store.execute('REPLACE INTO "sys.index_columns" VALUES (?, 1, 1, 1)', [id_])
+
+    def work(self, store):
+        """One scan of the capture job."""
+        began, taken, self.log = now(), self.log[:500], self.log[500:]
+        relations = {name for (name,) in store.rows("SELECT name FROM sqlite_master")} if taken else ()
+        for number, moment, logged in taken:
+            self.scanned = number
+            store.put("cdc.lsn_time_mapping", lsn(number), moment)
+            for row in (row for row in logged if row[0] in relations):
+                store.put(*row)
+        if not self.log and (latest := store.value("SELECT number FROM clock")) > self.scanned:
+            self.scanned = latest
+            store.put("cdc.lsn_time_mapping", lsn(latest), began - timedelta(microseconds=1))
+        scans = '"sys.dm_cdc_log_scan_sessions"'
+        last = f"session_id = (SELECT max(session_id) FROM {scans})"
+        folded = f"UPDATE {scans} SET end_time = ?, empty_scan_count = empty_scan_count + 1 WHERE tran_count = 0 AND "
+        if taken or not store.execute(folded + last, [now()]).rowcount:
+            store.put("sys.dm_cdc_log_scan_sessions", None, began, now(), len(taken), int(not taken), 0)
+
+    def capture(self, table, instance):
+        """As a DBA would."""
+        with self.writing() as store:
+            enable_db(store)
+            enable_table(store, "dbo", table, None, instance)
+
+    def lose_log(self, only="%"):
+        with self.writing() as store:
+            self.work(store)
+            low = lsn(store.tick())
+            query = 'UPDATE "cdc.change_tables" SET start_lsn = ? WHERE capture_instance LIKE ? RETURNING *'
+            for _, _, instance, *_ in store.rows(query, low, only):
+                store.execute(f"DELETE FROM [cdc.{instance}_CT]")
+
+    def footprint(self):
+        return self.sql('SELECT capture_instance FROM "cdc.change_tables"')
+
+
+def install(patch=setattr):
+    patch(mssql_python, "connect", Connection)

@@ -1,0 +1,36 @@
+"""The vendors' real drivers take our connection settings. Nothing listens on the port that they are given."""
+
+from importlib import import_module
+
+import pytest
+
+from tailrace.model.errors import TailraceError, Transient, UsageError
+from tests.servers.process import LOOPBACK, free_port
+
+
+def server(scheme, query="", address=None):
+    url = f"{scheme}://cdc:p%40ss%7Dword@{address or f'{LOOPBACK}:{free_port()}/shop'}{query}"
+    return import_module(f"tailrace.drivers.{scheme}").Server(url, "source")
+
+
+@pytest.mark.parametrize("scheme", [pytest.param("sqlserver", marks=pytest.mark.heavy), "oracle", "db2"])
+def test_a_server_that_is_down_is_transient(scheme):
+    with pytest.raises(TailraceError) as failure:
+        server(scheme).connect()
+    if "libltdl7" in str(failure.value):
+        pytest.skip("Microsoft's driver needs libltdl7, which is not installed.")
+    assert isinstance(failure.value, Transient) and "}word" not in str(failure.value)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "query"), [("sqlserver", "?Encrpyt=no"), ("oracle", "?protocl=tcps"), ("db2", "?Security=SSL%3BUID=x")]
+)
+def test_a_wrong_option_is_wrong_usage(scheme, query):
+    with pytest.raises(UsageError):
+        server(scheme, query).connect()
+
+
+@pytest.mark.parametrize("address", [LOOPBACK, f"{LOOPBACK}:port/shop", f"word@/{LOOPBACK}/shop"])
+def test_a_url_without_its_parts_is_wrong_usage(address):
+    with pytest.raises(UsageError, match="host:port/database"):
+        server("db2", address=address)

@@ -1,0 +1,186 @@
+"""LogMiner, in the cases that Oracle's documentation and other tools' bug reports warn of."""
+
+from datetime import timedelta
+
+import pytest
+
+from tailrace.conformance.follower import load, needs, publish
+from tailrace.model.batch import Op
+from tailrace.model.errors import Gap, TailraceError, Transient
+from tests.sources.vendors.following import follow, net_rows, open_source
+from tests.sources.vendors.simulator import now
+
+ITEMS = {"ID": "NUMBER(9)", "BODY": "VARCHAR2(4000)"}
+DOCUMENTS = {"ID": "NUMBER(9)", "N": "NUMBER(9)", "DOC": "CLOB"}
+
+
+@pytest.fixture
+def oracle(simulate):
+    database = simulate("oracle")
+    database.create("ITEMS", ITEMS)
+    return database
+
+
+def ops(follower):
+    return [change.op for change in follower.catch_up()]
+
+
+def test_a_partial_rollback_cancels_only_the_newest_changes(oracle, cleanup):
+    follower = follow(cleanup, oracle, "items")
+    with oracle.begin() as writer:
+        writer.insert("ITEMS", [(1, "a"), (2, "a")])
+        writer.update("ITEMS", 1, (1, "b"))
+        writer.update("ITEMS", 1, (1, "c"))
+        writer.delete("ITEMS", 2)
+        writer.insert("ITEMS", [(3, "a")])
+        assert follower.catch_up() == []
+        writer.roll_back_to(3)
+        writer.update("ITEMS", 2, (2, "d"))
+    assert net_rows(follower) == [("1", "b"), ("2", "d")] and len(follower.changes) == 4
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"), [("short", Op.INSERT), ("long " * 99, Op.STALE)], ids=["inline", "pieces"]
+)
+def test_undoing_an_insert_with_a_large_value_cancels_its_group_or_reloads(oracle, cleanup, value, expected):
+    oracle.create("DOCUMENTS", DOCUMENTS)
+    follower = follow(cleanup, oracle, "documents")
+    with oracle.begin() as writer:
+        writer.insert("DOCUMENTS", [(1, 0, "kept"), (2, 0, value)])
+        writer.roll_back_to(1)
+    assert ops(follower) == [expected]
+
+
+def test_large_values_are_read_as_of_their_commit(oracle, cleanup):
+    oracle.create("DOCUMENTS", DOCUMENTS)
+    follower, long = follow(cleanup, oracle, "documents"), "long " * 99
+    oracle.insert("DOCUMENTS", (1, 0, "short"), (2, 0, long))
+    for id_, to in ((1, (1, 1, "short")), (2, (2, 0, long + "er")), (1, (3, 1, "short")), (2, (2, 0, None))):
+        with oracle.begin() as writer:
+            writer.update("DOCUMENTS", id_, to)
+    assert [change.new.get("DOC", ...) for change in follower.catch_up()] == [
+        "short",
+        long,
+        ...,
+        long + "er",
+        "short",
+        None,
+    ]
+    oracle.insert("DOCUMENTS", (4, 0, long))
+    oracle.set("undo from", 10**9)
+    assert ops(follower) == [Op.STALE]
+    with pytest.raises(Transient, match="UNDO_RETENTION"):
+        load(follower.source.snapshot(), follower.tables[0])
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"code": 255, "sql": "Unsupported"},
+        {
+            "code": 1,
+            "sql": 'insert into "UNKNOWN"."OBJ# 1"("COL 1") values (HEXTORAW(\'c102\'));',
+            "status": 2,
+            "info": "Dictionary Mismatch",
+        },
+        {"code": 1, "sql": """insert into "SHOP"."ITEMS"("ID","BODY") values ('1','it's');"""},
+        {"code": 1, "sql": """insert into "SHOP"."ITEMS"("ID","BODY") values (HEXTORAW('c102'),'a');"""},
+        {"code": 3, "undoes": 1},
+        {"code": 5, "sql": "alter table items drop partition p1;"},
+    ],
+)
+def test_redo_that_cannot_be_trusted_makes_the_table_stale(oracle, cleanup, row):
+    follower = follow(cleanup, oracle, "items")
+    with oracle.begin() as writer:
+        writer.log(5, "ITEMS", sql='GRANT SELECT ON "SHOP"."ITEMS" TO reports;')
+        writer.log(table="ITEMS", row_id=77, **row)
+    assert ops(follower) == [Op.STALE]
+
+
+def test_keys_that_shift_past_each_other_make_the_table_stale(oracle, cleanup):
+    follower = follow(cleanup, oracle, "items")
+    oracle.insert("ITEMS", (1, "a"), (2, "a"))
+    with oracle.begin() as writer:
+        writer.update("ITEMS", 2, (5, "a"))
+        writer.update("ITEMS", 5, (2, "a"))
+    assert net_rows(follower) == [("1", "a"), ("2", "a")]
+    with oracle.begin() as writer:
+        for row_id, row in [*writer.find("ITEMS", 1), *writer.find("ITEMS", 2)]:
+            writer.change("ITEMS", row_id, row, (row[0] + 1, row[1]))
+    assert ops(follower)[-1] == Op.STALE
+
+
+@pytest.mark.parametrize("lost", ["1_7", "2_8", None])
+def test_every_thread_must_have_every_log(oracle, cleanup, lost):
+    follower = follow(cleanup, oracle, "items")
+    for id_ in range(6):
+        oracle.insert("ITEMS", (id_, "a"))
+        oracle.switch_logs()
+    if lost:
+        oracle.purge(lost)
+        assert follower.source.health(follower.position).headroom_seconds == 0
+        with pytest.raises(Gap, match=f"thread {lost[0]}"):
+            follower.catch_up()
+    else:
+        oracle.set("moved", 1)
+        with pytest.raises(Transient, match="ORA-00310"):
+            follower.catch_up()
+        assert len(net_rows(follow(cleanup, oracle, "items", after=follower.position))) == 6
+
+
+def test_missing_redo_that_logminer_reports_is_a_gap(oracle, cleanup):
+    follower = follow(cleanup, oracle, "items")
+    with oracle.begin() as writer:
+        writer.log(34)
+    with pytest.raises(Gap):
+        follower.catch_up()
+
+
+def test_an_open_transaction_holds_the_restart_and_is_reported(oracle, cleanup):
+    oracle.create("OTHERS", ITEMS)
+    publish(open_source(cleanup, oracle), "others")
+    follower = follow(cleanup, oracle, "items")
+    with oracle.begin() as writer:
+        writer.insert("OTHERS", [(1, "before it was wanted")])
+        oracle.switch_logs()
+        follower.catch_up()
+        held = int(follower.position.resume)
+        oracle.sql("UPDATE GV$TRANSACTION SET START_DATE = ?", now() - timedelta(hours=2))
+        assert "has been open" in follower.source.health(follower.position).obstacle.message
+        publish(follower.source, "items", "others")
+    assert [change.new["BODY"] for change in follower.catch_up()] == ["before it was wanted"]
+    assert int(follower.position.resume) > held + 2
+
+
+@pytest.mark.parametrize("purged", [False, True])
+def test_starting_from_an_scn_finds_transactions_that_were_open_there(oracle, cleanup, purged):
+    source = open_source(cleanup, oracle)
+    tables = publish(source, "items")
+    with oracle.begin() as writer:
+        writer.insert("ITEMS", [(1, "a")])
+        oracle.switch_logs()
+        oracle.switch_logs()
+        scn = source.head().mark.lstrip("0")
+    follower = follow(cleanup, oracle, "items", after=source.locate(scn, tables, None))
+    if purged:
+        oracle.purge()
+        with pytest.raises(TailraceError, match="began before the oldest redo log"):
+            follower.catch_up()
+    else:
+        assert net_rows(follower) == [("1", "a")]
+
+
+def test_check_gives_the_dba_a_script_while_other_tables_stream(oracle, cleanup):
+    oracle.create("OTHERS", ITEMS)
+    oracle.create("LONG", {"ID": "NUMBER(9)", "C" * 31: "DATE"})
+    oracle.create("SHAPES", {"ID": "NUMBER(9)", "AREA": "SDO_GEOMETRY"})
+    follower = follow(cleanup, oracle, "items")
+    source = follower.source
+    others, long, shapes = source.prepare(needs(source, "items", "others", "long", "shapes"), alter=False)
+    assert others.statements == ('ALTER TABLE "SHOP"."OTHERS" ADD SUPPLEMENTAL LOG DATA (ALL) COLUMNS;',)
+    assert "30 characters" in long.message and "SDO_GEOMETRY" in shapes.message
+    oracle.insert("ITEMS", (1, "a"))
+    assert ops(follower) == [Op.INSERT]
+    oracle.sql("UPDATE V$DATABASE SET LOG_MODE = 'NOARCHIVELOG', SUPPLEMENTAL_LOG_DATA_MIN = 'NO'")
+    script = [statement for problem in source.check([]) for statement in problem.statements]
+    assert {"ALTER DATABASE ARCHIVELOG;", "ALTER DATABASE ADD SUPPLEMENTAL LOG DATA;"} <= set(script)
