@@ -20,7 +20,6 @@ In the conformance suite such a source lacks EVERY_CHANGE, FOOTPRINT, LOSE_LOG a
 """
 
 import hashlib
-import os
 import shutil
 import threading
 import time
@@ -30,9 +29,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cached_property
-from pathlib import Path
 
-import platformdirs
 import pyarrow as pa
 
 from tailrace.drivers import copies_compare as compare
@@ -42,6 +39,7 @@ from tailrace.drivers.copies_stream import CopySnapshot, CopyStream
 from tailrace.model.batch import Op, Rows
 from tailrace.model.connector import Endpoint
 from tailrace.model.errors import Gap, Problem, Stale, Stopped, TableError, TailraceError, Transient
+from tailrace.model.local import root
 from tailrace.model.position import Position
 from tailrace.model.schema import Table
 from tailrace.model.source import LogHealth, Need, Snapshot, Source, Stream
@@ -64,11 +62,17 @@ def _form(table: Table, columns: Sequence[str]) -> str:
     return _digest([(name, types.get(name)) for name in columns], table.layout, table.key, table.signature)
 
 
+def _asked(need: Need) -> Copy:
+    """The task's own `key` pairs the rows of a table that has none."""
+    key = need.table.key or need.key
+    return Copy(0, columns=tuple(name for name in need.table.layout if name in (*need.columns, *key)), key=key)
+
+
 class CopySource(Source):
     def __init__(self, endpoint: Endpoint) -> None:
         self._task = endpoint.task
         self._copy_options: CopyOptions = endpoint.options
-        self._wanted: dict[str, tuple[str, ...]] | None = None
+        self._wanted: dict[str, Copy] | None = None
         self._refusals: dict[str, tuple[str, float]] = {}
         """The version last refused, and when. Not stored, so that a restart with other options tries again."""
         self._closed = threading.Event()
@@ -90,8 +94,7 @@ class CopySource(Source):
 
     @cached_property
     def _log(self) -> Log:
-        home = Path(os.environ.get("TAILRACE_HOME") or platformdirs.user_state_dir("tailrace"))
-        return Log(home / "copies" / f"{self._task}-{_digest(self.identity())[:8]}")
+        return Log(root() / "copies" / f"{self._task}-{_digest(self.identity())[:8]}")
 
     def tables(self) -> list[Table]:
         """A refusal shows in the fingerprint, which makes the engine call `prepare` and learn of it."""
@@ -105,10 +108,7 @@ class CopySource(Source):
         if None in blocked:
             return problems
         ready = [need for need in needs if str(need.table.name) not in blocked]
-        self._wanted = {
-            need.table.id: tuple(name for name in need.table.layout if name in (*need.columns, *need.table.key))
-            for need in ready
-        }
+        self._wanted = {need.table.id: _asked(need) for need in ready}
         with self._refreshed(patient=True, every=False) as index:
             found = [(str(need.table.name), index.refused.get(need.table.id)) for need in ready]
         return problems + [Problem(*refusal, table=name) for name, refusal in found if refusal]
@@ -177,16 +177,19 @@ class CopySource(Source):
                 raise unfinished
 
     def _look(self, index: Index, every: bool) -> Unfinished | None:
-        kept = {table: copy.columns for table, copy in index.copies.items() if copy.file}
+        kept = {table: copy for table, copy in index.copies.items() if copy.file}
         wanted = kept if self._wanted is None else self._wanted
         for gone in kept.keys() - wanted.keys():
-            index.copies[gone] = Copy(index.copies[gone].rows)
+            index.copies[gone] = Copy(kept[gone].rows, kept[gone].version)
         index.refused = {table: refusal for table, refusal in index.refused.items() if table in wanted}
         before, changes, unfinished = dict(index.copies), {}, None
         for table in (table for table in self.catalog() if table.id in wanted):
-            columns = tuple(name for name in wanted[table.id] if name in table.layout)
+            asked = wanted[table.id]
+            if not set(asked.columns) <= set(table.layout):
+                continue  # It was altered, so the engine will call `prepare` again and load it.
+            blank = Copy(0, columns=asked.columns, key=asked.key, form=_form(table, asked.columns))
             try:
-                if found := self._take(index, table, columns, every):
+                if found := self._take(index, table, blank, every):
                     changes[table.id] = found
             except Unfinished as error:
                 unfinished = error
@@ -196,22 +199,20 @@ class CopySource(Source):
             index.append(changes)
         return unfinished
 
-    def _take(self, index: Index, table: Table, columns: tuple[str, ...], every: bool) -> Changes | None:
-        last, form, version = index.copies.get(table.id), _form(table, columns), ""
-        usable = last if last and last.form == form and (self._log.folder / last.file).is_file() else None
+    def _take(self, index: Index, table: Table, new: Copy, every: bool) -> Changes | None:
+        last, version, found = index.copies.get(table.id), "", None
+        alike = last is not None and (last.form, last.key) == (new.form, new.key)
+        usable = last if last and alike and (self._log.folder / last.file).is_file() else None
         if usable and not every and table.id not in index.refused:
             return None
         try:
-            version = (told := self.version(table)) and _digest(told, form)
+            version = (told := self.version(table)) and _digest(told, new.form)
             tried, when = self._refusals.get(table.id, (None, 0))
             recent = version or (not every and time.monotonic() - when < self._copy_options.poll)
             if table.id in index.refused and tried == version and recent:
                 return None
-            found = None
             if not (usable and version and usable.version == version):
-                index.copies[table.id], found = self._compare(
-                    table, Copy(0, version, "", columns, form), last, bool(usable)
-                )
+                index.copies[table.id], found = self._compare(table, replace(new, version=version), last, bool(usable))
         except TableError as error:
             index.refused[table.id] = f"The copy of {table.name} was refused. {error.message}", error.fix
             self._refusals[table.id] = version, time.monotonic()
@@ -222,10 +223,10 @@ class CopySource(Source):
     def _compare(self, table: Table, new: Copy, last: Copy | None, comparable: bool) -> tuple[Copy, Changes | None]:
         path = self._log.new_file()
         new = replace(
-            new, file=path.name, rows=compare.write_copy(path, self._pieces(table, new), new.columns, table.key)
+            new, file=path.name, rows=compare.write_copy(path, self._pieces(table, new), new.columns, new.key)
         )
-        if table.key:
-            compare.refuse_repeated_keys(path, new.columns, table.key)
+        if new.key:
+            compare.refuse_repeated_keys(path, new.columns, new.key)
         if last is None:
             return new, None
         self._guard(last.rows - new.rows, last.rows)
@@ -233,11 +234,11 @@ class CopySource(Source):
             return new, None if new.version and new.version == last.version else Changes(layout=table.layout)
         found = self._log.new_file()
         try:
-            counts = compare.write_changes(found, self._log.folder / last.file, path, len(new.columns), bool(table.key))
+            counts = compare.write_changes(found, self._log.folder / last.file, path, len(new.columns), bool(new.key))
         except pa.ArrowInvalid:  # The last copy is damaged.
             return new, Changes(layout=table.layout)
         # Without a key an update is a delete too, so only the fall in the count says anything.
-        self._guard(counts[Op.DELETE] if table.key else 0, last.rows)
+        self._guard(counts[Op.DELETE] if new.key else 0, last.rows)
         if not counts.total():
             return replace(last, version=new.version), None
         return new, Changes(found.name, new.columns, table.layout, table.signature)

@@ -30,6 +30,7 @@ class Copy:
     file: str = ""
     """Empty if only the above is known of it."""
     columns: tuple[str, ...] = ()
+    key: tuple[str, ...] = ()
     form: str = ""
     """Equal only for copies that can be compared."""
 

@@ -1,0 +1,281 @@
+"""JSON and XML: a row per object or element, with whatever is nested in it as a JSON column."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any, NoReturn, TextIO
+from xml.parsers import expat
+
+from tailrace.model.batch import Rows
+from tailrace.model.errors import TableError
+from tailrace.model.schema import BIGINT, BOOL, TEXT, Column, Kind, Type
+from tailrace.sources.files.content import MAX_COLUMNS, MAX_ROW_BYTES, Content, Outline
+
+MAX_DEPTH = 100
+_READ = 1 << 20
+_PIECE_ROWS = 10_000
+_SPACE = re.compile(r"[ \t\r\n\ufeff]*")
+_PLAIN = re.compile(r"-?\d{1,38}(\.\d{1,38})?([eE][-+]?\d\d?)?")
+
+Document = dict[str, Any]
+
+
+class _Number(str):
+    """As it was written, so that no digit is lost."""
+
+
+def _too_deep() -> NoReturn:
+    raise TableError(f"It is nested more than {MAX_DEPTH} deep, the limit.")
+
+
+def _object(pairs: list[tuple[str, Any]]) -> Document:
+    if len(found := dict(pairs)) < len(pairs):
+        names = [name for name, _ in pairs]
+        twice = next(name for name, kept in zip(names, [*found, None], strict=False) if name != kept)
+        raise TableError(f"An object has the member {twice!r:.80} twice.")
+    return found
+
+
+class _Json:
+    """Reads one value at a time, so that a long list needs no memory."""
+
+    def __init__(self, text: TextIO) -> None:
+        self._file, self._text, self._at, self._lines = text, "", 0, 1
+        self._decoder = json.JSONDecoder(
+            object_pairs_hook=_object, parse_float=_Number, parse_int=_Number, parse_constant=str
+        )
+
+    def _more(self) -> bool:
+        if more := self._file.read(_READ):
+            self._lines += self._text.count("\n", 0, self._at)
+            self._text, self._at = self._text[self._at :] + more, 0
+        return bool(more)
+
+    def peek(self) -> str:
+        while True:
+            space = _SPACE.match(self._text, self._at)
+            self._at = space.end() if space else self._at
+            if self._at < len(self._text) or not self._more():
+                return self._text[self._at : self._at + 1]
+
+    def fail(self, reason: str, at: int | None = None) -> NoReturn:
+        line = self._lines + self._text.count("\n", 0, at or self._at)
+        raise TableError(f"Line {line:,}: {reason}.", "It is cut short, or is not JSON with an object for each row.")
+
+    def expect(self, marks: str) -> str:
+        if not (mark := self.peek()) or mark not in marks:
+            self.fail(f"expected {' or '.join(marks)}")
+        self._at += 1
+        return mark
+
+    def value(self) -> Any:
+        self.peek()
+        while True:
+            try:
+                value, end = self._decoder.raw_decode(self._text, self._at)
+                # A number may go on in what is not read yet.
+                if end + 2 < len(self._text) or not self._more():
+                    self._at = end
+                    return value
+            except json.JSONDecodeError as error:
+                if len(self._text) - self._at > MAX_ROW_BYTES:
+                    self.fail(f"{error.msg}, or a row is longer than {MAX_ROW_BYTES >> 20} MB, the limit", error.pos)
+                if not self._more():
+                    self.fail(error.msg, error.pos)
+            except RecursionError:
+                _too_deep()
+
+    def items(self) -> Iterator[Any]:
+        self.expect("[")
+        more = self.peek() != "]" or not self.expect("]")
+        while more:
+            yield self.value()
+            more = self.expect(",]") == ","
+
+    def items_of(self, member: str) -> Iterator[Any]:
+        self.expect("{")
+        more, found = True, False
+        while more:
+            name = self.value()
+            self.expect(":")
+            if name == member:
+                found = True
+                yield from self.items()
+            else:
+                self.value()
+            more = self.expect(",}") == ","
+        if not found:
+            raise TableError(f"It has no member {member}, which `record` names.")
+
+
+def _json_documents(content: Content) -> Iterator[Document]:
+    with content.text() as text:
+        source, member = _Json(text), content.reading.record
+        if not source.peek():
+            raise TableError("It is empty.")
+        while start := source.peek():
+            for value in source.items() if start == "[" else source.items_of(member) if member else [source.value()]:
+                if not isinstance(value, dict):
+                    source.fail("expected an object")
+                yield value
+
+
+class _Xml:
+    """Attributes and child elements become members, a repeated one a list, and text beside them `text`."""
+
+    def __init__(self, record: str | None) -> None:
+        self.done: list[Document] = []
+        self._record, self._depth, self._size = record, 0, 0
+        self._open: list[tuple[Document, list[str]]] = []
+        self._seen = record
+        self.parser = expat.ParserCreate(namespace_separator=" ")
+        self.parser.buffer_text = True
+        self.parser.StartElementHandler, self.parser.EndElementHandler = self._start, self._end
+        self.parser.CharacterDataHandler = self._text
+        self.parser.EntityDeclHandler = self.parser.SkippedEntityHandler = self._refuse
+
+    def _refuse(self, *_: object) -> None:
+        raise TableError("It uses entities of its own, which are not expanded.", "Write their text in their place.")
+
+    def _grow(self, size: int) -> None:
+        self._size += size
+        if self._size > MAX_ROW_BYTES:
+            raise TableError(
+                f"A row is longer than {MAX_ROW_BYTES >> 20} MB, the limit.", "Set `record` to the rows' element."
+            )
+
+    def _start(self, tag: str, attributes: dict[str, str]) -> None:
+        self._depth, name = self._depth + 1, tag.rpartition(" ")[2]
+        if self._depth > MAX_DEPTH:
+            _too_deep()
+        if not self._open:
+            if not (name == self._record if self._record else self._depth == 2):
+                return
+            if name != (self._seen or name):
+                raise TableError(
+                    f"Its root holds both <{self._seen}> and <{name}>.", "Set `record` to the rows' element."
+                )
+            self._seen, self._size = name, 0
+        members: Document = {}
+        for attribute, value in attributes.items():
+            if not attribute.startswith("http://www.w3.org/2001/XMLSchema-instance "):
+                self._add(members, attribute.rpartition(" ")[2], value)
+        self._open.append((members, []))
+        self._grow(len(tag) + sum(map(len, attributes.values())))
+
+    def _text(self, text: str) -> None:
+        if self._open:
+            self._open[-1][1].append(text)
+            self._grow(len(text))
+
+    def _end(self, tag: str) -> None:
+        self._depth -= 1
+        if self._open:
+            members, parts = self._open.pop()
+            text = "".join(parts)
+            if text.strip() and (members or not self._open):
+                self._add(members, "text", text)
+            if self._open:
+                self._add(self._open[-1][0], tag.rpartition(" ")[2], members or text or None)
+            else:
+                self.done.append(members)
+
+    def _add(self, members: Document, name: str, value: object) -> None:
+        if name not in members:
+            members[name] = value
+        elif isinstance(members[name], list):
+            members[name].append(value)
+        else:
+            members[name] = [members[name], value]
+
+
+def _xml_documents(content: Content) -> Iterator[Document]:
+    reader = _Xml(content.reading.record)
+    with content.stream() as stream:
+        data = stream.read(_READ).lstrip(b" \t\r\n")
+        while True:
+            try:
+                reader.parser.Parse(data, not data)
+            except (expat.ExpatError, ValueError, LookupError) as error:
+                raise TableError(f"It is cut short, or is not XML: {error}.") from None
+            yield from reader.done
+            reader.done.clear()
+            if not data:
+                return
+            data = stream.read(_READ)
+
+
+def as_json_text(value: object, depth: int = 0) -> str:
+    if depth > MAX_DEPTH:
+        _too_deep()
+    if isinstance(value, dict):
+        members = (f"{as_json_text(name)}: {as_json_text(inner, depth + 1)}" for name, inner in value.items())
+        return "{" + ", ".join(members) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(as_json_text(inner, depth + 1) for inner in value) + "]"
+    if isinstance(value, _Number | Decimal):
+        return str(value)
+    return json.dumps(value.hex() if isinstance(value, bytes) else value, ensure_ascii=False, default=str)
+
+
+@dataclass
+class _Seen:
+    """What the values of one column have been."""
+
+    kinds: frozenset[type] = frozenset()
+    whole: int = 0
+    scale: int = 0
+
+    def add(self, value: object) -> None:
+        if value is not None and type(value) not in self.kinds:
+            self.kinds |= {type(value)}
+        if isinstance(value, _Number):
+            whole, _, fraction = (format(Decimal(value), "f") if _PLAIN.fullmatch(value) else "9" * 99).partition(".")
+            self.whole, self.scale = max(self.whole, len(whole.lstrip("-"))), max(self.scale, len(fraction))
+
+    @property
+    def type(self) -> Type:
+        if self.kinds & {dict, list}:
+            return Type(Kind.JSON)
+        if self.kinds == {_Number} and self.whole + self.scale <= 38:
+            return BIGINT if self.whole <= 18 and not self.scale else Type(Kind.DECIMAL, 38, self.scale)
+        return BOOL if self.kinds == {bool} else TEXT
+
+
+def _spell(value: Any, type_: Type) -> str | None:
+    if value is None:
+        return None
+    if type_.kind in (Kind.INT, Kind.DECIMAL) and isinstance(value, _Number):
+        return format(Decimal(value), f"z.{type_.scale or 0}f")
+    if type_.kind is Kind.BOOL:
+        return "t" if value else "f"
+    return str(value) if isinstance(value, str) and type_.kind is Kind.TEXT else as_json_text(value)
+
+
+def _documents(content: Content) -> Iterable[Document]:
+    return _xml_documents(content) if content.reading.format == "xml" else _json_documents(content)
+
+
+def outlines(content: Content) -> dict[str, Outline]:
+    """Reads the whole file, since any row may bring a column."""
+    seen: dict[str, _Seen] = {}
+    for document in _documents(content):
+        for name, value in document.items():
+            (seen.get(name) or seen.setdefault(name, _Seen())).add(value)
+        if len(seen) > MAX_COLUMNS:
+            raise TableError(f"It has more than {MAX_COLUMNS:,} columns, the limit.")
+    # Sorted, so that the order of the rows cannot change that of the columns.
+    return {"": Outline(tuple(Column(name, seen[name].type) for name in sorted(seen)))}
+
+
+def read(content: Content, part: str, columns: tuple[Column, ...]) -> Iterator[Rows]:
+    names, rows, size = [column.name for column in columns], [], 0
+    for document in _documents(content):
+        rows.append([_spell(document.get(column.name), column.type) for column in columns])
+        size += sum(map(len, filter(None, rows[-1]))) + 8 * len(names)
+        if len(rows) >= _PIECE_ROWS or size > 4 * _READ:
+            yield Rows.from_tuples(names, rows)
+            rows, size = [], 0
+    yield Rows.from_tuples(names, rows)

@@ -1,0 +1,56 @@
+"""The file source's keys in a task file."""
+
+import codecs
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from tailrace.drivers.copies_options import CopyOptions
+from tailrace.drivers.storage import StorageOptions
+from tailrace.formats.record_options import RecordOptions
+from tailrace.model.settings import Duration, Names
+
+Format = Literal["csv", "json", "xml", "avro", "parquet"]
+
+
+def _encoding(name: str) -> str:
+    try:
+        "".encode(name)
+        return codecs.lookup(name).name
+    except LookupError:
+        raise ValueError("write an encoding such as utf-8, windows-1252 or latin-1") from None
+
+
+def _delimiter(text: object) -> object:
+    return "\t" if text in ("tab", "\\t") else text
+
+
+class Reading(RecordOptions):
+    """How a file is read. Beside `url` these hold for every file, and under `files` for one."""
+
+    format: Format | None = None
+    """By default the file name's ending says."""
+    copybook: str | None = None
+    key: Names = []  # noqa: RUF012
+    keys: dict[str, Names] = {}  # noqa: RUF012
+    """By layout."""
+    parents: dict[str, str] = {}  # noqa: RUF012
+    """By layout, the layout whose latest record it belongs to."""
+    delimiter: Annotated[str, BeforeValidator(_delimiter), Field(pattern=r"^[\x01-\x09\x0b\x0c\x0e-!#-~]$")] | None = (
+        None
+    )
+    encoding: Annotated[str, AfterValidator(_encoding)] = "utf-8"
+    record: str | None = None
+    """The XML element, or the JSON member with a list, that holds the rows."""
+
+
+class NamedFile(Reading):
+    path: str
+    """Under the URL. Of several files that match a pattern, the newest is the copy."""
+
+
+class FilesOptions(Reading, CopyOptions, StorageOptions):
+    files: dict[str, Annotated[NamedFile, BeforeValidator(lambda v: {"path": v} if isinstance(v, str) else v)]] = {}  # noqa: RUF012
+    """By table name. Without it, every file of a known format is a table."""
+    settle: Duration = 2
+    """A file is read once it has stayed unchanged for this long."""

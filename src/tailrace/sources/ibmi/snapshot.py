@@ -1,0 +1,118 @@
+"""An exact snapshot without a lock: a file is read as it is, and the journal undoes what came after the position."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from tailrace.model.batch import Rows
+from tailrace.model.errors import BadRow, Gap, Stale, TableError
+from tailrace.model.position import Position
+from tailrace.model.schema import Table
+from tailrace.model.source import CHUNK_BYTES, Part, Snapshot
+from tailrace.sources.ibmi import meaning
+from tailrace.sources.ibmi.batches import Captured
+from tailrace.sources.ibmi.catalog import RRN, File, Name, count_members
+from tailrace.sources.ibmi.fields import Decoder
+from tailrace.sources.ibmi.journal import Entry, Journal, Point, Wanted
+from tailrace.sources.ibmi.session import Refused, Session, quote
+
+_FIX = "Correct the row, or set the source's `bad_numbers` or `ccsids`, or `exclude` the column."
+
+
+class _Undo:
+    """By record number, what each record that has been touched since held at the position. None is nothing."""
+
+    def __init__(self, journal: Journal, file: File, point: Point, open_cycles: set[int]) -> None:
+        self._journal, self._file, self._point, self._wanted = journal, file, point, Wanted([file])
+        self.images: dict[int, Entry | None] = {}
+        self._unknown: set[int] = set()
+        for cycle in open_cycles:
+            for entry in meaning.transaction(journal, cycle, point, self._wanted):
+                self._note(entry)
+
+    def catch_up(self) -> None:
+        for point, entries in self._journal.scan(self._point, None, self._wanted, "JOURNAL_CODE <> 'C'"):
+            self._point = point
+            for entry in filter(meaning.matters, entries):
+                self._note(entry)
+
+    def _note(self, entry: Entry) -> None:
+        if entry.code == "R" and (entry.rrn in self.images or entry.rrn in self._unknown):
+            return
+        if entry.code == "R" and entry.type in meaning.INSERTS:
+            self.images[entry.rrn] = None
+        elif entry.code == "R" and entry.type in ("UB", "DL") and entry.data:
+            self.images[entry.rrn] = entry
+        elif entry.code == "R" and not self._file.both:
+            # The stream will overwrite or delete it by its number, whatever is read now.
+            self._unknown.add(entry.rrn)
+        else:
+            raise Stale(f"{self._file.name} had journal entry {entry.code} {entry.type} while it was being read.")
+
+
+class JournalSnapshot(Snapshot):
+    def __init__(
+        self,
+        position: Position,
+        starts: dict[Name, tuple[Point, set[int]]],
+        session: Session,
+        describe: Callable[[Session, Table, Sequence[str]], Captured],
+    ) -> None:
+        """`starts` has each journal's point, and the transactions open there."""
+        self.position, self._starts, self._session, self._describe = position, starts, session, describe
+
+    def parts(self, table: Table, columns: Sequence[str]) -> Sequence[Part]:
+        return [partial(self._part, table, columns)]
+
+    def _part(self, table: Table, columns: Sequence[str]) -> Iterator[Rows]:
+        with closing(self._session.another()) as session, closing(self._session.another()) as reader:
+            try:
+                for rows in self._read(session, reader, self._describe(session, table, columns)):
+                    yield rows.select(columns)
+            except Gap as error:
+                raise Stale(error.message) from error
+            except Refused as error:
+                self._describe(session, table, columns)
+                raise TableError(error.message, error.fix) from error
+            self._describe(session, table, columns)
+
+    def _read(self, session: Session, reader: Session, captured: Captured) -> Iterator[Rows]:
+        file, fields = captured.file, captured.fields
+        if not file.journal or file.journal not in self._starts:
+            raise Stale(f"{file.name} was not journaled for this task when the snapshot was taken.")
+        if count_members(session, file) > 1:
+            raise TableError(f"{file.name} has several members, which Tailrace cannot replicate.")
+        undo = _Undo(Journal(session, file.journal), file, *self._starts[file.journal])
+        given = np.zeros(0, np.bool_)
+        size = min(max(CHUNK_BYTES // 2 // file.length, 20), 20_000)
+        what = ", ".join(["RRN(T)", *(field.selected(f"T.{quote(field.name)}") for field in fields)])
+        source = f"{quote(file.name.schema)}.{quote(file.name.name)}"
+        for piece in reader.pieces(f"SELECT {what} FROM {source} T FOR READ ONLY WITH NC", size):
+            # The journal is written ahead of the file, so it now has every change that these rows show.
+            undo.catch_up()
+            if rows := [row for row in piece if int(row[0]) not in undo.images]:
+                first, *values = zip(*rows, strict=True)
+                numbers = list(map(int, first))
+                if max(numbers) >= len(given):
+                    given = np.concatenate([given, np.zeros(max(numbers) + 1, np.bool_)])
+                given[numbers] = True
+                decoder = captured.decoder(numbers)
+                cells = {field.name: decoder.selected(field, v) for field, v in zip(fields, values, strict=True)}
+                yield _rows(decoder, cells, numbers)
+        undo.catch_up()
+        restored = [image for rrn, image in undo.images.items() if image and not (rrn < len(given) and given[rrn])]
+        for images in (restored[start : start + size] for start in range(0, len(restored), size)):
+            decoder = captured.decoder(numbers := [image.rrn for image in images])
+            yield _rows(decoder, captured.images(decoder, images), numbers)
+
+    def close(self) -> None:
+        """It holds nothing on the system."""
+
+
+def _rows(decoder: Decoder, cells: dict[str, pa.Array], numbers: list[int]) -> Rows:
+    if decoder.reason:
+        raise BadRow(f"{decoder.reason}.", _FIX)
+    return Rows(len(numbers), {RRN: pa.array(numbers, pa.int64()).cast(pa.string()), **cells})

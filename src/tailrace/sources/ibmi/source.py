@@ -1,0 +1,243 @@
+"""Db2 for i as a source: journals read through SQL, with nothing installed on the system."""
+
+import re
+import threading
+import time
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import datetime, timedelta
+
+from tailrace.model.connector import Endpoint
+from tailrace.model.errors import Gap, Problem, Stale, Transient, UsageError
+from tailrace.model.position import Position
+from tailrace.model.schema import Table
+from tailrace.model.source import LogHealth, Need, Snapshot, Source, Stream
+from tailrace.sources.ibmi import IbmiOptions, readiness
+from tailrace.sources.ibmi.batches import Captured
+from tailrace.sources.ibmi.catalog import File, Name, count_members, is_meant, read_files
+from tailrace.sources.ibmi.clock import Clock
+from tailrace.sources.ibmi.journal import CLOCK_FORMAT, Journal, Point
+from tailrace.sources.ibmi.positions import NOWHERE, points_of, position_of
+from tailrace.sources.ibmi.session import Refused, Session, library_of
+from tailrace.sources.ibmi.snapshot import JournalSnapshot
+from tailrace.sources.ibmi.stream import Interest, JournalStream
+
+_MARK = re.compile(r"(\d{8}T\d{6}\.\d{6})-\S+-\d{20}(\+\d{12})?")
+_ENTRY = re.compile(r"([^/:\s]{1,10})/([^/:\s]{1,10}):([0-9]{1,20})")
+_SETTLING = timedelta(seconds=5)
+_FROM_FIX = "Give a time, a position that `tailrace status` has shown, or LIBRARY/RECEIVER:SEQUENCE."
+
+
+class IbmiSource(Source):
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._options: IbmiOptions = endpoint.options
+        self._session = Session(endpoint.url)
+        self._libraries = list(filter(None, [library_of(endpoint.url), *self._options.libraries]))
+        if not self._libraries:
+            raise UsageError("The ibmi:// URL names no library.", "Write ibmi://user:password@host/LIBRARY.")
+        self._clock = Clock(self._options.time_zone, self._options.poll)
+        self._interest, self._prepared = Interest(), False
+        self._replaced = Counter[str]()
+        self._journals: dict[Name, Journal] = {}
+        self._tails: dict[Name, Point] = {}
+        self._open: dict[Name, tuple[Point, set[int]]] = {}
+        self._lock = threading.RLock()
+
+    def identity(self) -> str:
+        """The database's name. A system that took its place is told apart by its receivers."""
+        return f"ibmi:{self._session.query('SELECT CURRENT SERVER FROM SYSIBM.SYSDUMMY1')[0][0].strip()}"
+
+    def _files(self) -> dict[str, File]:
+        return {file.table.id: file for file in read_files(self._session, self._libraries, self._options)}
+
+    def _journal(self, name: Name) -> Journal:
+        return self._journals.setdefault(name, Journal(self._session, name))
+
+    def _captured(self, file: File, columns: Sequence[str]) -> Captured:
+        return Captured(file, tuple(columns), self._options.bad_numbers, self._replaced)
+
+    def tables(self) -> list[Table]:
+        return [file.table for file in self._files().values()]
+
+    def check(self, needs: Sequence[Need]) -> list[Problem]:
+        return self._problems(needs, self._files())
+
+    def _problems(self, needs: Sequence[Need], files: dict[str, File]) -> list[Problem]:
+        usual = {file.system.library: file.journal for file in files.values() if file.journal}
+        problems: list[Problem] = []
+        for need, file in ((need, files[need.table.id]) for need in needs if need.table.id in files):
+            problems += readiness.journal_problems(need, file, usual.get(file.system.library))
+            problems += readiness.column_problems(need, file)
+            if count_members(self._session, file) > 1:
+                message = f"{file.name} has several members or partitions, which Tailrace cannot replicate."
+                problems.append(Problem(message, "List it under `exclude`.", table=str(file.name)))
+        for text in self._options.ccsids:
+            if not any(is_meant(text, file.name, field) for file in files.values() for field in file.fields):
+                problems.append(Problem(f"`ccsids`: no character column matches {text}.", "Write TABLE.COLUMN."))
+        now, zone = self._clock.now(self._session), self._clock.zone
+        if self._clock.offset not in (zone.utcoffset(now), zone.utcoffset(now.replace(fold=1))):
+            hours = self._clock.offset / timedelta(hours=1)
+            problems.append(Problem(f"The system is at UTC{hours:+g}, and {zone} is not.", "Correct `time_zone`."))
+        journals = {files[need.table.id].journal for need in needs if need.table.id in files} - {None}
+        if len(journals) > 1 and not self._options.time_zone:
+            message = "The tables are in several journals, whose entries are put in order by their local time."
+            problems.append(
+                Problem(message, "Set `time_zone`, or tables load again when summer time ends.", warning=True)
+            )
+        return list(dict.fromkeys(problems))
+
+    def prepare(self, needs: Sequence[Need], alter: bool) -> list[Problem]:
+        problems = self._problems(needs, files := self._files())
+        if alter and (automatic := [problem for problem in problems if problem.automatic]):
+            failures = [failure for problem in automatic if (failure := self._mend(problem))]
+            failed = {failure.table for failure in failures}
+            files = self._files()
+            problems = failures + [problem for problem in self._problems(needs, files) if problem.table not in failed]
+        blocked = {problem.table for problem in problems if not problem.warning}
+        ready = [need for need in needs if need.table.id in files and not {None, str(need.table.name)} & blocked]
+        self._want([self._captured(files[need.table.id], need.columns) for need in ready])
+        self._prepared = True
+        return problems
+
+    def _mend(self, problem: Problem) -> Problem | None:
+        try:
+            for command in problem.statements:
+                self._session.query("CALL QSYS2.QCMDEXC(?)", command)
+        except Refused as error:
+            return Problem(f"{problem.message} {error.message}", "Run:", problem.statements, problem.table)
+        return None
+
+    def _want(self, captured: Sequence[Captured], points: dict[Name, Point] | None = None) -> None:
+        with self._lock:
+            interest, known = self._interest, points or self._interest.joined
+            names = {found.file.journal for found in captured if found.file.journal}
+            interest.joined = {name: known.get(name) or self._tail(name) for name in sorted(names)}
+            if (by_object := {found.file.object: found for found in captured}) != interest.captured:
+                interest.captured = by_object
+
+    def _tail(self, name: Name) -> Point:
+        self._tails[name] = self._journal(name).tail(self._tails.get(name), self._clock.now(self._session))
+        return self._tails[name]
+
+    def head(self) -> Position:
+        with self._lock:
+            points = {name: self._tail(name) for name in self._interest.joined}
+            mark = max((self._journal(name).mark(p.clock, p.sequence) for name, p in points.items()), default=NOWHERE)
+            if len(points) > 1:
+                # The journals were asked one after another, so an earlier one may have got an earlier entry since.
+                self._outwait(max(point.clock for point in points.values()))
+                points = {name: self._journal(name).through(point, mark) for name, point in points.items()}
+            self._interest.hurry = True
+            return position_of(max(mark, self._interest.latest), points)
+
+    def _outwait(self, clock: datetime) -> None:
+        while (ahead := clock - self._clock.settled(self._session)) > timedelta():
+            if ahead > _SETTLING or self._clock.repeats(clock):
+                raise Transient(
+                    f"Several journals cannot be put in order until the system's time is past {clock} for good."
+                )
+            time.sleep(ahead.total_seconds())
+
+    def snapshot(self) -> Snapshot:
+        with self._lock:
+            earlier = {name: self._earlier_cycles(name) for name in self._interest.joined}
+            position = self.head()
+            self._open = {
+                name: (point, self._journal(name).open_cycles(earlier[name][0], point, earlier[name][1]))
+                for name, point in points_of(position)[1].items()
+            }
+            return JournalSnapshot(position, self._open, self._session, self._describe)
+
+    def _earlier_cycles(self, name: Name) -> tuple[Point, set[int]]:
+        """A point whose open transactions are known."""
+        journal = self._journal(name)
+        if (known := self._open.get(name)) and known[0].receiver == journal.attached().name:
+            return known
+        return journal.quiet_point(), set()
+
+    def _describe(self, session: Session, table: Table, columns: Sequence[str]) -> Captured:
+        for file in read_files(session, self._libraries, self._options, table.name):
+            if file.table == table:
+                return self._captured(file, columns)
+        raise Stale(f"{table.name} has been altered.")
+
+    def changes(self, after: Position) -> Stream:
+        if not self._prepared:
+            points = points_of(after)[1]
+            files = [file for file in self._files().values() if file.journal in points]
+            self._want([self._captured(file, file.table.layout) for file in files], points)
+        return JournalStream(self._session.another(), after, self._interest, self._clock, self._options.poll)
+
+    def locate(self, start: str | datetime, tables: Sequence[Table], applied: datetime | None) -> Position:
+        files = self._files()
+        if unjournaled := [table for table in tables if not files[table.id].journal]:
+            raise UsageError(f"{unjournaled[0].name} is not journaled.", "Run without --from.")
+        journals = [self._journal(name) for name in {files[table.id].journal for table in tables} if name]
+        now = self._clock.now(self._session)
+        if isinstance(start, datetime):
+            moment = start.astimezone(self._clock.zone).replace(tzinfo=None)
+            if self._clock.repeats(moment):
+                raise UsageError(f"The system's clock showed {moment} twice.", _FROM_FIX)
+            mark = f"{moment:{CLOCK_FORMAT}}"
+        else:
+            mark = self._mark_of(start, journals)
+            try:
+                moment = datetime.strptime(mark.partition("-")[0], CLOCK_FORMAT)
+            except ValueError:
+                raise UsageError(f"{start} is not a position in a journal.", _FROM_FIX) from None
+        points = {}
+        for journal in journals:
+            if not (point := journal.before(moment)) or moment > now + timedelta(hours=1):
+                raise UsageError(f"The receivers of {journal.name} do not hold {start}.", "Run without --from.")
+            points[journal.name] = journal.through(point, mark)
+        reached = (self._journal(name).mark(point.clock, point.sequence) for name, point in points.items())
+        return position_of(max(reached, default=NOWHERE), points)
+
+    def _mark_of(self, text: str, journals: Sequence[Journal]) -> str:
+        if _MARK.fullmatch(text):
+            return text
+        if match := _ENTRY.fullmatch(text.upper()):
+            for journal, receiver in ((found, kept) for found in journals for kept in found.kept()):
+                if receiver.name == match.group(1, 2) and receiver.first <= int(match[3]) <= receiver.last + 1:
+                    point = journal.at(receiver, int(match[3]))
+                    return journal.mark(max(point.clock, receiver.attached_at), point.sequence)
+        raise UsageError(f"{text} is not a position in these tables' journals.", _FROM_FIX)
+
+    def health(self, captured: Position) -> LogHealth:
+        facts, margins, obstacle = {}, [], None
+        now = self._clock.now(self._session)
+        points: dict[Name, Point] = {}
+        with suppress(Gap):
+            points = points_of(captured)[1]
+        for name, point in points.items():
+            kept = Journal(self._session, name).kept()
+            facts[f"{name}: reading"] = f"{point.receiver}, after entry {point.sequence}"
+            facts[f"{name}: attached"] = f"{kept[-1].name}, at entry {kept[-1].last}"
+            place = next(
+                (at for at, r in enumerate(kept) if (r.name, r.attached_at) == (point.receiver, point.attached_at)),
+                None,
+            )
+            if place is None:
+                margins.append(0.0)
+                fix = "Restore it, or run `tailrace reload TASK --all`."
+                obstacle = Problem(f"The receiver {point.receiver}, or a later one, is gone.", fix)
+                continue
+            unread = sum(r.last - r.first + 1 for r in kept[place:]) - (point.sequence - kept[place].first + 1)
+            facts[f"{name}: behind"] = f"{len(kept) - 1 - place} receivers, {max(unread, 0):,} entries"
+            facts[f"{name}: retention"] = f"{place} older receivers are kept, from {kept[0].attached_at:%Y-%m-%d %H:%M}"
+            if kept[0].previous:  # Receivers do get deleted, presumably once they are as old as the oldest.
+                margins.append(max(((point.clock if unread > 0 else now) - kept[0].attached_at).total_seconds(), 0))
+        if len(points) > 1 and self._clock.repeats(now):
+            obstacle = obstacle or Problem(
+                "Several journals cannot be put in order during the hour that repeats.", "Wait."
+            )
+        facts |= {f"{column}: invalid numbers replaced": f"{count:,}" for column, count in self._replaced.items()}
+        return LogHealth(headroom_seconds=min(margins, default=None), obstacle=obstacle, facts=facts)
+
+    def drop(self) -> list[str]:
+        """Journaling stays on, since backups and other readers may have come to rely on it."""
+        return []
+
+    def close(self) -> None:
+        self._session.close()

@@ -1,0 +1,29 @@
+import sys
+from contextlib import closing
+
+import pytest
+
+from tailrace.model.taskfile import create_source, task_from_values
+from tests.sources.ibmi.simulator.driver import pyodbc
+from tests.sources.ibmi.simulator.system import System
+
+
+@pytest.fixture
+def library():
+    return "SHOP"
+
+
+@pytest.fixture
+def system(tmp_path, monkeypatch, library):
+    monkeypatch.setitem(sys.modules, "pyodbc", pyodbc)
+    with closing(System(tmp_path / "system.db", library)) as made:
+        yield made
+
+
+@pytest.fixture
+def open_source(cleanup):
+    def open_(url, task="journal", **options):
+        values = {"name": task, "source": {"url": url, "poll": "5ms", **options}}
+        return cleanup.enter_context(closing(create_source(task_from_values(values, targets=False))))
+
+    return open_

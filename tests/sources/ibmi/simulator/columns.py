@@ -1,0 +1,55 @@
+"""How the simulator stores a value, written with none of Tailrace's own code."""
+
+import struct
+from dataclasses import dataclass
+from decimal import Decimal
+
+_CODECS = {37: "cp037", 273: "cp273", 500: "cp500", 1140: "cp1140", 1200: "utf-16-be", 1208: "utf-8"}
+_SIZES = {"SMALLINT": 2, "INTEGER": 4, "BIGINT": 8, "TIME": 8, "CLOB": 32}
+_DATES = {"ISO": "{y}-{m}-{d}", "EUR": "{d}.{m}.{y}", "MDY": "{m}/{d}/{yy}"}
+
+
+@dataclass(frozen=True)
+class Col:
+    name: str
+    type: str = "INTEGER"
+    length: int = 0
+    scale: int = 0
+    ccsid: int | None = 37
+    format: str = "ISO"
+
+    @property
+    def size(self):
+        wide = 2 if self.type in ("GRAPHIC", "VARG") else 1
+        others = {"DECIMAL": self.length // 2 + 1, "DATE": 8 if self.format == "MDY" else 10, "TIMESTMP": 26}
+        return (_SIZES | others).get(self.type, wide * self.length + 2 * self.type.startswith("VAR"))
+
+    def stored(self, value):
+        """What the source's SELECT gets. Bytes are stored as they are."""
+        if value is None or isinstance(value, bytes) or self.type in ("DATE", "TIME", "TIMESTMP"):
+            return value
+        if self.type in ("SMALLINT", "INTEGER", "BIGINT"):
+            return int(value).to_bytes(self.size, signed=True)
+        if self.type == "FLOAT":
+            return struct.pack(">f" if self.length == 4 else ">d", float(value))
+        if self.type in ("DECIMAL", "NUMERIC"):
+            digits = f"{Decimal(value):.{self.scale}f}".lstrip("-0").replace(".", "")
+            sign = "D" if Decimal(value) < 0 else "F"
+            if self.type == "DECIMAL":
+                return bytes.fromhex(digits.zfill(2 * self.size - 1) + sign)
+            *leading, last = digits.zfill(self.size)
+            return bytes.fromhex("".join(f"F{digit}" for digit in leading) + sign + last)
+        return (value if self.type.startswith("VAR") else value.ljust(self.length)).encode(_CODECS[self.ccsid])
+
+    def image(self, value):
+        """Its part of a record. A NULL, and the room that a varying value leaves, hold rubbish."""
+        if (data := self.stored(value)) is None or self.type == "CLOB":
+            return b"\x5c" * self.size
+        if self.type == "DATE":
+            year, month, day = value.split("-")
+            data = _DATES[self.format].format(y=year, yy=year[2:], m=month, d=day)
+        if isinstance(data, str):
+            return data.replace(":", ".").encode("cp037")
+        if self.type.startswith("VAR"):
+            return (len(data) // (2 if self.type == "VARG" else 1)).to_bytes(2) + data.ljust(self.size - 2, b"\xe7")
+        return data

@@ -1,0 +1,127 @@
+"""Stands in for pyodbc and a Db2 for i behind it. It runs the source's SQL on the SQLite file that `System` writes.
+
+It is built from IBM's documentation, so it shows that the source agrees with our reading of that, and no more.
+"""
+
+import re
+import sqlite3
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+_MOMENT = re.compile(r"@\d{4}-\d\d-\d\dT[\d:.]+")
+_SPELLINGS = [
+    (r"QSYS2\.|SYSIBM\.| FOR READ ONLY WITH NC", ""),
+    (r"CURRENT (SERVER|TIMEZONE)", r"\1"),
+    (r"CAST\(ENTRY_DATA AS VARBINARY\((\d+)\)\)", r"substr(ENTRY_DATA, 1, \1)"),
+    (r'FROM "(\w+)"\."(\w+)" T', r'FROM "\1.\2" T'),
+    (r"RRN\(T\)", "T.rowid"),
+    (r'(?:VARBINARY|CHAR)\((T\."\w+")(?:, JIS)?\)', r"\1"),
+    (r'HEX\((T\."\w+")\)', r"nullif(hex(\1), '')"),
+]
+
+
+class Error(Exception):
+    pass
+
+
+def literal(value):
+    if isinstance(value, datetime):
+        value = "@" + value.isoformat(timespec="microseconds")
+    return "'" + value.replace("'", "''") + "'" if isinstance(value, str) else str(value)
+
+
+def local_time(database):
+    ((offset, shift),) = database.execute("SELECT TIMEZONE, SHIFT FROM SYSDUMMY1")
+    return datetime.now(UTC).replace(tzinfo=None) + timedelta(hours=offset / 10_000, seconds=shift)
+
+
+def connect(text, **_):
+    keywords = {name: value.strip("{}") for name, value in re.findall(r"(\w+)=(\{.*?\}(?!\})|[^;]*)", text)}
+    if keywords.get("PWD") != "secret":
+        raise Error("28000", "CWBSY0002 - Password is not correct")
+    return Connection(keywords["FILE"])
+
+
+class Connection:
+    def __init__(self, path):
+        self.outage = Path(f"{path}.down")
+        self.database = sqlite3.connect(path, timeout=60, isolation_level=None, check_same_thread=False)
+
+    def cursor(self):
+        if self.outage.exists():
+            raise Error("08S01", "Communication link failure")
+        return Cursor(self.database)
+
+    def close(self):
+        self.database.close()
+
+
+class Cursor:
+    description = True
+
+    def __init__(self, database):
+        self._database, self._after = database, 0
+
+    def execute(self, statement, *values):
+        parts = statement.split("?")
+        statement = parts[0] + "".join(literal(value) + part for value, part in zip(values, parts[1:], strict=True))
+        for pattern, replacement in _SPELLINGS:
+            statement = re.sub(pattern, replacement, statement)
+        statement = statement.replace("CURRENT TIMESTAMP", literal(local_time(self._database)))
+        self._statement = re.sub(r"TABLE\(DISPLAY_JOURNAL\((.*?)\)\)", self._display_journal, statement)
+        if match := re.fullmatch(r"CALL QCMDEXC\('(.*)'\)", statement):
+            self._command(match[1])
+            self.description = None
+
+    def _command(self, text):
+        if match := re.fullmatch(r"STRJRNPF FILE\((\w+)/(\w+)\) JRN\((\w+)/(\w+)\) IMAGES\(\*BOTH\) .*", text):
+            self._database.execute(
+                "INSERT INTO JOURNALED_OBJECTS VALUES (?, ?, ?, ?, '*BOTH', '*FILE')", match.groups()
+            )
+        elif match := re.fullmatch(r"CHGJRNOBJ OBJ\(\(\w+/(\w+) \*FILE\)\) ATR\(\*IMAGES\) IMAGES\(\*BOTH\)", text):
+            self._database.execute(
+                "UPDATE JOURNALED_OBJECTS SET JOURNAL_IMAGES = '*BOTH' WHERE OBJECT_NAME = ?", match.groups()
+            )
+        else:
+            raise Error("38501", f"CPF0006 Errors occurred in command {text}")
+
+    def _display_journal(self, match):
+        given = dict(argument.split(" => ") for argument in match[1].split(", "))
+        name = given["STARTING_RECEIVER_NAME"]
+        assert name == given["ENDING_RECEIVER_NAME"]
+        numbers = "FIRST_SEQUENCE_NUMBER, LAST_SEQUENCE_NUMBER"
+        found = self._run(f"SELECT {numbers} FROM JOURNAL_RECEIVER_INFO WHERE JOURNAL_RECEIVER_NAME = {name}")
+        if not found:
+            raise Error("38501", f"SQL0443 CPF9801 Object {name} not found")
+        first, last = found[0]
+        start, end = int(given.get("STARTING_SEQUENCE", first)), int(given.get("ENDING_SEQUENCE", last))
+        if not first <= start <= end <= last:
+            raise Error("38501", f"SQL0443 CPF7054 FROM and TO values not valid: {start} to {end}")
+        entries = f"FROM ENTRIES WHERE RECEIVER = {name} AND SEQUENCE_NUMBER BETWEEN {start} AND {end}"
+        if moment := given.get("STARTING_TIMESTAMP"):
+            entries += (
+                f" AND SEQUENCE_NUMBER >= (SELECT min(SEQUENCE_NUMBER) {entries} AND ENTRY_TIMESTAMP >= {moment})"
+            )
+        return f"(SELECT * {entries} AND JOURNAL_CODE = {given.get('JOURNAL_CODES', 'JOURNAL_CODE')})"
+
+    def _run(self, statement):
+        try:
+            rows = self._database.execute(statement).fetchall()
+        except sqlite3.OperationalError as error:
+            raise Error("42704", f"SQL0204 {error}") from error
+        return [
+            tuple(datetime.fromisoformat(v[1:]) if isinstance(v, str) and _MOMENT.fullmatch(v) else v for v in row)
+            for row in rows
+        ]
+
+    def fetchall(self):
+        return self._run(self._statement)
+
+    def fetchmany(self, size):
+        """Like a scan without locks, each piece shows the file as it is by then."""
+        rows = self._run(f"{self._statement} WHERE T.rowid > {self._after} ORDER BY 1 LIMIT {min(size, 500)}")
+        self._after = rows[-1][0] if rows else self._after
+        return rows
+
+    def close(self):
+        pass
