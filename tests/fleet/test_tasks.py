@@ -29,9 +29,9 @@ def test_a_task_is_saved_started_edited_verified_and_removed(server, folder):
     assert server.put("shop", **task, tables=[{"name": "t", "where": "id = 1"}])["revision"] == 2
     assert server.http.put("/tasks/shop", json=task, headers={"If-Match": "1"}).status_code == 412
     server.wait_until(lambda: "Following the edit" in str(server.call("GET", "/tasks/shop/log")), "the edit")
-    report = server.wait_until(lambda: (r := server.call("POST", "/tasks/shop/verify"))["equal"] and r, "the reload")
-    assert report["tables"][0]["target_rows"] == 1
-    assert server.call("GET", "/tasks/shop/verifications")[0] == report
+    report = server.call("POST", "/tasks/shop/verify")
+    assert (report["equal"], report["tables"][0]["target_rows"]) == (True, 1)
+    assert server.call("GET", "/tasks/shop/verifications") == [report]
     assert server.call("GET", "/tasks/shop/cycles")["default"]
     assert server.call("GET", "/tasks/shop/exceptions") == {"default": []}
     assert server.task("shop")["pid"] == pid

@@ -26,7 +26,7 @@ app = typer.Typer(
 )
 _COMMANDS = (
     *("demo", "init", "check", "run", "status", "verify", "reload", "cycles", "diagnose", "cutover", "drop"),
-    *("connectors", "serve", "apply", "ls", "start", "stop", "rm", "tokens", "audit"),
+    *("connectors", "decode", "serve", "apply", "ls", "start", "stop", "rm", "tokens", "audit"),
 )
 for _name in _COMMANDS:
     app.command(_name)(import_module(f"tailrace.cli.{_name}").command)

@@ -14,6 +14,7 @@ from alembic.util import CommandError
 from filelock import FileLock, Timeout
 
 from tailrace.engine.home import disk_error
+from tailrace.fleet.process import Edition
 from tailrace.model.errors import TailraceError, UsageError
 from tailrace.model.local import root
 from tailrace.model.secrets import conceal_url
@@ -36,6 +37,10 @@ class Entry:
     wanted: bool = False
     holds: list[str] = field(default_factory=list)
     """The stops that keep it stopped."""
+
+    @property
+    def edition(self) -> Edition:
+        return Edition(self.revision, self.text)
 
     @property
     def tags(self) -> list[str]:

@@ -78,8 +78,10 @@ def _serve(line: socket.socket) -> None:
         with ExitStack() as stack:
             folder = path.parent if path.parent.is_dir() else stack.enter_context(tempfile.TemporaryDirectory())
             os.chdir(folder)
-            # Drivers look in the home folder for passwords, keys and settings.
+            # Drivers look in the home folder for passwords, keys and settings, and elsewhere for Kerberos tickets.
             os.environ.setdefault("HOME", str(folder))
+            if not policy.shares("KRB5CCNAME"):
+                os.environ["KRB5CCNAME"] = "MEMORY:"
             if request["job"] == "task":
                 return running.run(policy, path, request["launch"], lambda: reply(answer=None))
             answer = jobs.perform(request["job"], policy, request["text"], path, request["arguments"])

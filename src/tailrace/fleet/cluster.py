@@ -1,6 +1,7 @@
 """Tasks on a Ray cluster. Ray places each task's actor, and starts it elsewhere when its node dies."""
 
 import logging
+import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from tailrace.fleet.policy import Policy
-from tailrace.fleet.process import LocalProcess, Process, Sighting
+from tailrace.fleet.process import Edition, LocalProcess, Process, Sighting
 from tailrace.fleet.spawner import Spawner
 from tailrace.model.errors import TailraceError, Transient
 
@@ -30,11 +31,14 @@ class TaskActor(LocalProcess):
 
 @contextmanager
 def connected(address: str, fleet: str, policy: Policy) -> Iterator[Callable[[str], Process]]:
+    on_termination = signal.getsignal(signal.SIGTERM)
     try:
         ray.init(address, namespace=f"tailrace-{fleet}", log_to_driver=False, logging_level=logging.ERROR)
     except (ConnectionError, ValueError, RuntimeError, RayError) as error:
         fix = "Start it with `ray start --head`, and run the server on one of its nodes."
         raise TailraceError(f"Cannot join the Ray cluster at {address}: {error}", fix) from error
+    # Ray's own handler would end the server with a failure.
+    signal.signal(signal.SIGTERM, on_termination)
     try:
         yield lambda name: RayProcess(name, policy)
     finally:
@@ -89,8 +93,8 @@ class RayProcess:
         seen: Sighting | None = self._call("look", create=False)
         return seen or Sighting(False, error="Its Ray actor is gone.", silent=True)
 
-    def install(self, text: str) -> None:
-        self._call("install", text)
+    def install(self, edition: Edition) -> None:
+        self._call("install", edition)
 
     def start(self, launch: str) -> None:
         self._call("start", launch)
@@ -98,8 +102,8 @@ class RayProcess:
     def stop(self) -> None:
         self._call("stop", create=False)
 
-    def perform(self, job: str, text: str, arguments: dict[str, Any], timeout: float | None) -> Any:
-        return self._call("perform", job, text, arguments, timeout, timeout=timeout and timeout + _ANSWER_SECONDS)
+    def perform(self, job: str, edition: Edition, arguments: dict[str, Any], timeout: float | None) -> Any:
+        return self._call("perform", job, edition, arguments, timeout, timeout=timeout and timeout + _ANSWER_SECONDS)
 
     def log(self, limit: int) -> list[dict[str, str]]:
         return list(self._call("log", limit))

@@ -79,7 +79,7 @@ class Fleet:
         keeper = self.keeper(name)
         keeper.settle(time.monotonic() + _SETTLE_SECONDS)
         with self._job():
-            return keeper.process.perform(job, keeper.entry.text, arguments, timeout)
+            return keeper.process.perform(job, keeper.entry.edition, arguments, timeout)
 
     def try_draft(self, name: str, text: str, job: str, **arguments: Any) -> Any:
         if len(name.encode()) > 200:

@@ -14,8 +14,11 @@ from tailrace.fleet.masking import masked, unmasked
 from tailrace.fleet.policy import Policy
 from tailrace.model.checkpoint import to_json
 from tailrace.model.connector import scheme_of
+from tailrace.model.errors import UsageError
 from tailrace.model.secrets import redact
 from tailrace.model.settings import TaskSettings
+
+_MAX_TAGS, _MAX_TAG_LENGTH = 100, 100
 
 
 def perform(job: str, policy: Policy, text: str, path: Path, arguments: dict[str, Any]) -> Any:
@@ -28,6 +31,12 @@ def _admit(policy: Policy, text: str, path: Path) -> dict[str, Any]:
     """What the catalog keeps of a valid task."""
     settings = policy.parse(text, path)
     alerts.require_sendable(settings)
+    try:
+        json.dumps(settings.model_dump(), default=str, ensure_ascii=False).encode()
+    except UnicodeError:
+        raise UsageError("The task holds half of a surrogate pair.", "Write the character itself.") from None
+    if len(settings.tags) > _MAX_TAGS or any(len(tag) > _MAX_TAG_LENGTH for tag in settings.tags):
+        raise UsageError(f"A task may have {_MAX_TAGS} tags, of {_MAX_TAG_LENGTH} characters each.")
     source = json.dumps([settings.source.url, settings.source.model_extra], sort_keys=True)
     summary = {
         "tags": list(dict.fromkeys(map(redact, settings.tags))),
@@ -49,15 +58,6 @@ def _plain(report: object, kind: Any = None) -> Any:
     return json.loads(to_json(report, kind))
 
 
-def _check(settings: TaskSettings) -> Any:
-    findings = preflight.check(settings)
-    report: Any = findings.as_dict()
-    # `check --sql` needs it.
-    for shown, problem in zip(report["problems"], findings.problems, strict=True):
-        shown["automatic"] = problem.automatic
-    return report
-
-
 def _catch_up(settings: TaskSettings, origin: str) -> Any:
     with operations.start(settings, Start(bounded=True, origin=origin)) as task:
         operations.finish(task, until_caught_up=True)
@@ -65,7 +65,7 @@ def _catch_up(settings: TaskSettings, origin: str) -> Any:
 
 
 _JOBS: dict[str, Callable[..., Any]] = {
-    "check": _check,
+    "check": lambda settings: preflight.check(settings).as_dict(),
     "status": lambda settings: _plain(operations.status(settings)),
     "verify": lambda settings, **how: _plain(operations.verify(settings, **how)),
     "reload": lambda settings, **how: _plain(operations.reload(settings, **how)),

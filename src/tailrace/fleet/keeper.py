@@ -127,7 +127,7 @@ class Keeper:
         if not entry.wanted:
             self.condition = Condition(status=self.condition.status)
         elif time.monotonic() >= self._retry_at:
-            self.process.install(entry.text)
+            self.process.install(entry.edition)
             self.process.start(launch)
             self._running, self._installed, self._started_at = True, entry.revision, time.monotonic()
             self.condition = Condition(State.STARTING, status=self.condition.status, alive=True)
@@ -138,7 +138,7 @@ class Keeper:
 
     def _watch(self, entry: Entry, seen: Sighting) -> float:
         if self._installed != entry.revision:
-            self.process.install(entry.text)
+            self.process.install(entry.edition)
             self._installed = entry.revision
         self._running = True
         if seen.status:
@@ -180,6 +180,6 @@ class Keeper:
 
     def _notify(self, entry: Entry, reason: str) -> None:
         try:
-            self.process.perform("notify_stopped", entry.text, {"reason": reason}, 60)
+            self.process.perform("notify_stopped", entry.edition, {"reason": reason}, 60)
         except TailraceError as error:
             log.warning("Task %s: its alerts could not be sent. %s", entry.name, error)

@@ -1,6 +1,6 @@
 """Shows a task's text without its secrets, and takes it back with them unchanged."""
 
-import json
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -46,6 +46,7 @@ def _hide_in_urls(text: str) -> str:
 
 def _scalars(text: str) -> list[_Scalar]:
     """Raises `yaml.YAMLError` or `RecursionError`. An anchor is left out of a scalar's span."""
+    root = yaml.compose(text, yaml.SafeLoader)
     tokens = {token.end_mark.index: token for token in yaml.scan(text) if isinstance(token, yaml.ScalarToken)}
     budget = MAX_VALUES
 
@@ -63,7 +64,7 @@ def _scalars(text: str) -> list[_Scalar]:
         elif node and node.value and (token := tokens.get(node.end_mark.index)):
             yield _Scalar(at, node.value, token.start_mark.index, token.end_mark.index, token.style in ("|", ">"))
 
-    return list(walk(yaml.compose(text, yaml.SafeLoader), ()))
+    return list(walk(root, ()))
 
 
 def _pieces(text: str, scalars: list[_Scalar], values: dict[int, str]) -> Iterator[tuple[str, str]]:
@@ -72,7 +73,7 @@ def _pieces(text: str, scalars: list[_Scalar], values: dict[int, str]) -> Iterat
     for start, scalar in sorted({scalar.start: scalar for scalar in scalars}.items()):
         spelled = text[start : scalar.end]
         if start in values:
-            spelled = json.dumps(values[start], ensure_ascii=False) + "\n" * scalar.block
+            spelled = yaml.safe_dump(values[start], default_style='"', width=math.inf).strip() + "\n" * scalar.block
         yield text[done:start], spelled
         done = scalar.end
     yield text[done:], ""

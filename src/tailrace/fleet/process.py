@@ -5,11 +5,12 @@ import os
 import shutil
 import signal
 import socket
+import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from tailrace.engine import control
 from tailrace.engine.home import Home, disk_error
@@ -42,12 +43,17 @@ class Sighting:
     node: str = ""
 
 
+class Edition(NamedTuple):
+    revision: int
+    text: str
+
+
 class Process(Protocol):
     def look(self) -> Sighting: ...
-    def install(self, text: str) -> None: ...
+    def install(self, edition: Edition) -> None: ...
     def start(self, launch: str) -> None: ...
     def stop(self) -> None: ...
-    def perform(self, job: str, text: str, arguments: dict[str, Any], timeout: float | None) -> Any: ...
+    def perform(self, job: str, edition: Edition, arguments: dict[str, Any], timeout: float | None) -> Any: ...
     def log(self, limit: int) -> list[dict[str, str]]: ...
     def remove(self) -> None: ...
     def rest(self) -> None:
@@ -60,6 +66,7 @@ class LocalProcess:
     def __init__(self, name: str, spawner: Spawner, tied: bool = False, node: str = "") -> None:
         self._folder = Folder(task_file(name))
         self._spawner, self._tied, self._node = spawner, tied, node
+        self._installing, self._installed = threading.Lock(), 0
         self._line: socket.socket | None = None
         if not self._folder.claimed:
             self._folder.clear()
@@ -77,10 +84,13 @@ class LocalProcess:
             error = str(failure)
         return Sighting(True, record.get("launch", ""), json.loads(reply) if reply else None, error, node=self._node)
 
-    def install(self, text: str) -> None:
-        """A running task follows its file."""
+    def install(self, edition: Edition) -> None:
+        """A running task follows its file, so a command that set out before an edit must not put the old text back."""
         try:
-            self._folder.write(self._folder.task_file, text)
+            with self._installing:
+                if edition.revision >= self._installed:
+                    self._folder.write(self._folder.task_file, edition.text)
+                    self._installed = edition.revision
         except OSError as error:
             raise TailraceError(*disk_error("the task's files", self._folder.path, error)) from error
 
@@ -107,10 +117,14 @@ class LocalProcess:
                 return
         raise TailraceError("The task's process could not be ended.")
 
-    def perform(self, job: str, text: str, arguments: dict[str, Any], timeout: float | None) -> Any:
-        request = {"job": job, "path": str(self._folder.task_file), "text": text, "arguments": arguments}
-        if not self._folder.claimed:
-            self.install(text)
+    def perform(self, job: str, edition: Edition, arguments: dict[str, Any], timeout: float | None) -> Any:
+        request = {"job": job, "path": str(self._folder.task_file), "text": edition.text, "arguments": arguments}
+        # A command would take a task that does not answer yet for a stopped one, and run it a second time.
+        deadline = time.monotonic() + _STOP_SECONDS
+        while (seen := self.look()).alive and not seen.status and time.monotonic() < deadline:
+            time.sleep(0.05)
+        if not seen.alive:
+            self.install(edition)
         return self._spawner.ask(request, timeout)
 
     def log(self, limit: int) -> list[dict[str, str]]:

@@ -101,7 +101,8 @@ export function fleetPage(every) {
       h("td", tick(`Select ${task.name}`, [task])),
       h("td", h("a.name", { href: taskLink(task.name) }, task.name), note && h(".note", { title: task.error }, note)),
       h("td", badge(task.state)),
-      h("td.flow", place(task.source), h("span.arrow", "→"), place(targets[0]), targets.length > 1 && ` +${targets.length - 1}`),
+      h("td.flow", place(task.source)),
+      h("td.flow", place(targets[0]), targets.length > 1 && ` +${targets.length - 1}`),
       h("td.number", { class: late(task) && "late" }, duration(task.lag_seconds)),
       h("td", sparkline(task.recent_lag, late(task) && "warn")),
       h("td.number", task.pid ? compact(Math.round(task.rows_per_second)) : "–"),
@@ -114,8 +115,8 @@ export function fleetPage(every) {
     const sorter = (name, kind = "") =>
       h(`th${kind}`, h("button.sort", { "aria-pressed": filter.order === name, onclick: () => (filter.order = name) }, name));
     const head = [
-      h("th.tick", tick("Select all", shown)), sorter("Task"), sorter("State"), h("th", "From and to"), sorter("Lag", ".number"),
-      h("th", h("span.unseen", "Recent lag")), sorter("Rows/s", ".number"), h("th.number", "Tables"), h("th", "Tags"),
+      h("th.tick", tick("Select all", shown)), sorter("Task"), sorter("State"), h("th", "Source"), h("th", "Target"), sorter("Lag", ".number"),
+      h("th", "Lately"), sorter("Rows/s", ".number"), h("th.number", "Tables"), h("th", "Tags"),
     ];
     return h(".scroll.whole", h("table.fleet", h("thead", h("tr", head)), h("tbody", shown.map(row))));
   }

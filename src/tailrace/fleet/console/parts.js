@@ -36,7 +36,14 @@ export function action(label, work, { key = label, ...attributes } = {}) {
   return h("button", { type: "button", onclick: () => act(key, work), "aria-busy": session.busy.has(key), ...attributes }, label);
 }
 
-export const callout = (tone, ...content) => h(".callout", { class: tone, role: tone === "bad" ? "alert" : "status" }, content);
+/** Messages quote keys and commands in backticks. */
+export const prose = (text) => text.split(/`([^`\n]+)`/).map((piece, index) => (index % 2 ? h("code", piece) : piece));
+
+export function callout(tone, ...content) {
+  const parts = content.map((part) => (part && typeof part === "string" ? h("p", prose(part)) : part));
+  return h(".callout", { class: tone, role: tone === "bad" ? "alert" : "status" }, parts);
+}
+
 export const empty = (title, ...rest) => h(".empty", h("strong", title), rest);
 export const field = (label, control, hint) => h("label.field", h("span", label), control, hint && h("small", hint));
 
@@ -58,8 +65,8 @@ export function problems({ problems: found }) {
   return found.map((problem) =>
     callout(
       problem.warning ? "warn" : "bad",
-      h("strong", problem.message),
-      problem.fix && h("p", problem.fix),
+      h("strong", prose(problem.message)),
+      problem.fix,
       problem.statements.length > 0 && h("pre", problem.statements.join("\n")),
     ),
   );

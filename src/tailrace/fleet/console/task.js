@@ -2,7 +2,7 @@
 import { api, may, resource, taskPath } from "./api.js";
 import { chart } from "./charts.js";
 import { h } from "./dom.js";
-import { action, ask, badge, bytes, callout, compact, duration, loaded, place, plural, problems, taskLink } from "./parts.js";
+import { action, ask, badge, bytes, callout, clock, compact, duration, loaded, place, plural, problems, prose, taskLink } from "./parts.js";
 import { makeTabs } from "./tabs.js";
 
 const LAYERS = { source: "Source log", capture: "Capture", network: "Network", engine: "Engine", target: "Target" };
@@ -37,8 +37,8 @@ function pipeline(task, diagnosis) {
       ".verdict",
       h(
         "div",
-        h("p", { class: !found && "muted" }, found?.evidence ?? (diagnosis.error || "Measuring each layer…")),
-        found?.next_step && h("p", h("strong", "Next: "), found.next_step),
+        h("p", { class: !found && "muted" }, prose(found?.evidence ?? (diagnosis.error || "Measuring each layer…"))),
+        found?.next_step && h("p", h("strong", "Next: "), prose(found.next_step)),
       ),
       found &&
         h(
@@ -46,6 +46,7 @@ function pipeline(task, diagnosis) {
           fact("Catches up in", found.catch_up_seconds === 0 ? "caught up" : found.catch_up_seconds ? duration(found.catch_up_seconds) : "not at this pace"),
           fact("Log runs out in", found.log_headroom_seconds === null ? "no limit in sight" : duration(found.log_headroom_seconds)),
           Object.entries(found.facts).map(([label, value]) => fact(label, value)),
+          fact("Measured at", clock(found.time)),
         ),
     ),
   );
@@ -53,7 +54,7 @@ function pipeline(task, diagnosis) {
 
 export function taskPage(every, name) {
   const path = taskPath(name);
-  const diagnosis = resource(() => api("GET", `${path}/diagnosis`));
+  const diagnosis = resource(async () => ({ ...(await api("GET", `${path}/diagnosis`)), time: Date.now() }));
   const history = resource(() => api("GET", `${path}/history`));
   const task = resource(async () => {
     const found = await api("GET", path);
@@ -64,7 +65,7 @@ export function taskPage(every, name) {
   const tabs = makeTabs(name, task);
   let shown = tabs[0];
   every(2, () => Promise.all([task.load(), history.load()]));
-  every(10, () => diagnosis.loading || diagnosis.load());
+  every(6, () => diagnosis.loading || diagnosis.load());
   every(5, () => shown.held?.loading || shown.held?.load());
 
   const switchTo = (verb) => async () => {

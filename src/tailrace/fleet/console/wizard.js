@@ -155,6 +155,7 @@ export function wizardPage() {
         h(
           ".actions.footer",
           step > 0 && h("button", { type: "button", onclick: () => go(step - 1) }, "Back"),
+          step === steps.length - 1 && action("Check again", findings.load),
           step === 0 && action("Test connections", tryOut),
           step < steps.length - 1
             ? h("button.primary", { disabled: step === 1 && !draft.tables.size, "aria-busy": session.busy.has("next") }, "Next")

@@ -22,8 +22,7 @@ def status(fleet: TheFleet, name: Name) -> Report:
     report: Report = fleet.perform(name, "status", QUICK_SECONDS)
     condition = fleet.keeper(name).condition
     # Only the server knows that a task with no process is about to get one, or why it never had one.
-    known = not report["pid"] and (condition.state is not State.STREAMING or not condition.alive)
-    return report | ({"state": condition.state, "error": condition.error} if known else {})
+    return report if report["pid"] or condition.alive else report | {"state": condition.state, "error": condition.error}
 
 
 @router.get("/diagnosis", **VIEWER)
