@@ -48,7 +48,7 @@ def json_objects(members: Mapping[str, pa.Array], length: int, end: str = "") ->
     """One object per row, followed by `end`, from columns that hold JSON text. NULL becomes null."""
     if not members:
         return constant("{}" + end, length)
-    pieces = []
+    pieces: list[str | pa.Array] = []
     for name, values in members.items():
         pieces += [("," if pieces else "{") + json.dumps(name, ensure_ascii=False) + ":", values]
     return pc.binary_join_element_wise(*pieces, "}" + end, "", null_handling="replace", null_replacement="null")

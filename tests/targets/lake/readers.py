@@ -1,18 +1,17 @@
 """Reads a lake as its users would, with other libraries than wrote it.
 
-JSON and CSV: Python's own. Parquet: DuckDB. Avro: Apache's library. Delta: Polars, over delta-rs's reading of the
-commits that Tailrace writes. Iceberg: Polars, over pyiceberg's planning.
+JSON and CSV: Python's own. Parquet: Polars. Avro: Apache's library. Delta: Polars, over delta-rs's reading of the
+commits that Tailrace writes. Iceberg: Polars, with its own scan planning.
 """
 
 import csv
 import io
 import json
-import tempfile
 from dataclasses import dataclass, field
-from pathlib import Path
 from urllib.parse import quote
 
 import duckdb
+import polars
 import pyarrow as pa
 from pyarrow import fs
 
@@ -120,8 +119,6 @@ class Lake(TargetDriver):
     def _delta(self, table):
         if not any(path.endswith(".json") for path in self.store.listing(f"{table_path(table)}/_delta_log")):
             return None
-        import polars
-
         return polars.read_delta(self.delta_table(table), storage_options=self.store.object_store or None).to_arrow()
 
     def catalog(self):
@@ -141,8 +138,6 @@ class Lake(TargetDriver):
         return StaticTable.from_metadata(f"{self.store.url}/{table_path(table)}", self.store.iceberg)
 
     def _iceberg(self, table):
-        import polars
-
         if (found := self.iceberg_table(table)) is None:
             return None
         return polars.scan_iceberg(found, storage_options=self.store.iceberg or None).collect().to_arrow()
@@ -165,9 +160,7 @@ def _csv_records(content):
 
 
 def parquet_table(content):
-    with tempfile.TemporaryDirectory() as folder, duckdb.connect(config={"threads": 1}) as connection:
-        (path := Path(folder) / "file.parquet").write_bytes(content)
-        return connection.execute("SET TimeZone = 'UTC'").read_parquet(str(path)).to_arrow_table()
+    return polars.read_parquet(content).to_arrow()
 
 
 def _avro_table(content):

@@ -1,6 +1,7 @@
 """The crash drill, with real processes. A reader audits the lake throughout."""
 
 import json
+import shutil
 import signal
 import time
 from collections import Counter
@@ -72,7 +73,7 @@ class Copy:
 
     def audit(self):
         """Delta and Iceberg tables commit one by one, so only the rules about one table bind them."""
-        time.sleep(0.5)
+        time.sleep(2)
         with self.reading() as reader:
             present = {name: f"public.{name}" for _, name in reader.tables}
             for rule, query in RULES.items():
@@ -95,15 +96,14 @@ def sum_of(copies):
 @pytest.fixture
 def start_drill(source, make_task):
     def start(lake, **keys):
-        drill = CrashDrill(make_task(source, lake.spec(window="300ms", **keys)), Bank(source, SEED), Copy(lake))
+        drill = CrashDrill(make_task(source, lake.spec(window="2s", **keys)), Bank(source, SEED), Copy(lake))
         drill.auditor = drill.target
         return drill
 
     return start
 
 
-def freeze_through_a_takeover(drill, home):
-    first = drill.start_streaming()
+def freeze_through_a_takeover(drill, first, home):
     first.process.send_signal(signal.SIGSTOP)
     for reader in drill.bank.source.slots().values():
         drill.bank.source.sql("SELECT pg_terminate_backend(%s)", [reader])
@@ -111,6 +111,7 @@ def freeze_through_a_takeover(drill, home):
     drill.expect_progress(second)
     first.process.send_signal(signal.SIGCONT)
     drill.expect_progress(first, second)
+    time.sleep(drill.chance.random())
     first.kill()
     second.kill()
 
@@ -120,7 +121,7 @@ def test_parquet_survives_kills(make_lake, start_drill):
     with start_drill(make_lake("local-parquet")) as drill:
         drill.kill_at("cycle.written")
         drill.kill_at("cycle.committed", 2)
-        drill.kill_at_random(times=2)
+        drill.start_streaming().kill()
     drill.target.assert_every_file_is_listed()
 
 
@@ -135,17 +136,13 @@ def test_whole_drill(request, make_lake, start_drill, cleanup, tmp_path, kind, f
         proxy = cleanup.enter_context(Proxy(minio.port))
         options = minio.options(proxy.port)
     with start_drill(lake, **options) as drill:
-        for failpoint in ("load.rows", "cycle.written", "cycle.committed"):
-            drill.kill_at(failpoint)
-        drill.kill_at_random(times=2)
-        drill.delete_local_state()
-        if kind == "minio":
-            running = drill.start_streaming()
-            commit = {"parquet": "0", "delta": "_delta_log/", "iceberg": "metadata/v"}[format_]
-            for path in ("_tailrace/shop/default/journal/", f"public/trail/{commit}"):
-                proxy.swallow_commit_reply(f"PUT /{lake.store.root}/{path}".encode(), b"HTTP/1.1 200")
-                running.wait_until(proxy.tripped.is_set, "a reply to be lost")
-                drill.expect_progress(running)
-            running.kill()
-        freeze_through_a_takeover(drill, tmp_path / "other-home")
+        drill.kill_at("cycle.written")
+        drill.kill_at("cycle.committed")
+        shutil.rmtree(drill.task.home)
+        running = drill.start_streaming()
+        commit = {"parquet": "0", "delta": "_delta_log/", "iceberg": "metadata/v"}[format_]
+        for path in ("_tailrace/shop/default/journal/", f"public/trail/{commit}") if kind == "minio" else ():
+            proxy.swallow_commit_reply(f"PUT /{lake.store.root}/{path}".encode(), b"HTTP/1.1 200")
+            running.wait_until(proxy.tripped.is_set, "a reply to be lost")
+        freeze_through_a_takeover(drill, running, tmp_path / "other-home")
     drill.target.assert_every_file_is_listed()

@@ -134,10 +134,10 @@ def test_a_writer_that_outsleeps_the_journal_is_still_fenced(store, cleanup):
     counting.assert_exact()
 
 
-def test_a_cycle_whose_staged_files_were_deleted_does_not_commit(store, cleanup, monkeypatch, tmp_path):
-    monkeypatch.setattr("tailrace.targets.lake.staging.FILE_BYTES", 1)
+def test_a_cycle_whose_staged_files_were_deleted_does_not_commit(store, cleanup, tmp_path):
     rig = Rig(Lake(store, "json"), cleanup)
     rig.write(cycle := rig.begin(), rig.table(), [insert(id="1", body=None, n=None)])
+    cycle.finish()
     (staged,) = tmp_path.glob("lake/_tailrace/*/*/staging/*")
     staged.unlink()
     with pytest.raises(Transient):

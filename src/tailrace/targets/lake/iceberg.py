@@ -68,7 +68,7 @@ class IcebergSnapshot(Snapshot):
             StoredColumn(f.name, _stored_type(f.field_type), f.field_id) for f in table.schema().fields
         )
         self.last_id = metadata.last_column_id
-        self.pinned = {field.source_id for field in (*table.spec().fields, *table.sort_order().fields)}
+        self.pinned = {f.source_id for f in table.spec().fields} | {f.source_id for f in table.sort_order().fields}
 
     @cached_property
     def entries(self) -> dict[str, manifest.DataFile]:
@@ -171,7 +171,7 @@ class IcebergTarget(TableTarget):
         if columns != snapshot.columns or any(field.required for field in table.schema().fields):
             docs: dict[int | None, str | None] = {field.field_id: field.doc for field in table.schema().fields}
             schema = _schema(columns, docs, max(known.schema_id for known in metadata.schemas) + 1)
-            transaction._stage((update.AddSchemaUpdate(schema=schema), update.SetCurrentSchemaUpdate(schema_id=-1)))
+            transaction._stage((update.AddSchemaUpdate(schema=schema), update.SetCurrentSchemaUpdate()))
         removed = list(snapshot.entries) if edit.purpose is Purpose.REPLACE else edit.removed
         if edit.added or removed or not metadata.current_snapshot():
             maker = transaction.update_snapshot(stamp.facts)
@@ -188,8 +188,8 @@ class IcebergTarget(TableTarget):
         metadata = table.metadata
         unchanged = (
             update.AssertTableUUID(uuid=metadata.table_uuid),
-            update.AssertRefSnapshotId(ref="main", snapshot_id=metadata.current_snapshot_id),
-            update.AssertCurrentSchemaId(current_schema_id=metadata.current_schema_id),
+            update.AssertRefSnapshotId.model_validate({"ref": "main", "snapshot-id": metadata.current_snapshot_id}),
+            update.AssertCurrentSchemaId.model_validate({"current-schema-id": metadata.current_schema_id}),
         )
         return self._catalog.commit(name, table, unchanged, updates)
 
@@ -212,7 +212,7 @@ class IcebergTarget(TableTarget):
             {entry.data_file.file_path for m in manifests.values() for entry in m.fetch_manifest_entry(io)}
             for manifests in (kept, gone)
         )
-        if self._commit(table, loaded, (update.RemoveSnapshotsUpdate(snapshot_ids=sorted(ids)),)):
+        if self._commit(table, loaded, (update.RemoveSnapshotsUpdate.model_validate({"snapshot-ids": sorted(ids)}),)):
             self.settle(table)
             for location in [*(unneeded - needed), *gone, *(snapshot.manifest_list for snapshot in expired)]:
                 io.delete(location)

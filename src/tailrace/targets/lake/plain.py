@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
 import pyarrow as pa
@@ -18,6 +19,8 @@ from tailrace.targets.lake.journal import Move, Work
 from tailrace.targets.lake.staging import Pile, relieve
 from tailrace.targets.lake.target import LakeCycle, LakeTarget
 from tailrace.targets.lake.values import Screen
+
+_WRITERS = 2
 
 
 class PlainTarget(LakeTarget):
@@ -60,22 +63,33 @@ class PlainCycle(LakeCycle):
         super().__init__(target, cycle_id)
         self._encoding = target.encoding
         self._piles: dict[Destination, Pile] = {}
-        self._moves: list[Move] = []
+        self._moves: list[Future[Move]] = []
+        self._writers = ThreadPoolExecutor(_WRITERS)
 
     def write(self, table: Destination, batch: Batch, care: Care) -> Written:
         screen = Screen(table, care.isolate, self._encoding.typed)
         rows = screen.changes(batch, self.id, care.first_seq)
-        self._piles.setdefault(table, Pile(partial(self._stage, table), slack=2)).add(rows)
+        self._piles.setdefault(table, Pile(partial(self._start, table))).add(rows)
         relieve(self._piles.values())
         return Written(rows.num_rows, screen.rejected)
 
-    def _stage(self, table: Destination, rows: pa.Table) -> None:
+    def _start(self, table: Destination, rows: pa.Table) -> None:
+        """Encoding and uploading go on while the next rows are converted."""
+        if len(self._moves) >= _WRITERS:
+            self._moves[-_WRITERS].result()
+        self._moves.append(self._writers.submit(self._stage, table, rows, len(self._moves)))
+
+    def _stage(self, table: Destination, rows: pa.Table, part: int) -> Move:
         with self.stagings[0].writing() as (staged, stream):
             self._encoding.write(stream, rows, table.all_columns)
-        name = self.file_name(len(self._moves), self._encoding.suffix)
-        self._moves.append(Move(staged, f"{table_path(table.name)}/{name}", rows.num_rows))
+        return Move(staged, f"{table_path(table.name)}/{self.file_name(part, self._encoding.suffix)}", rows.num_rows)
 
     def finish(self) -> Work:
         for pile in self._piles.values():
             pile.flush()
-        return Work(tuple(self._moves))
+        self._writers.shutdown()
+        return Work(tuple(move.result() for move in self._moves))
+
+    def abort(self) -> None:
+        self._writers.shutdown()
+        super().abort()

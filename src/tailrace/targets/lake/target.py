@@ -57,7 +57,7 @@ class LakeTarget(Target):
         return self.folder.problems([table.name for table in tables])
 
     def occupancy(self, tables: Sequence[Destination]) -> dict[TableName, Occupancy]:
-        owners = {}
+        owners: dict[TableName, str] = {}
         for task in self.folder.names(CONTROL) if tables else ():
             for home in (f"{CONTROL}/{task}/{target}" for target in self.folder.names(f"{CONTROL}/{task}")):
                 if home != self.journal.home and (head := read_head(self.folder, home)):
