@@ -46,6 +46,16 @@ def set_global(database, cleanup):
 
 
 @pytest.fixture
+def turn_gtids_off(set_global):
+    def turn_off():
+        for mode in ("ON_PERMISSIVE", "OFF_PERMISSIVE", "OFF"):
+            set_global("gtid_mode", mode)
+        set_global("enforce_gtid_consistency", "OFF")
+
+    return turn_off
+
+
+@pytest.fixture
 def open_source(cleanup):
     return lambda url, task="shop": cleanup.enter_context(closing(CONNECTOR.create(Endpoint(url, Options(), task))))
 

@@ -114,9 +114,10 @@ def generators(engine, version):
         for kind, longest in (("char(70)", 70), ("varchar(70)", 70), ("text", 130)):
             found[f"{kind} CHARACTER SET {charset}"] = lambda c, sizes=(letters, longest): text(c, *sizes)
         found[f"enum('x', '{letters[:2]}') CHARACTER SET {charset}"] = lambda c: c.randrange(3)
-    for kind in ("binary(5)", "binary(255)", "varbinary(300)", "tinyblob", "blob", "mediumblob", "longblob"):
-        found[kind] = lambda c, longest=5 if kind == "binary(5)" else 255: blob(c, longest)
+    for kind in ("binary(255)", "varbinary(300)", "tinyblob", "blob", "mediumblob", "longblob"):
+        found[kind] = lambda c: blob(c, 255)
     found |= {
+        "binary(5)": lambda c: blob(c, 5),
         "float": lambda c: f"{real(c, 'f'):.17e}",
         "double": lambda c: f"{real(c, 'd'):.17e}",
         "year": lambda c: c.choice([0, 1901, 2155]),

@@ -82,13 +82,13 @@ class Decoder:
         return layout
 
     def notice(self, statement: Statement) -> None:
-        """A new foreign key must be known before the next rows of its parent are passed over."""
-        if re.search(rb"(?i)REFERENCES|RENAME|UUID|INET", statement.text) and self._concerns_us(statement, True):
+        """A new foreign key must be known before the next rows of its parent are passed over; so must a UUID."""
+        if re.search(rb"(?i)REFERENCES|RENAME|LIKE|UUID|INET", statement.text) and self._concerns_us(statement):
             self._learn()
             self._layouts = {table_map: layout for table_map, layout in self._layouts.items() if layout}
 
-    def _concerns_us(self, statement: Statement, or_parents: bool) -> bool:
-        schemas = {self._database, *(self._folded(parent.schema) for parent in self._children if or_parents)}
+    def _concerns_us(self, statement: Statement) -> bool:
+        schemas = {self._database, *(self._folded(parent.schema) for parent in self._children)}
         text = statement.text.decode(errors="replace")
         named = re.search(rf"(?i)(?<!\w)({'|'.join(map(re.escape, schemas))})[`\"]?\s*\.", text)
         return self._folded(statement.database) in schemas or bool(named)
@@ -150,7 +150,7 @@ class Decoder:
         named = [*effect.changed, *filter(None, [effect.emptied])] if effect else []
         # A statement is logged in its client's character set, in which we may have misread a name.
         if effect is None or effect.writes or any("\ufffd" in "".join(name) for name in named):
-            if self._concerns_us(statement, True):
+            if self._concerns_us(statement):
                 self._doubt(wanted, [index], "a statement was logged instead of its rows", wanted)
             else:
                 message = "Database %s is logged by statements. What its triggers or routines write here is not seen."
@@ -193,8 +193,7 @@ class Decoder:
             self._doubt([table], of.tolist(), "a row was logged without any of its columns", wanted)
             return None
         changes = read_changes(events, text)
-        ops, old, rows_of = changes.ops, changes.old, of[changes.events]
-        new = changes.new
+        ops, new, old, rows_of = changes.ops, changes.new, changes.old, of[changes.events]
         if unreadable:
             self._doubt([table], of.tolist(), f"column {unreadable[0]} has a value that is not valid text", wanted)
         checked = np.array([event.cascades for event in events])[changes.events] if cascades else None

@@ -8,6 +8,8 @@ from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 
+import pymysql
+
 from tailrace.drivers.mysql import Connection, Server, error_code, quote
 from tailrace.drivers.mysql_rows import RowReader
 from tailrace.drivers.mysql_types import family, read_columns
@@ -26,7 +28,7 @@ _QUIET_SECONDS = 1
 """How long to look for a moment between commits before locking tables."""
 _VISIBLE_SECONDS = 10
 _SETTLE_SECONDS = 0.1
-_LOCK_SECONDS = 1  # The shortest that MySQL takes, and the longest that the application can queue behind us.
+_LOCK_SECONDS = 1  # For each table. MySQL takes no less, and the application queues behind us meanwhile.
 _BEGIN = "START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY"
 _ALTERED, _DENIED, _LOCK_TIMEOUT = (1054, 1146, 1412), (1044, 1142), 1205
 
@@ -40,8 +42,12 @@ class MySQLSnapshot(Snapshot):
         try:
             with server.errors():
                 for _ in range(_CONNECTIONS):
-                    self._connections.append(server.connect())
-                    self._connections[-1].run("SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+                    self._connections.append(connection := server.connect())
+                    connection.run("SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+                    if connection.engine == "mariadb":
+                        # Only then does a savepoint let go of a table that has been read. It takes BINLOG ADMIN.
+                        with suppress(pymysql.OperationalError):
+                            connection.run("SET SESSION sql_log_bin = 0")
                 with closing(server.connect()) as control:
                     binlog = Binlog(server, control)
                     begin = self._at_log_position if control.engine == "mariadb" else self._between_commits
@@ -103,8 +109,6 @@ class MySQLSnapshot(Snapshot):
         try:
             with self._server.errors():
                 control.run(f"SET SESSION lock_wait_timeout = {_LOCK_SECONDS}")
-                if control.engine == "mysql":
-                    control.run(f"SET SESSION max_execution_time = {_LOCK_SECONDS * 1000}")
                 if tables:
                     control.run("LOCK TABLES " + ", ".join(f"{quote(*table)} READ" for table in sorted(tables)))
         except TailraceError as error:

@@ -88,7 +88,8 @@ def effect_of(text: str, database: str) -> Effect:
 
 def _clauses(words: Sequence[str]) -> Iterator[str]:
     """Without what is in parentheses or quotes."""
-    clause, depth = [], 0
+    clause: list[str] = []
+    depth = 0
     for word in (*words, ","):
         depth += (word == "(") - (word == ")")
         if depth == 0 and word in (",", ";"):
