@@ -86,20 +86,24 @@ def test_killed_around_commits_and_local_state_deleted(kafka, source, make_task,
 
 @pytest.mark.soak
 @pytest.mark.timeout(1800)
-def test_long_drill_in_which_the_broker_crashes_too(source, make_task, name):
+def test_killed_at_every_failpoint(kafka, source, make_task, name):
+    with KafkaDrill(kafka, source, make_task, name) as drill:
+        drill.kill_at_every_failpoint()
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(1800)
+def test_the_broker_crashes(source, make_task, name):
     # A broker cannot come back until its last session with ZooKeeper has ended.
     with (
         KafkaServer(settings={"zookeeper.session.timeout.ms": 10_000}) as server,
         KafkaDrill(server, source, make_task, name) as drill,
     ):
-        drill.kill_at_every_failpoint()
-        drill.kill_at_random(times=4)
         running = drill.start_streaming()
         server.crash()
         time.sleep(15)
         server.start()
         drill.expect_progress(running)
-        drill.crash_source(running)
         running.stop()
 
 

@@ -139,6 +139,11 @@ def test_a_value_that_the_log_left_out_is_a_placeholder_or_a_fault_and_never_nul
     assert (value["after"]["body"], fault.column) == ("__debezium_unavailable_value", "amount")
 
 
+def test_a_key_that_the_log_left_out_is_unchanged():
+    (value,), faults = encode({"body": TEXT}, [Change(Op.UPDATE, {"id": "1"}, {"body": "new"})])
+    assert (value["op"], value["after"], faults) == ("u", {"id": 1, "body": "new"}, [])
+
+
 def test_columns_that_avro_would_merge_are_refused():
     with pytest.raises(TableError, match="a b and a-b"):
         avro_schema(envelopes({"a b": TEXT, "a-b": TEXT}, AVRO).value_schema)

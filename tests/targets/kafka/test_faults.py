@@ -5,6 +5,7 @@ from contextlib import closing, suppress
 from dataclasses import replace
 
 import pytest
+from confluent_kafka import TopicPartition
 from confluent_kafka.schema_registry import SchemaRegistryClient
 from confluent_kafka.schema_registry.avro import AvroDeserializer
 from confluent_kafka.serialization import MessageField, SerializationContext
@@ -124,6 +125,16 @@ def test_check_names_topics_that_cannot_work(kafka, driver, cleanup):
     driver.options["options"] = {"retries": 0}
     with closing(driver.open("other")) as target, pytest.raises(UsageError, match="retries"):
         target.check([])
+
+
+def test_a_topic_whose_first_messages_have_expired_has_rows_until_all_have(kafka, driver, cleanup):
+    rig = Rig(driver, cleanup)
+    rig.apply(table := rig.create(rig.table()), row(1), row(2))
+    assert rig.stored(table).total() == 2
+    for offset, has_rows in [(1, True), (2, False)]:
+        (deleted,) = kafka.admin.delete_records([TopicPartition(driver.topic(), 0, offset)]).values()
+        deleted.result()
+        assert rig.target.occupancy([table])[table.name].has_rows == has_rows
 
 
 def test_truncates_reach_every_partition_unless_they_and_tombstones_are_turned_off(kafka, driver, cleanup):

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TypeAlias
 
 import numpy as np
@@ -40,7 +41,7 @@ Value: TypeAlias = "pa.Array | pa.Scalar | Encoded | Mapping[str, Value]"
 
 
 class Encoding(ABC):
-    """Turns a column of values into a column of bytes."""
+    """Turns a column of values into a column of bytes. It has no state."""
 
     def encode(self, schema: Schema, value: Value) -> pa.Array | pa.Scalar:
         """NULL stays NULL."""
@@ -49,7 +50,7 @@ class Encoding(ABC):
         if isinstance(value, Mapping):
             return self._struct(schema, [self._member(inner, value[name]) for name, inner in schema.fields])
         if isinstance(value, pa.Scalar):
-            return self.encode(schema, pa.repeat(value, 1))[0]
+            return _constant(type(self), schema, value.as_py())
         if value.null_count == len(value):
             return pa.nulls(len(value), BYTES)
         if schema.fields:
@@ -78,6 +79,12 @@ class Encoding(ABC):
     @abstractmethod
     def _primitive(self, type_: str, values: pa.Array) -> pa.Array:
         """What it gives for NULL does not matter."""
+
+
+@lru_cache(4096)
+def _constant(encoding: type[Encoding], schema: Schema, value: str | int | None) -> pa.Scalar:
+    """Most recur in every batch, and a small batch has more of them than it has columns."""
+    return encoding().encode(schema, pa.array([value]))[0]
 
 
 def literal(value: bytes) -> pa.Scalar:

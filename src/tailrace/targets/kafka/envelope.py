@@ -115,6 +115,7 @@ class Envelopes:
 
     def messages(self, batch: Batch, stamp: Stamp, key_frame: Frame, value_frame: Frame) -> Messages:
         key, encode = self.table.key, self._encoding.encode
+        batch = replace(batch, new=batch.new.filled_from(batch.old, key))  # An unchanged large key may be left out.
         updates, deletes = batch.is_op(Op.UPDATE), batch.is_op(Op.DELETE)
         moved = updates & batch.old.differs(batch.new, key) if updates.any() else updates
         shows_old = deletes | moved | (updates & ~batch.old.lacks(self.table.names))
@@ -149,12 +150,11 @@ class Envelopes:
     def _source(self, batch: Batch, change: Indices, slots: Indices, stamp: Stamp) -> dict[str, Value]:
         connector, _, place = stamp.source.partition(":")
         marks, micros, null = batch.marks.take(change), batch.times[change], pa.scalar(None)
-        postgres = connector == "postgresql"
         constants = {
             "version": _VERSION,
             "connector": connector,
             "name": stamp.task,
-            "db": place.partition("/")[2] if postgres else self.table.name.schema,
+            "db": place.partition("/")[2] if connector in ("postgresql", "sqlserver") else self.table.name.schema,
             "schema": self.table.name.schema,
             "table": self.table.name.name,
             "cycle_id": stamp.cycle_id,
@@ -166,7 +166,7 @@ class Envelopes:
             "ts_us": pa.array(micros),
             "ts_ns": pa.array(micros * 1000),
             "snapshot": pc.if_else(batch.ops[change] == Op.LOAD, "true", "false"),
-            "lsn": _log_sequence_numbers(marks) if postgres else null,
+            "lsn": _log_sequence_numbers(marks) if connector == "postgresql" else null,
             "position": marks,
             "seq": pa.array(stamp.first_seq + slots),
         }

@@ -31,6 +31,7 @@ CONFIGURATION = {
     "min.cleanable.dirty.ratio": "0.1",
     "max.message.bytes": str(8 << 20),
 }
+OPENING = "opening"
 OWNER, _CHECKPOINT, _TABLE, _CYCLE, _PROGRESS = "owner", "checkpoint", "table/", "cycle/", "progress/"
 
 _CYCLES_KEPT = 10_000
@@ -40,7 +41,7 @@ _EXCEPTION_CHARACTERS = 100_000
 class Status:
     def __init__(self, topic: str, entries: Mapping[str, bytes]) -> None:
         self._topic, self._entries = topic, entries
-        self.owner = entries.get(OWNER, b"").decode(errors="replace")
+        self.owner, self.opening = (entries.get(key, b"").decode(errors="replace") for key in (OWNER, OPENING))
         if _CHECKPOINT in entries:
             require_readable(self._parse(dict, _CHECKPOINT).get("format_version", FORMAT_VERSION))
 

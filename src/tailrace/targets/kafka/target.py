@@ -1,6 +1,6 @@
 """Kafka as a target: a topic for each table, and the task's checkpoint in a compacted topic of its own."""
 
-import json
+import secrets
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -31,7 +31,7 @@ class KafkaTarget(Target):
         self._settings = Settings(endpoint)
         self._cluster = Cluster(self._settings)
         self._topics = Topics(self._settings, self._cluster)
-        self._claim = json.dumps({"task": endpoint.task, "target": endpoint.name})
+        self._claim = f"{endpoint.task}/{endpoint.name}"
         self._opened: Session | None = None
 
     @property
@@ -60,7 +60,7 @@ class KafkaTarget(Target):
             return {}
         occupied = self._cluster.occupied([existing[topic] for topic in topics.values()])
         owners = {
-            topic: str(json.loads(claim)["task"])
+            topic: claim.decode(errors="replace").partition("/")[0]
             for topic, claim in self._cluster.latest(OWNERS_TOPIC).items()
             if topic in topics.values() and claim != self._claim.encode()
         }
@@ -92,7 +92,7 @@ class KafkaTarget(Target):
         transactions = Transactions(settings, cluster)
         try:
             transactions.start()
-            found = self._status(certain=True)
+            found = self._settled_status(transactions)
             if again and found.owner not in (owner, ""):
                 raise Fenced
             session = Session(settings, cluster, self._topics, transactions, found.checkpoint(), found.progress())
@@ -102,6 +102,16 @@ class KafkaTarget(Target):
             raise
         transactions.usurped, self._opened = partial(self._usurped, owner), session
         return session.checkpoint
+
+    def _settled_status(self, transactions: Transactions) -> status.Status:
+        """A new leader can at first hide a partition's last commits. A read that ends in our own has missed none."""
+        topic, token = self._settings.status_topic, secrets.token_hex(16)
+        transactions.send(topic, [status.OPENING], [token], partition=0)
+        transactions.commit()
+        found = self._status(certain=True)
+        if found.opening != token:
+            raise Transient(f"Topic {topic} changed leader or writer while the task's position was being read.")
+        return found
 
     def evolve(self, evolution: Evolution) -> None:
         self._cluster.ensure(OWNERS_TOPIC, 1, status.CONFIGURATION)
