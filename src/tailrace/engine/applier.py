@@ -182,7 +182,11 @@ class Applier:
             ledger.draft = replace(ledger.draft, source=context.identity, position=position)
             for name, state in list(ledger.tables.items()):
                 if state.phase is Phase.STREAMING:
-                    roster.load(name, "" if opening.adopt else "the log no longer reaches back to its position")
+                    roster.load(
+                        name,
+                        "" if opening.adopt else "the log no longer reaches back to its position",
+                        bool(opening.start),
+                    )
             if opening.adopt:
                 roster.adopt(opening.adopt, position.mark)
         loads, steps = (
@@ -260,9 +264,7 @@ class Applier:
                 pause = self._committed_at + self.target.heartbeat - now
             if pause > 0:
                 return min(pause, 1)
-        before = session.ledger.committed
-        session.cycles.run(position, end, loads)
-        if session.ledger.committed is not before:
+        if session.cycles.run(position, end, loads):
             spool.advance(self, end)
             self.position = end
             self._committed_at = now

@@ -19,3 +19,5 @@ class Context:
     watcher: Watcher
     first_mark: str
     """Past everything that was committed before the task started."""
+    site: str
+    """The source's, in two-way replication."""

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
+from tailrace.engine.conflicts import Rule
 from tailrace.engine.context import Context
 from tailrace.engine.load import Load
 from tailrace.engine.loads import Loads
@@ -14,6 +15,7 @@ from tailrace.engine.meter import Meter
 from tailrace.engine.roster import Roster, intend, made
 from tailrace.engine.route import Cut, Mismatch, Route
 from tailrace.engine.steps import Steps
+from tailrace.engine.two_way import Pair
 from tailrace.engine.writer import WRITING, Policy, RouteFailed, Writer
 from tailrace.model.checkpoint import Counts, CycleRecord, Phase, TableState
 from tailrace.model.errors import BadRow, Stale, TableError, TailraceError
@@ -24,6 +26,7 @@ log = logging.getLogger(__name__)
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _WARN_SECONDS = 60
+_MAX_RACES = 20
 
 
 class Cycles:
@@ -32,22 +35,31 @@ class Cycles:
     ) -> None:
         self._roster, self._loads, self._steps, self._context, self._totals = roster, loads, steps, context, totals
         self._ledger, self._meter = roster.ledger, meter
+        rule, messages = roster.plan.settings.targets[roster.target].on_conflict, roster.plan.messages
+        self._pair = None
+        if rule and messages:
+            site = roster.ledger.target.site()
+            if site == context.site:
+                fix = "If one is a copy of the other, delete the row 'site' from its tailrace_messages."
+                raise TailraceError(f"The source and target {roster.target} seem to be the same database.", fix)
+            self._pair = Pair(roster.plan.settings.name, Rule(rule), context.site, site, messages.id)
         self._joining: dict[Load, Route] = {}
         self._reviewed: set[str] = set()
         self._warned_at: dict[str, float] = defaultdict(lambda: -_WARN_SECONDS)
         self.review_after = 0.0
         """No cycle should run until the catalog has been read again since this time."""
 
-    def run(self, start: Position, end: Position, loads: Sequence[Load]) -> None:
-        """If a table fails, nothing is committed, and the next call will do better."""
+    def run(self, start: Position, end: Position, loads: Sequence[Load]) -> bool:
+        """Returns whether it committed. If a table fails it does not, and the next call will do better."""
         self._joining = {load: self._joining.get(load) or self._route(load) for load in self._make_tables(loads)}
         try:
             with self._meter.spending(WRITING):
                 self._attempt(start, end)
         except RouteFailed as failure:
             self._recover(failure.route, failure.error, failure.mark)
-        else:
-            self._joining, self._reviewed = {}, set()
+            return False
+        self._joining, self._reviewed = {}, set()
+        return True
 
     def _make_tables(self, loads: Sequence[Load]) -> list[Load]:
         """A load that comes as batches needs its table first."""
@@ -70,12 +82,17 @@ class Cycles:
         roster, spool, checkpoint, started = self._roster, self._context.spool, self._ledger.draft, datetime.now(UTC)
         settings = roster.plan.settings
         target = settings.targets[roster.target]
-        policy = Policy(settings.on_bad_row == "quarantine", target.on_existing != "refuse", target.net)
+        policy = Policy(
+            settings.on_bad_row == "quarantine",
+            target.on_existing != "refuse" and not self._pair,
+            target.net,
+            self._pair,
+        )
         fresh = spool.segments(start.mark, end.mark) if end > start else []
         earliest = min((load.mark for load in self._joining), default=start.mark)
         segments = spool.segments(earliest, end.mark) if earliest < start.mark else fresh
         with self._ledger.cycle() as cycle:
-            writer = Writer(cycle, start.mark, end.mark, checkpoint.next_seq, policy, self._meter)
+            writer = Writer(cycle, start.mark, end.mark, checkpoint, policy, self._meter)
             for load, route in self._joining.items():
                 if route.shape is not load.shape:
                     route.shape, route.state = load.shape, replace(route.state, source=load.shape.table)
@@ -122,7 +139,7 @@ class Cycles:
     def _settle(self, routes: dict[str, Route], writer: Writer, states: dict[str, TableState]) -> None:
         target = self._roster.target
         for name, outcome in writer.outcomes.items():
-            counts, routes[name].isolate = outcome.counts, False
+            counts, routes[name].isolate, routes[name].races = outcome.counts, False, 0
             self._totals.setdefault(name, Counts()).add(counts)
             if (counts.unmatched or counts.quarantined) and time.monotonic() - self._warned_at[name] > _WARN_SECONDS:
                 self._warned_at[name] = time.monotonic()
@@ -151,8 +168,12 @@ class Cycles:
             self._reviewed.add(route.name)
             self.review_after = time.monotonic()
             self._context.watcher.request()
+        elif isinstance(error, Stale) and self._pair:
+            self._roster.load(route.name, error.message)
         elif isinstance(error, Stale):
             route.cut = Cut(mark if route.destination.mode.keeps_history else "", error.message, inclusive=False)
+        elif isinstance(error, BadRow) and self._pair and route.races < _MAX_RACES:
+            route.races += 1
         elif isinstance(error, BadRow) and not route.isolate:
             route.isolate = True
         else:

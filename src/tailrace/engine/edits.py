@@ -64,6 +64,9 @@ class Edits:
         require_sendable(new)
         if new.name != old.name or not _same_endpoint(new.source, old.source):
             raise UsageError("A running task cannot change its name or its source.", "Stop it and start it again.")
+        rules = ({name: t.on_conflict for name, t in s.targets.items() if t.on_conflict} for s in (old, new))
+        if next(rules) != next(rules):
+            raise UsageError("A running task cannot change `on_conflict`.", "Stop it and start it again.")
         kept = {
             name for name in new.targets if name in targets and _same_endpoint(new.targets[name], old.targets[name])
         }

@@ -18,6 +18,6 @@ def spare_pandas() -> None:
 
     sys.meta_path.insert(0, finder := _NoPandas())  # type: ignore[arg-type]
     try:
-        pa.array([], pa.string())
+        pa.array([], pa.int8()).to_numpy()
     finally:
         sys.meta_path.remove(finder)  # type: ignore[arg-type]

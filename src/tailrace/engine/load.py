@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import replace
+from enum import Enum, auto
 from functools import partial
 from pathlib import Path
 
@@ -44,12 +45,20 @@ def comparable_parts(table: Destination, parts: Sequence[Part], view: View) -> l
     return [partial(respelled, part) for part in parts]
 
 
+class Way(Enum):
+    REPLACE = auto()
+    DIFFERENCE = auto()
+    """Compares with the target, and writes only what differs."""
+    MERGE = auto()
+    """For two-way: every row goes through the rule for conflicts, and none is removed."""
+
+
 class Load:
     def __init__(
-        self, name: str, shape: Shape, evolution: Evolution, by_difference: bool, replacing: bool, quarantine: bool
+        self, name: str, shape: Shape, evolution: Evolution, way: Way, replacing: bool, quarantine: bool
     ) -> None:
         self.name, self.shape, self.evolution = name, shape, evolution
-        self._by_difference, self._replacing, self._quarantine = by_difference, replacing, quarantine
+        self._way, self.replacing, self._quarantine = way, replacing, quarantine
         self.group: list[Load] = []
         self.mark, self.time = "", 0
         self.loader: Loader | None = None
@@ -81,7 +90,7 @@ class Load:
             self._running = True
         try:
             parts, self.memory = self.shape.read(_Watched(snapshot, self._note), self.outcomes)
-            if self._by_difference:
+            if self._way is Way.DIFFERENCE:
                 with closing(target.view()) as view:
                     self._mend(parts, view, shelf, folder)
             else:
@@ -108,8 +117,8 @@ class Load:
         return Batch.of(self.shape.table.id, op, rows, self.mark, self.time)
 
     def _copy(self, parts: Sequence[Part], target: Target, pool: ThreadPoolExecutor, shelf: Shelf) -> None:
-        self.loader = target.loader(self.evolution)
-        if not self.loader and self._replacing:
+        self.loader = target.loader(self.evolution) if self._way is Way.REPLACE else None
+        if not self.loader and self.replacing and self._way is Way.REPLACE:
             self.batches.append(partial(self._batch, Op.TRUNCATE, Rows(1)))
 
         def copy(part: Part) -> None:

@@ -10,7 +10,7 @@ from functools import partial
 
 from tailrace.engine import tuning
 from tailrace.engine.context import Context
-from tailrace.engine.load import Load
+from tailrace.engine.load import Load, Way
 from tailrace.engine.preflight import destination_problems, owned, refusal
 from tailrace.engine.roster import Roster, intend
 from tailrace.engine.runtime import Retry
@@ -103,13 +103,14 @@ class Loads:
                 continue
             has_rows = shape.destination.name in found and found[shape.destination.name].has_rows
             mendable = has_rows and (evolution.old is not None or settings.on_existing == "repair")
-            by_difference = mendable and name not in roster.unalterable and self._alterable(evolution)
-            if by_difference:
+            alterable = mendable and name not in roster.unalterable and self._alterable(evolution)
+            way = Way.MERGE if roster.two_way else Way.DIFFERENCE if alterable else Way.REPLACE
+            if way is Way.DIFFERENCE:
                 roster.ledger.set(name, intend(state, evolution))
                 evolution = replace(evolution, old=evolution.new)
             replacing = has_rows or bool(state.since and evolution.old)
             quarantine = roster.plan.settings.on_bad_row == "quarantine"
-            group.append(Load(name, shape, evolution, by_difference, replacing, quarantine))
+            group.append(Load(name, shape, evolution, way, replacing, quarantine))
         unalterable = set(roster.unalterable)
         roster.finish_evolutions()
         sound = roster.loading - (roster.unalterable - unalterable)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tailrace.model.checkpoint import Checkpoint
+from tailrace.model.connector import scheme_of
 from tailrace.model.errors import Problem, TableError, UsageError
 from tailrace.model.names import is_pattern, match_tables, suggest
 from tailrace.model.position import Position
@@ -41,6 +42,12 @@ class Plan:
     head: Position | None = None
     """At this position the tables were as `catalog` has them, but for the `unsettled` ones."""
     unsettled: frozenset[TableName] = field(default_factory=frozenset)
+    messages: Table | None = None
+    """For two-way replication."""
+
+    def same_engine(self, target: str) -> bool:
+        schemes = {scheme_of(end.url) for end in (self.settings.source, self.settings.targets[target])}
+        return len(schemes) == 1 or schemes == {"mysql", "mariadb"}
 
     @property
     def planned(self) -> Iterator[Planned]:
@@ -49,7 +56,7 @@ class Plan:
     @property
     def needs(self) -> list[Need]:
         """Of all targets together."""
-        merged: dict[str, Need] = {}
+        merged = {table.id: Need(table, table.layout) for table in [self.messages] if table}
         for need in (need for planned in self.planned if planned.shape for need in planned.shape.needs):
             other = merged.get(need.table.id, need)
             columns = tuple(dict.fromkeys([*other.columns, *need.columns]))
@@ -98,11 +105,11 @@ def draft(settings: TaskSettings, tables: Sequence[Table], targets: Mapping[str,
     """Before the source has had its say. Shapes of the `last` plan are used again where nothing changed."""
     catalog = {table.name: table for table in tables}
     excluded = {name for text in settings.exclude for name in match_tables(text, catalog)}
-    plan = Plan(settings, catalog, {}, {})
+    plan = Plan(settings, catalog, {}, {}, messages=last.messages if last else None)
     for name, target_settings in settings.targets.items():
         target = targets[name]
         mode = target_settings.mode or target.modes[0]
-        _require_support(name, settings, target)
+        _require_support(name, plan, target)
         entries = target_settings.tables or settings.tables or _EVERY_TABLE
         chosen, plan.unmatched[name] = _choose(entries, catalog, excluded)
         before = last.targets.get(name, {}) if last else {}
@@ -116,8 +123,12 @@ def draft(settings: TaskSettings, tables: Sequence[Table], targets: Mapping[str,
     return plan
 
 
-def _require_support(name: str, settings: TaskSettings, target: Target) -> None:
-    wanted = settings.targets[name]
+def _require_support(name: str, plan: Plan, target: Target) -> None:
+    wanted = plan.settings.targets[name]
+    if wanted.on_conflict and not (target.two_way and plan.same_engine(name)):
+        raise UsageError("`on_conflict` is for two-way replication between two PostgreSQL or two MySQL databases.")
+    if wanted.on_conflict and (wanted.mode not in (None, "mirror") or wanted.origin_column or wanted.cycle_column):
+        raise UsageError(f"Target {name} has `on_conflict`, so it must be a mirror with no added columns.")
     if wanted.mode and wanted.mode not in target.modes:
         raise UsageError(f"Target {name} has no {wanted.mode} mode.", f"Its modes are: {', '.join(target.modes)}.")
     if wanted.origin_column and not target.shares_tables:

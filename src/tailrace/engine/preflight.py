@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 
+from tailrace.engine.pairing import unpaired
 from tailrace.engine.plan import Plan, draft
 from tailrace.model.checkpoint import Checkpoint, TableState
 from tailrace.model.destination import Destination
@@ -85,7 +86,7 @@ def owned(tables: Mapping[str, TableState]) -> dict[TableName, Destination]:
 def target_findings(
     plan: Plan, targets: Mapping[str, Target], checkpoints: Mapping[str, Checkpoint], adopting: bool = False
 ) -> list[Problem]:
-    problems = []
+    problems = unpaired(plan, targets, checkpoints)
     for name, checkpoint in checkpoints.items():
         settings = plan.settings.targets[name]
         settings = settings.model_copy(update={"on_existing": "repair"}) if adopting else settings
@@ -103,7 +104,7 @@ def destination_problems(
         if found.owner:
             fix = "Write to another table with `as` or `schema`, or give both tasks an `origin_column`."
             problems.append(Problem(f"The target's table {name} belongs to task {found.owner}.", fix, table=str(name)))
-        elif found.has_rows and settings.on_existing == "refuse":
+        elif found.has_rows and settings.on_existing == "refuse" and not settings.on_conflict:
             fix = "Set `on_existing` on the target: `replace` overwrites them, `repair` writes only what differs."
             problems.append(Problem(f"The target's table {name} already has rows.", fix, table=str(name)))
     return problems

@@ -64,15 +64,22 @@ class Roster:
         self.route(name, None)
         return (state.phase, state.reason) != (phase, reason)
 
-    def load(self, name: str, reason: str) -> None:
-        if self._leave_stream(name, Phase.LOADING, reason) and reason:
+    @property
+    def two_way(self) -> bool:
+        return bool(self.plan.settings.targets[self.target].on_conflict)
+
+    def load(self, name: str, reason: str, asked: bool = False) -> None:
+        if self.two_way and self.state(name).since and not asked:
+            fix = "Two-way tables are never reloaded unasked, since a load brings back rows that one side has deleted."
+            self.suspend(name, f"It needs a load{': ' * bool(reason)}{reason}. {fix}")
+        elif self._leave_stream(name, Phase.LOADING, reason) and reason:
             log.info("%s will be loaded into %s: %s.", name, self.target, reason)
 
     def reload(self, name: str, reason: str) -> None:
         """At the user's word, which also accepts the table's present columns."""
         planned = self.planned(name)
         if planned and not planned.problems:
-            self.load(name, reason)
+            self.load(name, reason, asked=True)
             self.ledger.set(name, replace(self.state(name), source=planned.table))
 
     def suspend(self, name: str, reason: str, unready: bool = False) -> None:

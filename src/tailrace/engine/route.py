@@ -34,6 +34,8 @@ class Route:
     memory: Memory
     cut: Cut | None = None
     isolate: bool = False
+    races: int = 0
+    """In two-way replication: how often in a row it has met a key that the other side's users had just inserted."""
 
 
 class Mismatch(Stale):

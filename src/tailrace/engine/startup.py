@@ -3,10 +3,11 @@
 import logging
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
 from tailrace.engine.applier import Opening
+from tailrace.engine.pairing import source_site
 from tailrace.engine.plan import Plan, draft
 from tailrace.engine.preflight import refusal, require_same_source, source_findings, target_findings
 from tailrace.engine.runtime import Retry, Runtime
@@ -46,6 +47,7 @@ class Started:
     position: Position
     opening: Opening
     mark: str
+    site: str
 
 
 class Startup:
@@ -88,7 +90,8 @@ class Startup:
         self._refuse_mistakes(plan, checkpoints, first_run=not positions, adopting=bool(origin))
         position = self._locate(origin, plan, checkpoints) if origin and not afresh else None
         self.undoable = afresh and not positions
-        watcher = Watcher(source, plan)
+        site = source_site(self._settings)
+        watcher = Watcher(source, replace(plan, messages=source.messages() if site else None))
         watcher.review(self._settings, self._targets)
         while self.undoable and any(problem.waiting for problem in watcher.plan.problems):
             self._runtime.sleep(0.5)
@@ -97,7 +100,7 @@ class Startup:
             source.start_afresh()
             position = source.head()
         mark = max(watcher.head, position or watcher.head).mark
-        return Started(identity, watcher, position or min(positions), Opening(position, origin), mark)
+        return Started(identity, watcher, position or min(positions), Opening(position, origin), mark, site)
 
     def _wait_for_log(self) -> None:
         polls = 0

@@ -116,7 +116,9 @@ class Task:
         self._take_lock()
         started = self._startup.run()
         spool = Spool(self.home.folder, started.position, self.settings.spool.max)
-        context = Context(self.runtime, self.home, self._source, started.identity, spool, started.watcher, started.mark)
+        context = Context(
+            self.runtime, self.home, self._source, started.identity, spool, started.watcher, started.mark, started.site
+        )
         capture = Capture(self._source, started.identity, spool, self.runtime)
         context.watcher.announce = lambda plan: capture.want(plan.needs)
         capture.want(context.watcher.plan.needs)

@@ -9,6 +9,7 @@ from dataclasses import replace
 from tailrace.engine import tuning
 from tailrace.engine.plan import Plan, draft
 from tailrace.engine.preflight import refusal
+from tailrace.model.errors import Transient
 from tailrace.model.position import Position
 from tailrace.model.settings import TaskSettings
 from tailrace.model.source import Source
@@ -71,6 +72,8 @@ class Watcher:
             problems = self._source.prepare(plan.needs, plan.settings.source.prepare == "auto")
             if general := [problem for problem in problems if problem.table is None and not problem.warning]:
                 raise refusal(general)
+            if unmarked := [p for p in problems if plan.messages and p.table == str(plan.messages.name)]:
+                raise Transient(unmarked[0].message) if unmarked[0].waiting else refusal(unmarked)
             head, tables = self._source.head(), self._source.tables()
             unsettled = frozenset(table.name for table in tables if plan.catalog.get(table.name) != table)
             if not unsettled or attempt == _SETTLING_TRIES - 1:

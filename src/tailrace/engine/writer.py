@@ -12,7 +12,9 @@ from tailrace.engine.load import Load, refuse_bad_rows
 from tailrace.engine.meter import Meter
 from tailrace.engine.route import Cut, Route, conform
 from tailrace.engine.spool import Segment
+from tailrace.engine.two_way import Pair, TwoWay
 from tailrace.model.batch import Batch, Op
+from tailrace.model.checkpoint import Checkpoint
 from tailrace.model.destination import Mode
 from tailrace.model.errors import Stale, TableError
 from tailrace.model.fold import complete, fold
@@ -36,15 +38,19 @@ class Policy:
     quarantine: bool
     overwrite: bool
     net: bool
+    pair: Pair | None
 
 
 class Writer:
     """Changes nothing but the cycle. What the routes should become, if it commits, is left in its attributes."""
 
-    def __init__(self, cycle: Cycle, after: str, through: str, next_seq: int, policy: Policy, meter: Meter) -> None:
+    def __init__(
+        self, cycle: Cycle, after: str, through: str, checkpoint: Checkpoint, policy: Policy, meter: Meter
+    ) -> None:
         self._meter = meter
         self._cycle, self._after, self._through, self._policy = cycle, after, through, policy
-        self.next_seq = next_seq
+        self.next_seq = checkpoint.next_seq
+        self._two_way = policy.pair and TwoWay(policy.pair, cycle, checkpoint.cycle_id + 1, self._write)
         self.outcomes: dict[str, Outcome] = defaultdict(Outcome)
         self.memories: dict[str, Memory] = {}
         self.cuts: dict[str, Cut] = {}
@@ -69,7 +75,10 @@ class Writer:
                 self._cycle.join(load.loader, load.time)
                 self.wrote = True
             for get in load.batches:
-                self._write(route, get())
+                if self._two_way:
+                    self._two_way.apply(route, get(), load.replacing)
+                else:
+                    self._write(route, get())
         for table in {need.table.id for need in route.shape.needs}:
             self._joined[table].append(route)
 
@@ -77,8 +86,12 @@ class Writer:
         """The first `applied` segments are only for the tables that have just joined."""
         for index, segment in enumerate(segments):
             streaming = readers if index >= applied else {}
-            if any(table in streaming or table in self._joined for table in segment.tables):
-                for batch in segment.batches():
+            if self._two_way or any(table in streaming or table in self._joined for table in segment.tables):
+                batches = segment.batches()
+                if self._two_way:
+                    self._two_way.receive(batches, self._after, self._through)
+                    batches = list(filter(len, map(self._two_way.local, batches)))
+                for batch in batches:
                     for route in streaming.get(batch.table, ()):
                         self._take(route, batch, self._after, segment)
                     for route in self._joined.get(batch.table, ()):
@@ -87,6 +100,11 @@ class Writer:
                 self._flush()
         self._flush()
         self._flush_net()
+        if self._two_way:
+            routes = (route for found in (readers, self._joined) for routes in found.values() for route in routes)
+            for route, letters in self._two_way.letters(routes):
+                with self._blaming(route):
+                    self._two_way.reply(route, letters)
 
     def _take(self, route: Route, batch: Batch, after: str, segment: Segment) -> None:
         batch = batch.between(max(after, route.state.since), self._through)
@@ -126,7 +144,9 @@ class Writer:
                     Batch.concat(batches), memory, outcome, whole_old
                 )
                 refuse_bad_rows(outcome.rejected, self._policy.quarantine)
-                if self._policy.net:
+                if self._two_way:
+                    self._two_way.apply(route, batch)
+                elif self._policy.net:
                     self._gather(route, batch)
                 elif len(batch):
                     self._write(route, batch)
@@ -149,7 +169,7 @@ class Writer:
 
     def _write(self, route: Route, batch: Batch) -> None:
         table, outcome = route.shape.table, self.outcomes[route.name]
-        overwrite = self._policy.overwrite or bool(route.state.adopted) or table.inexact
+        overwrite = self._policy.overwrite or table.inexact or bool(route.state.adopted and not self._two_way)
         with self._meter.spending(WRITING):
             written = self._cycle.write(route.destination, batch, Care(self.next_seq, route.isolate, overwrite))
         self.next_seq += 2 * len(batch)

@@ -85,6 +85,19 @@ class Step(Section):
         return next(kind for kind in ("sql", "command", "webhook", "python") if getattr(self, kind))
 
 
+class Latest(Section):
+    latest: str
+
+
+OnConflict = Literal["source_wins", "target_wins"] | Latest
+
+
+def _known_rule(value: object) -> object:
+    if value not in ("source_wins", "target_wins") and not (isinstance(value, dict) and set(value) == {"latest"}):
+        raise ValueError("write {latest: COLUMN}, source_wins or target_wins")
+    return value
+
+
 class EndpointSettings(Section):
     """Keys beyond the fields are the connector's own, and it checks them."""
 
@@ -103,6 +116,7 @@ class TargetSettings(EndpointSettings):
     net: bool = False
     tables: TableList | None = None
     on_existing: Literal["refuse", "replace", "repair"] = "refuse"
+    on_conflict: Annotated[OnConflict, BeforeValidator(_known_rule)] | None = None
     origin_column: str | None = None
     cycle_column: str | None = None
     convert: Annotated[list[Conversion], BeforeValidator(_listed)] = []

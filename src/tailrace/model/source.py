@@ -141,6 +141,10 @@ class Source(ABC):
         """Describes another process that is reading this task's log, where the source can tell."""
         return None
 
+    def messages(self) -> Table | None:
+        """For two-way: the table `two_way.MESSAGES`, if it exists. The task needs it like any other."""
+        return None
+
     def health(self, captured: Position) -> LogHealth:
         """Only reads, and is quick. It is called from another process too, when the task is not running."""
         return LogHealth()

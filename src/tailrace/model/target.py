@@ -87,6 +87,10 @@ class Cycle(ABC):
         """Replaces the task's rows in the table by the loader's, making the table if need be."""
         raise NotImplementedError
 
+    def lock(self, table: Destination, keys: Rows) -> Rows:
+        """For two-way: the rows with these keys, in order, locked until the commit. An absent one is all missing."""
+        raise NotImplementedError
+
     def execute(self, statement: str, parameters: Mapping[str, object]) -> None:
         """Runs the user's SQL, whose parameters are spelled `:name`."""
         raise NotImplementedError
@@ -126,6 +130,8 @@ class Target(ABC):
     """Can look a missing cell up in what it stored."""
     shares_tables = False
     """Supports `origin_column`."""
+    two_way = False
+    """Supports `on_conflict`: has `site`, `feeders` and `Cycle.lock`."""
 
     @abstractmethod
     def check(self, tables: Sequence[Destination]) -> list[Problem]:
@@ -171,6 +177,14 @@ class Target(ABC):
         return None
 
     def view(self) -> View:
+        raise NotImplementedError
+
+    def site(self) -> str:
+        """A random name for this database. Makes it, and the tables of `two_way`, if need be. Needs no `open`."""
+        raise NotImplementedError
+
+    def feeders(self) -> dict[TableName, str]:
+        """For each table that any task writes here, the identity of that task's source. Only reads."""
         raise NotImplementedError
 
     def obstacle(self) -> Problem | None:

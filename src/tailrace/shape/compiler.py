@@ -11,7 +11,7 @@ from tailrace.model.destination import Destination, Mode
 from tailrace.model.errors import TableError
 from tailrace.model.names import match_column, split_name, unquote
 from tailrace.model.schema import TEXT, Column, Kind, Table, TableName
-from tailrace.model.settings import TableSettings, TargetSettings
+from tailrace.model.settings import Latest, TableSettings, TargetSettings
 from tailrace.model.source import Need
 from tailrace.shape.lookup import Lookup
 from tailrace.shape.shape import Shape
@@ -35,7 +35,7 @@ class Recipe:
         """Equal for recipes that give the same shapes. Cheaper to compare than the target's whole list of tables."""
         target = self.target
         naming = (target.schema_, target.cycle_column, target.origin_column)
-        return self.entry, self.mode, self.fills_missing, naming, target.convert, target.net
+        return self.entry, self.mode, self.fills_missing, naming, target.convert, target.net, target.on_conflict
 
     def compile(self, table: Table, catalog: dict[TableName, Table]) -> Shape:
         """Raises `TableError`, which names the key at fault."""
@@ -61,6 +61,7 @@ class _Compiler:
 
     def shape(self) -> Shape:
         entry, table = self._entry, self._table
+        self._require_reversible()
         where = self._filter()
         self._map()
         aggregate = self._aggregate()
@@ -84,6 +85,7 @@ class _Compiler:
             "it has critical columns": bool(critical),
             "it is aggregated": aggregate is not None,
             "its key on the target is not its key in the log": not keyed_by <= set(table.key) or not key,
+            "it is replicated both ways": bool(self._recipe.target.on_conflict),
             "its target has `net: true`": self._recipe.target.net,
         }
         whole_before = next((reason for reason, holds in reasons.items() if holds), "")
@@ -104,6 +106,15 @@ class _Compiler:
             aggregate=aggregate,
             rekeyed=bool(entry.key) and not (table.key and set(table.key) <= set(key) - set(self._computed)),
         )
+
+    def _require_reversible(self) -> None:
+        rule, where = self._recipe.target.on_conflict, self._at("on_conflict")
+        if rule and (shaping := sorted(self._entry.model_fields_set - {"name", "as_"})):
+            raise TableError(f"{where}: a table that is replicated both ways cannot have `{shaping[0]}`.")
+        if rule and not self._table.key:
+            raise TableError(f"{where}: a table that is replicated both ways needs a primary key.")
+        if isinstance(rule, Latest):
+            match_column(rule.latest, self._table.layout, where)
 
     def _filter(self) -> "Expression | None":
         where = self._expression(self._entry.where, "where") if self._entry.where else None

@@ -49,7 +49,7 @@ FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace, LATERAL (
 ) leaves
 WHERE c.relkind IN ('r', 'p') AND NOT c.relispartition AND c.relpersistence <> 't'
   AND n.nspname !~ '^pg_' AND n.nspname <> 'information_schema'
-  AND NOT (n.nspname = 'tailrace' AND c.relname ~ '^tailrace_') AND c.relname !~ '^tailrace_load_'
+  AND NOT (n.nspname = 'tailrace' AND c.relname ~ '^tailrace_(?!messages$)') AND c.relname !~ '^tailrace_load_'
   AND NOT EXISTS (SELECT FROM pg_depend WHERE classid = 'pg_class'::regclass AND objid = c.oid AND deptype = 'e')
 ORDER BY n.nspname, c.relname
 """

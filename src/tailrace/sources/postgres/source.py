@@ -18,6 +18,7 @@ from tailrace.model.errors import Gap, Problem, TableError, TailraceError, Trans
 from tailrace.model.position import Position
 from tailrace.model.schema import Alteration, Table
 from tailrace.model.source import LogHealth, Need, Snapshot, Source, Stream
+from tailrace.model.two_way import MESSAGES
 from tailrace.sources.postgres.catalog import read_tables
 from tailrace.sources.postgres.generated import add_generated
 from tailrace.sources.postgres.harmless import harmless
@@ -65,6 +66,12 @@ class PostgresSource(Source):
             return "postgresql:{}/{}".format(*connection.execute(query).fetchall()[0])
 
     def tables(self) -> list[Table]:
+        return [table for table in self._read_tables() if table.name != MESSAGES.name]
+
+    def messages(self) -> Table | None:
+        return next((table for table in self._read_tables() if table.name == MESSAGES.name), None)
+
+    def _read_tables(self) -> list[Table]:
         name = self._name
         with self._connected() as connection:
             tables = read_tables(connection, name)

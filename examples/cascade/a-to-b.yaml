@@ -1,0 +1,2 @@
+source: ${A_URL}
+target: ${B_URL}

@@ -1,0 +1,6 @@
+# The task's name goes into _origin, which joins the key. It reads and writes no row of another origin.
+name: branch-b
+source: ${B_URL}
+target:
+  url: ${C_URL}
+  origin_column: _origin
