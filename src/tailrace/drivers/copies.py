@@ -238,7 +238,8 @@ class CopySource(Source):
         except pa.ArrowInvalid:  # The last copy is damaged.
             return new, Changes(layout=table.layout)
         # Without a key an update is a delete too, so only the fall in the count says anything.
-        self._guard(counts[Op.DELETE] if new.key else 0, last.rows)
+        if new.key and counts[Op.DELETE] > FEW_ROWS:
+            self._guard(counts[Op.DELETE], last.rows)
         if not counts.total():
             return replace(last, version=new.version), None
         return new, Changes(found.name, new.columns, table.layout, table.signature)

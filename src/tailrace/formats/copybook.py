@@ -267,7 +267,7 @@ def _place(item: Item, offset: int, inherited: dict[str, str], tables: int) -> N
         item.offset, end, sharing = offset, offset, list[Item]()
         for child in item.children:
             if sharing and (child.level == 1 or "REDEFINES" in child.clauses):
-                if child.level != 1 and spelled(child.clauses["REDEFINES"]) not in {other.name for other in sharing}:
+                if child.level != 1 and spelled(child.clauses["REDEFINES"]) not in (other.name for other in sharing):
                     raise _Fault(child, f"it redefines {child.clauses['REDEFINES'][:40]}, which is not just before it")
                 child.redefines, child.overlaid, sharing[0].overlaid = sharing[0], True, True
             elif "REDEFINES" in child.clauses and child.level != 1:

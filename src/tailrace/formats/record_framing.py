@@ -53,6 +53,12 @@ class _Input:
             if not self.read(min(options.header_bytes - self.offset, PIECE_BYTES)):
                 raise TableError("The file is shorter than its `header_bytes` and `trailer_bytes`.")
 
+    def peek(self, size: int) -> bytes:
+        data = self.read(size)
+        self._at -= len(data)
+        self.offset -= len(data)
+        return data
+
     def read(self, size: int) -> bytes:
         """Fewer only at the end."""
         while len(self._buffer) - self._at < size + self._reserve and (more := self._file.read(max(size, 1 << 18))):
@@ -97,15 +103,29 @@ def _require_frame(count: int, options: RecordOptions) -> None:
         raise TableError(f"The file has {count} records, fewer than its `header_records` and `trailer_records`.")
 
 
+def _is_blocked(start: bytes) -> bool:
+    """Whether RDWs fill what would be the first block. Most transfers of a VB data set leave its BDWs out."""
+    if start[:1] >= b"\x80":
+        return True
+    at, end = 4, int.from_bytes(start[:2])
+    while at + 4 <= min(end, len(start)):
+        length, part, spare = int.from_bytes(start[at : at + 2]), start[at + 2], start[at + 3]
+        if length < 4 or part > 3 or spare:
+            return False
+        at += length
+    return 4 < at <= end and (at == end or len(start) < end)
+
+
 def _segments(source: _Input, options: RecordOptions) -> Iterator[tuple[int, bytes]]:
     """Each with its place in a spanned record."""
     little, own = options.rdw.startswith("little"), 0 if options.rdw.endswith("exclusive") else 4
+    blocked = options.recfm != "v" and (options.rdw != "ibm" or _is_blocked(source.peek(1 << 15)))
     block_end = 0
     while word := source.read(4):
         at = source.offset - len(word)
         if len(word) < 4:
             raise TableError(f"The file ends inside the length field at byte {at:,}.", "It is cut short. " + _RDW_FIX)
-        if options.recfm == "vb" and at >= block_end:
+        if blocked and at >= block_end:
             length = int.from_bytes(word) & 0x7FFFFFFF if word[0] > 127 else int.from_bytes(word[:2])
             if length < 8 or (word[0] < 128 and any(word[2:])):
                 raise TableError(f"Byte {at:,} should start a block, but {shown(word)} is no BDW.", _RDW_FIX)
@@ -116,8 +136,7 @@ def _segments(source: _Input, options: RecordOptions) -> Iterator[tuple[int, byt
         )
         length -= own
         if length < 0 or part > 3 or spare or (block_end and at + 4 + length > block_end):
-            hint = "If the transfer left out the block descriptors, use `recfm` v. " if block_end else ""
-            raise TableError(f"Byte {at:,} should start a record, but {shown(word)} is no RDW.", hint + _RDW_FIX)
+            raise TableError(f"Byte {at:,} should start a record, but {shown(word)} is no RDW.", _RDW_FIX)
         if len(data := source.read(length)) < length:
             message = f"The file ends {len(data):,} bytes into the record at byte {at:,}, which should have {length:,}."
             raise TableError(message, "It may be cut short. " + _RDW_FIX)

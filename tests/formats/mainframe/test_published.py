@@ -131,6 +131,7 @@ def flat(value):
     ("name", "options"),
     [
         ("aws-vb-odo", {"recfm": "v"}),
+        ("aws-vb-odo", {"recfm": "vb"}),
         (
             "aws-fixed-multi-layout",
             {

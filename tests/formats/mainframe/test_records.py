@@ -55,6 +55,7 @@ SPANNED = framed(framed(SHORT) + framed(SHORT[:2], 1)) + framed(framed(SHORT[2:5
             {"recfm": "V", "odo": "full", "header_records": 1, "trailer_records": 1},
         ),
         (SPANNED, {"recfm": "vb"}),
+        (framed(SHORT) * 2, {"recfm": "vb"}),
         ((0x80000000 + 34).to_bytes(4) + framed(SHORT) * 2, {"recfm": "vb"}),
     ],
 )
@@ -70,7 +71,7 @@ def test_record_formats(decode, monkeypatch, data, options, piece):
         (FULL + FULL[:4], "f", "ends 4 bytes into record 2"),
         (framed(SHORT)[:-1], "v", "ends 10 bytes into the record"),
         (SHORT, "v", "is no RDW"),
-        (framed(SHORT), "vb", "use `recfm` v"),
+        (SPANNED[:19], "vb", "inside a block"),
         (SPANNED[:-14], "vb", "inside a spanned record"),
         (framed(SHORT + b"\xc1"), "v", "has 12 bytes, and the copybook describes 11"),
         (framed("A4".encode("cp037")), "v", "N is 4, and LINE_ITEM occurs at most 3"),
