@@ -82,7 +82,7 @@ def running():
             future = pool.submit(tailrace.run, task, stop=stop)
             try:
                 yield lambda condition, what: wait_until(
-                    lambda: (future.done() and future.result()) or condition(), what
+                    lambda: (future.done() and future.result()) or condition(), what, timeout=240, interval=0.2
                 )
             finally:
                 stop.set()

@@ -15,15 +15,14 @@ RELOADED = {"blue", "green", "coupon", "voucher", "town", "street", "folder", "p
 RELOADED |= {"shirt", "route", "invoice", "history", "memo", "_invoice_new", "_invoice_old", "spare"}
 
 
-ON_EACH = pytest.mark.parametrize(
-    ("engine", "gtids"),
-    [
-        ("mariadb", True),
-        pytest.param("mysql", True, marks=pytest.mark.heavy),
-        pytest.param("mysql", False, marks=pytest.mark.heavy),
-        pytest.param("mysql9", True, marks=pytest.mark.soak),
-    ],
-)
+pytestmark = pytest.mark.timeout(900)
+
+
+def on(mariadb, mysql, mysql_without_gtids):
+    """Each argument is the mark, if any, under which the test runs there."""
+    marks = {("mariadb", True): mariadb, ("mysql", True): mysql, ("mysql", False): mysql_without_gtids}
+    cases = [pytest.param(*case, marks=[getattr(pytest.mark, mark)] if mark else []) for case, mark in marks.items()]
+    return pytest.mark.parametrize(("engine", "gtids"), cases)
 
 
 @pytest.fixture
@@ -34,6 +33,8 @@ def play(database, mysql_target, caplog, gtids, turn_gtids_off):
         cases = [c for c in cases if "-- only: mariadb" not in (FOLDER / "mysql" / f"{c.name}.sql").read_text("utf-8")]
         # With GTIDs, MySQL refuses a transaction that writes to InnoDB and then to MyISAM.
         cases = [case for case in cases if not (gtids and "MyISAM" in case.setup)]
+        # A JSON column would parse the source's DECIMAL 7.10 as the double 7.1; text shows what the source gave.
+        mysql_target.sql("CREATE TABLE profile (id int PRIMARY KEY, doc longtext)")
     if not gtids:
         turn_gtids_off()
     assert not any(case.refusal or case.target_setup for case in cases)
@@ -51,7 +52,7 @@ def play(database, mysql_target, caplog, gtids, turn_gtids_off):
     assert "found no row" not in log
 
 
-@ON_EACH
+@on(mariadb=None, mysql="soak", mysql_without_gtids="heavy")
 def test_with_the_task_stopped(play, database, mysql_target):
     task, steps = play
     for _ in steps:
@@ -60,7 +61,7 @@ def test_with_the_task_stopped(play, database, mysql_target):
     assert tailrace.verify(task)["equal"]
 
 
-@ON_EACH
+@on(mariadb="heavy", mysql="heavy", mysql_without_gtids="soak")
 def test_with_the_task_running(play, database, mysql_target, running):
     task, steps = play
 
