@@ -46,5 +46,5 @@ def _connector(title: str, tested_against: str, extra: str | None) -> Connector:
 FILE = _connector("Local files", "real local disk", None)
 S3 = _connector("Amazon S3", "MinIO, not AWS", "s3")
 AZURE = _connector("Azure Blob Storage and ADLS", "Microsoft's emulator Azurite, not Azure", "az")
-GCS = _connector("Google Cloud Storage", "nothing yet", "gs")
-HDFS = _connector("HDFS", "nothing yet", None)
+GCS = _connector("Google Cloud Storage", "gcp-storage-emulator, without fencing; not GCS", "gs")
+HDFS = _connector("HDFS", "nothing", None)
