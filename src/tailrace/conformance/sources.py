@@ -169,7 +169,7 @@ class SourceConformance:
             follower.stream.release(between)
         assert _ids(follower.catch_up()) == [1]
         follower.close()
-        assert _ids(rig.follow(between).catch_up()) == [1]
+        assert _resumed(rig, rig.follow(between).catch_up(), [1])
 
     def test_only_what_is_committed_comes(self, rig: Rig) -> None:
         rig.require(Capability.TRANSACTIONS)

@@ -128,14 +128,14 @@ class ChangeTables(ABC):
         if images.min() < 0 or images.max() > Image.AFTER:
             raise TailraceError(f"{capture.relation} on the source has an operation that Tailrace does not know.")
         starts = np.append((images[:-1] == Image.BEFORE) & (images[1:] == Image.AFTER), False)
-        for at in np.flatnonzero((images[:-1] == Image.DELETED) & (images[1:] == Image.INSERTED)):
+        for at in np.flatnonzero((images[:-1] == Image.DELETED) & (images[1:] == Image.INSERTED)).tolist():
             first, second = records[at], records[at + 1]
             starts[at] = first[LINK] is not None and (first[LSN], first[LINK]) == (second[LSN], second[LINK])
         kept = np.flatnonzero(~starts)
         paired = np.roll(starts, 1)[kept]
         # Half of an update tells nothing for certain.
         ops = np.where(paired, Op.UPDATE, np.where(images[kept] == Image.AFTER, Op.STALE, _OPS[images[kept]]))
-        changes = [records[at] for at in kept]
+        changes = [records[at] for at in kept.tolist()]
         try:
             rows = spell_records(columns, records)
         except TableError:

@@ -1,6 +1,6 @@
 """The reusable part of a source that is asked for the rows changed since a cursor: Salesforce, and any SQL database.
 
-A round asks every table once. Its mark is the time at which it began, and its `resume` holds each table's cursor.
+A round asks every table once. Its mark is a time just before it began, and its `resume` holds each table's cursor.
 Rows are whole and the latest wins, so reading one twice, or over a later load, is harmless.
 """
 
@@ -65,7 +65,7 @@ class PollingSource(Source):
         self.asked = threading.Event()
         """Someone waits for a position that only a new round can reach."""
         self._lock = threading.Lock()
-        self._latest = 0
+        self._latest = self._promised = 0
         self._running: int | None = None
 
     @abstractmethod
@@ -108,20 +108,29 @@ class PollingSource(Source):
         return problems
 
     def head(self) -> Position:
+        """The mark of the next round, which starts at once."""
         with self._lock:
-            self.asked.set()
-            return position(self._tick(), {table: each.start for table, each in (self.wanted or {}).items()}, None)
+            return self._position(self._promise())
+
+    def _promise(self) -> int:
+        self._promised = self._tick()
+        self.asked.set()
+        return self._promised
+
+    def _position(self, moment: int) -> Position:
+        return position(moment, {table: each.start for table, each in (self.wanted or {}).items()}, None)
 
     def snapshot(self) -> Snapshot:
-        """A round that is under way may yet read what the load misses, so it must count as later."""
-        head = self.head()
+        """A round that is under way or promised may yet read what the load misses, so it must count as later."""
         with self._lock:
             self.snapshots += 1
-            return _Load(self, replace(head, mark=min(head.mark, _mark(self._running - 1))) if self._running else head)
+            promised = self._promise()
+            return _Load(self, self._position((self._running or promised) - 1))
 
     def changes(self, after: Position) -> Stream:
         with self._lock:
             self._latest = max(self._latest, int(after.mark))
+            self._promised = self._promised if self._promised > int(after.mark) else 0
         return _Rounds(self, after)
 
     def begin_round(self, due: bool) -> tuple[int, bool]:
@@ -129,7 +138,7 @@ class PollingSource(Source):
         with self._lock:
             due |= self.asked.is_set()
             self.asked.clear()
-            self._running = self._tick()
+            self._running, self._promised = self._promised or self._tick(), 0
             return self._running, due
 
     def end_round(self) -> None:

@@ -6,6 +6,19 @@ import pytest
 from tests.sources.vendors.simulator import FOLDER
 
 _CLASSES = {"sqlserver": "SqlServer", "oracle": "Oracle", "db2": "Db2"}
+_ON_MARIADB_TOO = ("spell_alike", "add_up", "order_is", "resumes", "parts_run")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The conformance suite is inherited, so its slower runs are marked here."""
+    for item in (item for item in items if item.path.parent == Path(__file__).parent and item.cls):
+        suite, slow = item.cls.__name__, "large_transaction" in item.name or "marked_between" in item.name
+        if suite in ("TestComparing", "TestCursor"):
+            rare = "[mysql]" in item.name and not any(words in item.name for words in _ON_MARIADB_TOO)
+            item.add_marker(pytest.mark.soak if slow or rare else pytest.mark.heavy)
+        elif slow or suite in ("TestDb2", "TestOracle"):
+            item.add_marker(pytest.mark.heavy)
 
 
 @pytest.fixture

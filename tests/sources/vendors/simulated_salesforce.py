@@ -49,7 +49,7 @@ class Org(ExitStack):
         self.lock, self.calls, self.failures, self.events = threading.RLock(), [], [], []
         self.token, self.public_key, self.ahead = 1, None, -3600
         self.page_size, self.used, self.limit, self.retained, self.subscribers = 2000, 0, 10**9, 0, 0
-        self.not_in_bulk = set()
+        self.not_in_bulk, self.altered = set(), True
         authority = trustme.CA()
         authority.cert_pem.write_to_path(folder / "ca.pem")
         certificate, context = authority.issue_cert(LOOPBACK), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -73,7 +73,7 @@ class Org(ExitStack):
 
     def create(self, name, fields):
         with self.lock:
-            self.fields[name] = {"Id": "id", **fields}
+            self.fields[name], self.altered = {"Id": "id", **fields}, True
             self.records.setdefault(name, {})
 
     def write(self, name, id_, late=0, **values):
@@ -113,7 +113,10 @@ class Org(ExitStack):
         if len(target) + len(str(headers)) > 16_384:
             raise Refusal(431, "", "")
         match method, path.strip("/").split("/"):
+            case "GET", ["sobjects"] if headers["If-Modified-Since"] and not self.altered:
+                return 304, "", {}
             case "GET", ["sobjects"]:
+                self.altered = False
                 flags = dict.fromkeys(["queryable", "replicateable", "layoutable"], True)
                 listed = [{"name": name, **flags} for name in self.fields]
                 listed.append({"name": "AccountShare", **flags, "layoutable": False})

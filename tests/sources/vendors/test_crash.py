@@ -7,12 +7,13 @@ from contextlib import contextmanager
 
 import pytest
 
+import tailrace
 from tests.harness.background import repeating
 from tests.harness.crash import CAPTURE_FAILPOINTS, CYCLE_FAILPOINTS, LOAD_FAILPOINTS
 from tests.harness.duckdb_file import DuckDBFile
 
 INTEGERS = {"sqlserver": "int", "oracle": "NUMBER(9)", "db2": "INTEGER"}
-FEW = ["load.finished", "cycle.written", "cycle.committed"]
+FEW = ["cycle.written"]
 EVERY = [*LOAD_FAILPOINTS, *CYCLE_FAILPOINTS, *(f"{name}:2" for name in CAPTURE_FAILPOINTS + CYCLE_FAILPOINTS)]
 
 
@@ -87,13 +88,13 @@ def test_killed_under_writes(request, make_task, tmp_path, name, failpoints):
             for failpoint in failpoints:
                 result = task.start(env={"TAILRACE_FAILPOINT": failpoint}).wait(200)
                 assert result.status == -signal.SIGKILL, result.output
-            task.catch_up(timeout=200)
+            tailrace.run(task.path, until_caught_up=True)
             shutil.rmtree(task.home)
             running = task.start(env={"TAILRACE_FAILPOINT": "cycle.committed:2"})
             assert running.wait(200).status == -signal.SIGKILL
             ((total, step, trail),) = mirror.sql(totals)
             assert (total, trail) == (0, step) or not exact
-        task.catch_up(timeout=200)
+        tailrace.run(task.path, until_caught_up=True)
     last = next(steps) - 1
     assert mirror.sql(totals) == [(0, last, last)]
     assert not exact or feed.sql("SELECT count(*), count(DISTINCT id) FROM copy.trail") == [(last, last)]

@@ -13,7 +13,7 @@ def server(scheme, query="", address=None):
     return import_module(f"tailrace.drivers.{scheme}").Server(url, "source")
 
 
-@pytest.mark.parametrize("scheme", [pytest.param("sqlserver", marks=pytest.mark.heavy), "oracle", "db2"])
+@pytest.mark.parametrize("scheme", [pytest.param("sqlserver", marks=pytest.mark.soak), "oracle", "db2"])
 def test_a_server_that_is_down_is_transient(scheme):
     with pytest.raises(TailraceError) as failure:
         server(scheme).connect()

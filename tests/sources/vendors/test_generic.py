@@ -48,7 +48,7 @@ def mariadb():
         yield server
 
 
-@pytest.fixture(params=["postgresql", pytest.param("mysql", marks=pytest.mark.heavy)])
+@pytest.fixture(params=["postgresql", "mysql"])
 def database(request, cleanup):
     if request.param == "postgresql":
         database, driver = request.getfixturevalue("source"), "postgresql+psycopg"

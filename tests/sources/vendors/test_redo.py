@@ -1,10 +1,8 @@
 """The SQL_REDO parser: known forms, random statements read back, and damaged ones."""
 
-from contextlib import suppress
+import random
 
 import pytest
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 from tailrace.sources.oracle.redo import RedoError, parse
 from tests.sources.vendors.simulated_oracle import statement
@@ -28,46 +26,39 @@ SYNTAX = [
     "(",
     " = ",
 ]
-NAMES = st.text(st.characters(exclude_characters='"\0', exclude_categories=["Cs"]), min_size=1, max_size=8)
-TEXTS = st.lists(st.sampled_from(SYNTAX) | st.text(max_size=4), min_size=1, max_size=5).map("".join)
-VALUES = {"VARCHAR2": TEXTS, "NVARCHAR2": TEXTS, "RAW": st.binary(max_size=5), "DATE": st.datetimes().map(str)}
+OTHERS = ["a", "B", "7", " ", "é", "😀", "\ufeff", "\0", "ROWID", " set ", " for update;", "TO_DATE(", ")", "."]
 
 
-@st.composite
-def statements(draw):
-    """A statement, with what it must be read as."""
-    columns = draw(st.dictionaries(NAMES, st.sampled_from(list(VALUES)), min_size=1, max_size=4))
-    row = st.tuples(*(st.none() | VALUES[type_] for type_ in columns.values()))
-    old, new = draw(st.tuples(st.none(), row) | st.tuples(row, row) | st.tuples(row, st.none()))
-    return statement("T", columns, old, new), *(
-        image and dict(zip(columns, image, strict=True)) for image in (old, new)
-    )
+def case(chance):
+    """A random statement, with the rows before and after it."""
+
+    def text():
+        return "".join(chance.choices(SYNTAX + OTHERS, k=chance.randint(1, 5)))
+
+    def row():
+        values = {"RAW": lambda: chance.randbytes(chance.randrange(4)), "NUMBER": lambda: str(chance.randint(-99, 99))}
+        return tuple(None if chance.random() < 0.2 else values.get(type_, text)() for type_ in columns.values())
+
+    types = chance.choices(["VARCHAR2", "NVARCHAR2", "RAW", "DATE", "NUMBER"], k=chance.randint(1, 4))
+    columns = {text().replace('"', "_"): type_ for type_ in types}
+    old, new = chance.choice([(None, row()), (row(), row()), (row(), None)])
+    return statement("T", columns, old, new), *(each and dict(zip(columns, each, strict=True)) for each in (old, new))
 
 
-def reads_back(case):
-    sql, old, new = case
-    where, assigned = parse(sql)
-    assert where == (old or {})
-    assert where | assigned == (new or old)
-
-
-def survives(case, at, cut, noise):
-    sql = case[0]
-    at %= len(sql)
-    with suppress(RedoError):
-        parse(sql[:at] + noise + sql[at + cut :])
-
-
-DAMAGE = (statements(), st.integers(0, 999), st.integers(0, 999) | st.integers(0, 2), st.sampled_from(["", *SYNTAX]))
-
-
-@pytest.mark.parametrize("examples", [150, pytest.param(15_000, marks=pytest.mark.soak)])
-def test_fuzzed(examples):
-    seeded = settings(
-        max_examples=examples, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-    )
-    seeded(given(statements())(reads_back))()
-    seeded(given(*DAMAGE)(survives))()
+@pytest.mark.parametrize("count", [3000, pytest.param(300_000, marks=pytest.mark.soak)])
+def test_fuzzed(count):
+    """Each statement is read back exactly. Damaged, it is read or refused, and raises nothing else."""
+    chance, refused = random.Random(count), 0
+    for _ in range(count):
+        sql, old, new = case(chance)
+        where, assigned = parse(sql)
+        assert (where, where | assigned) == (old or {}, new or old), sql
+        at = chance.randrange(len(sql))
+        try:
+            parse(sql[:at] + chance.choice(["", *SYNTAX, *OTHERS]) + sql[at + chance.choice([0, 1, 5, 999]) :])
+        except RedoError:
+            refused += 1
+    assert refused > count / 2
 
 
 @pytest.mark.parametrize(

@@ -164,6 +164,14 @@ def test_a_deleted_field_is_noticed_at_once(org, follow):
     assert source.tables()[0].layout == ("Id", "SystemModstamp")
 
 
+def test_objects_are_described_again_only_when_altered(org, follow, monkeypatch):
+    monkeypatch.setattr("tailrace.sources.salesforce.objects._FRESH_SECONDS", 0)
+    source = follow().source
+    assert org.calls.count("sobjects") > org.calls.count("sobjects/Account/describe") == 1
+    org.create("Account", {"Name": "string", "Phone": "phone"})
+    assert "Phone" in source.tables()[0].layout
+
+
 def test_check_names_what_is_left_out(org):
     org.create(
         "Account", {"Score__c": "formula", "Logo": "base64", "BillingAddress": "address", "BillingCity": "string"}

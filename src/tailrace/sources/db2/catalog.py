@@ -28,7 +28,7 @@ _UNLOGGED = ("CLOB", "DBCLOB", "BLOB", "XML", "LONG", "ROWID")
 
 def described(session: Session) -> dict[TableName, list[Record]]:
     """For each column: when its table was made, that table's rows, and then its own facts."""
-    found = defaultdict(list)
+    found: dict[TableName, list[Record]] = defaultdict(list)
     for schema, name, *facts in session.rows(_LUW if session.connection.dbms_name.startswith("DB2/") else _ZOS):
         found[TableName(schema.rstrip(), name.rstrip())].append(facts)
     return dict(found)
@@ -58,7 +58,8 @@ def read_catalog(session: Session, schema: str) -> list[Tracked]:
         if name in hidden or name.schema.lower() == "tailrace" or name.name.startswith("IBMSNAP_"):
             continue
         change_table, prefix, split = registered.get(name, (None, None, None))
-        columns, captures = _columns(facts), ()
+        columns = _columns(facts)
+        captures: tuple[Capture, ...] = ()
         if change_table and change_table in tables:
             prefix = "" if split == "Y" else (prefix or "").strip() or None
             captures = (_capture(name, columns, change_table, tables[change_table], prefix),)

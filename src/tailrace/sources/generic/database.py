@@ -86,7 +86,7 @@ class Database:
     def unreadable(self, needs: Sequence[Need]) -> list[Problem]:
         problems = []
         for need in needs:
-            query = sa.select(*map(sa.column, need.columns)).select_from(self._relation(need.table))
+            query: Any = sa.select(*map(sa.column, need.columns)).select_from(self._relation(need.table))
             try:
                 with self._server.connect() as connection, self._server.errors():
                     connection.execute(query.where(sa.text("1 = 0"))).close()

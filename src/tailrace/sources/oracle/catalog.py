@@ -57,7 +57,7 @@ def read_catalog(session: Session, only: TableName | None = None) -> list[Descri
     where = "t.OWNER = :owner AND t.TABLE_NAME = :name" if only else f"t.OWNER IN ({_OWNERS})"
 
     def grouped(query: str) -> dict[TableName, list[Record]]:
-        found = defaultdict(list)
+        found: dict[TableName, list[Record]] = defaultdict(list)
         for owner, name, *facts in session.rows(
             query.format(where), {"owner": only[0], "name": only[1]} if only else ()
         ):
