@@ -72,9 +72,8 @@ def test_a_prepared_transaction_that_was_not_seen_or_not_held_asks_for_a_load(da
     assert summary(follower.catch_up()) == [(Op.STALE, None)]
 
 
-def test_rows_that_were_handed_over_and_then_rolled_back_ask_for_a_load(database, follow, monkeypatch, request):
-    if database.server.engine == "mysql":
-        request.getfixturevalue("turn_gtids_off")()
+@ON_MARIADB  # MySQL leaves the undone rows out of its log.
+def test_rows_that_were_handed_over_and_then_rolled_back_ask_for_a_load(database, follow, monkeypatch):
     monkeypatch.setattr("tailrace.sources.mysql.stream._READ_BYTES", 10_000)
     database.sql("CREATE TABLE notes (id int PRIMARY KEY) ENGINE = MyISAM")
     follower = follow()
