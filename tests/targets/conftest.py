@@ -7,6 +7,18 @@ from tailrace.conformance.targets import Rig
 from tests.servers.mysql import MariaDBServer, MySQLServer
 from tests.targets.drivers import DuckDBDriver, PostgresDriver
 
+_SHARED = ("soft_delete", "changes", "history-keyless", "keep]", "keep-", "share_a_table")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of the slower runs of the suite, CI leaves out the cases that differ from others only in shared code."""
+    for item in items:
+        slower = item.get_closest_marker("heavy") and item.path.match("targets/*/test_conformance.py")
+        ours = item.path.parent.name in ("mysql", "generic", "vendors")
+        if slower and ours and any(word in item.name for word in _SHARED):
+            item.add_marker(pytest.mark.soak)
+
 
 @pytest.fixture
 def postgres(target, cleanup):

@@ -17,7 +17,7 @@ class MySQLDriver(SqlDriver):
 
     def read(self, table, columns):
         rows = super().read(table, columns)
-        return rows and [tuple(map(_as_the_source_had_it, row, columns)) for row in rows]
+        return rows and [tuple(map(as_the_source_had_it, row, columns)) for row in rows]
 
     def footprint(self):
         return self.sql("SHOW TABLES")
@@ -29,7 +29,7 @@ class MySQLDriver(SqlDriver):
         return f"CONCAT({left}, {right})"
 
 
-def _as_the_source_had_it(value, column):
+def as_the_source_had_it(value, column):
     if value is not None and column.type.kind is Kind.TIMESTAMPTZ:
         return value.removesuffix("+00") + "+00"
-    return _TRUTHS.get(value) if column.type.kind is Kind.BOOL else value
+    return _TRUTHS.get(value, value) if column.type.kind is Kind.BOOL else value

@@ -17,6 +17,10 @@ class TargetDriver(ABC):
     """A type, a value of it that the target holds, and one that it cannot. Without it there are no bad rows."""
     atomic = True
     """A reader sees nothing of a cycle that has not committed, and a commit spans tables."""
+    snapshots = True
+    """Cycles go on while a view is open."""
+    evicts = True
+    """A new owner does not wait for the open transaction of a frozen one."""
     empty_text = True
     """It can hold an empty text apart from NULL."""
 

@@ -108,6 +108,8 @@ class TargetConformance(RowConformance):
         assert rig.stored(table, "id") == Counter([("1",), ("2",)])
 
     def test_an_owner_frozen_inside_a_cycle_holds_nobody_up_and_cannot_commit(self, rig: Rig) -> None:
+        if not rig.driver.evicts:
+            pytest.skip("This target waits for a frozen owner's transaction to end.")
         table = rig.create(rig.table())
         frozen = rig.begin()
         rig.write(frozen, table, [insert(id="1", body="stale", n=None)])
@@ -178,7 +180,8 @@ class TargetConformance(RowConformance):
         table = rig.create(replace(table, columns=(table.columns[0], Column("v", Type(Kind.DECIMAL, 6, 3)))))
         rig.apply(table, insert(id="1", v="1.5"))
         with closing(rig.target.view()) as view, ThreadPoolExecutor(1) as pool:
-            rig.apply(table, insert(id="2", v="2"))
+            if rig.driver.snapshots:
+                rig.apply(table, insert(id="2", v="2"))
             next(view.rows(table))
             source = view.respell(table, Rows.from_tuples(table.names, [("1", "1.5"), ("3", "1234567.5")]))
             read = counted(pool.submit(lambda: list(view.rows(table))).result(), table.names)

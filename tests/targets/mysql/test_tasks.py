@@ -28,12 +28,14 @@ def test_crash_drill(source, mariadb_target, make_task, monkeypatch):
         drill.kill_at_random(times=2)
 
 
+@pytest.mark.heavy
 def test_live_addition_shaping_and_verify(source, mysql_target, make_task):
     mysql_target.schema = "public"
     source.script("""
         CREATE TABLE accounts (id text PRIMARY KEY, region text, open bool, at timestamptz, sum numeric, pin int);
         ALTER TABLE accounts REPLICA IDENTITY FULL;
-        INSERT INTO accounts VALUES ('a', 'EU', true, '2030-01-02 03:04:05.5+02', 1.10, 1), ('A', 'US', false, NULL, 2, 2);
+        INSERT INTO accounts
+        VALUES ('a', 'EU', true, '2030-01-02 03:04:05.5+02', 1.10, 1), ('A', 'US', false, NULL, 2, 2);
         CREATE TABLE later (id int PRIMARY KEY, data bytea, ratio real);
         INSERT INTO later VALUES (1, '\\x00ff', 3.4028235e38);
     """)

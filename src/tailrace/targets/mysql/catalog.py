@@ -12,7 +12,7 @@ from tailrace.model.destination import Destination
 from tailrace.model.errors import Problem, TailraceError
 from tailrace.model.schema import Kind, TableName
 from tailrace.targets.mysql.types import Types, plain
-from tailrace.targets.sql.stored import Index, Stored, StoredColumn
+from tailrace.targets.sql.stored import Index, Stored, StoredColumn, indexes_of
 
 Query = Callable[[str], list[tuple[Any, ...]]]
 
@@ -144,10 +144,9 @@ def triggers_message(name: TableName) -> str:
 
 
 def _indexes(rows: Sequence[Any]) -> tuple[Index, ...]:
-    parts = defaultdict(list)
-    for index, repeats, column, prefix in rows:
-        parts[index, not int(repeats)].append(column.lower() if column and (int(repeats) or not prefix) else None)
-    return tuple(
-        Index(index, () if None in columns else tuple(columns), unique, False)
-        for (index, unique), columns in parts.items()
+    """A unique prefix says less than a unique column."""
+    parts = (
+        (index, not int(repeats), False, None if prefix and not int(repeats) else column)
+        for index, repeats, column, prefix in rows
     )
+    return indexes_of(parts, str.lower)

@@ -1,14 +1,13 @@
 """MySQL and MariaDB as a SQL target."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
-from dataclasses import replace
 from datetime import datetime
 
 import pyarrow as pa
 
-from tailrace.drivers.mysql import Server, literal, quote
+from tailrace.drivers.mysql import Server, literal
 from tailrace.drivers.mysql_rows import RowReader
 from tailrace.model.batch import Rows
 from tailrace.model.connector import Endpoint, scheme_of
@@ -16,6 +15,7 @@ from tailrace.model.destination import Destination
 from tailrace.model.errors import BadRow, Problem
 from tailrace.model.schema import Column, Kind, TableName, Type
 from tailrace.targets.mysql import inserts, types
+from tailrace.targets.mysql.grammar import MySQLGrammar, cast
 from tailrace.targets.mysql.obstacle import obstacle
 from tailrace.targets.mysql.session import (
     PARAMETER,
@@ -26,20 +26,19 @@ from tailrace.targets.mysql.session import (
     lock_name,
     writers,
 )
-from tailrace.targets.sql.dialect import Dialect, Index, Outputs, Snapshot, Stored, StoredColumn, timed
+from tailrace.targets.sql.dialect import Dialect, Outputs, Snapshot, Stored, StoredColumn, timed
 from tailrace.targets.sql.fit import misfits
-from tailrace.targets.sql.grammar import listed
 from tailrace.targets.sql.pool import Pool
 from tailrace.targets.sql.target import SqlTarget
+from tailrace.targets.sql.two_way import TwoWayTarget
 
 
 def create_target(endpoint: Endpoint) -> SqlTarget:
-    return SqlTarget(endpoint, MySQLDialect(endpoint))
+    return TwoWayTarget(endpoint, MySQLDialect(endpoint))
 
 
-class MySQLDialect(Dialect):
+class MySQLDialect(MySQLGrammar, Dialect):
     transactional_ddl = has_schemas = False
-    quoted_text = r"""'(?:[^'\\]|\\.)*' | "(?:[^"\\]|\\.)*" | `[^`]*` | \#[^\n]*\n?"""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.title = "MariaDB" if scheme_of(endpoint.url) == "mariadb" else "MySQL"
@@ -69,7 +68,7 @@ class MySQLDialect(Dialect):
         with closing(self._connect()) as session:
             level = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ"
             session.query(level, "START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY")
-            yield _Snapshot(session)
+            yield _Snapshot(self, session)
 
     def close(self) -> None:
         self._server.interrupt()
@@ -113,14 +112,7 @@ class MySQLDialect(Dialect):
         return f"UNHEX(SHA2(CONCAT({', '.join(parts)}), 256))" if len(parts) > 1 else parts[0]
 
     def convert(self, value: str, column: StoredColumn, to: Type) -> str:
-        name = self.type_name(to)
-        if to.kind is Kind.BINARY:
-            return f"CAST({value} AS BINARY)"
-        if name.startswith(("decimal", "float", "double", "date", "time")):
-            return f"CAST({value} AS {name.partition(' ')[0].replace('timestamp', 'datetime')})"
-        if to.kind in (Kind.INT, Kind.DECIMAL, Kind.BOOL) and "text" not in name:
-            return f"CAST({value} AS DECIMAL(65,0))"
-        return f"CAST({value} AS CHAR)"
+        return cast(value, self.type_name(to))
 
     def constant(self, text: str, column: StoredColumn) -> str:
         values = pa.array([text], pa.string())
@@ -137,12 +129,6 @@ class MySQLDialect(Dialect):
     def fold(self, name: str) -> str:
         return name.lower()
 
-    def quote(self, name: str) -> str:
-        return quote(name)
-
-    def table(self, name: TableName) -> str:
-        return quote(name.name)
-
     def literal(self, value: object) -> str:
         if isinstance(value, datetime):
             value = str(value.replace(tzinfo=None))
@@ -155,41 +141,6 @@ class MySQLDialect(Dialect):
         ours, theirs = (", ".join(side) for side in zip(*pairs, strict=True))
         return f"({ours}) IN (SELECT {theirs} FROM {source}{condition and f' WHERE {condition}'})"
 
-    def _joined(self, table: Stored, source: str, match: str) -> str:
-        # With stale statistics the optimiser would scan the table, and wait for every row that another task holds.
-        join = "STRAIGHT_JOIN" if table.indexes else "JOIN"
-        return f"{source} {join} {table.relation} t ON {match}" if source else f"{table.relation} t"
-
-    def update(self, table: Stored, values: Mapping[str, str], where: str, source: str = "", match: str = "") -> str:
-        assignments = listed({f"t.{name}": value for name, value in values.items()})
-        return f"UPDATE {self._joined(table, source, match)} SET {assignments} WHERE {where}"
-
-    def delete(self, table: Stored, where: str, source: str = "", match: str = "") -> str:
-        return f"DELETE t FROM {self._joined(table, source, match)} WHERE {where}"
-
-    def definition(self, column: StoredColumn) -> str:
-        # An older server would make a bare TIMESTAMP NOT NULL, and have it follow the clock.
-        default = column.default or ("0" if column.declared.startswith("timestamp") and not column.nullable else None)
-        null = "NULL" if column.nullable else "NOT NULL"
-        return f"{quote(column.name)} {column.declared} {null}{f' DEFAULT {default}' if default else ''}"
-
-    def create_table(self, name: TableName, parts: Sequence[str]) -> str:
-        return f"{super().create_table(name, parts)} ENGINE=InnoDB ROW_FORMAT=DYNAMIC DEFAULT CHARSET=utf8mb4"
-
-    def drop_key(self, name: TableName, index: Index) -> str:
-        return f"ALTER TABLE {self.table(name)} DROP INDEX {quote(index.name)}"
-
-    def retype_column(self, name: TableName, column: StoredColumn, to: StoredColumn, converted: str) -> list[str]:
-        definition = self.definition(replace(column, declared=to.declared))
-        return [f"ALTER TABLE {self.table(name)} MODIFY {definition} {getattr(column, 'extra', '')}".rstrip()]
-
-    def allow_null(self, name: TableName, column: StoredColumn) -> list[str]:
-        return self.retype_column(name, replace(column, nullable=True), column, "")
-
-    def drop_default(self, name: TableName, column: StoredColumn) -> list[str]:
-        # After DROP DEFAULT, MySQL refuses an insert that leaves the column out.
-        return self.allow_null(name, replace(column, default=None))
-
     def analyze(self, name: TableName) -> list[str]:
         return [f"ANALYZE TABLE {self.table(name)}"]
 
@@ -197,13 +148,14 @@ class MySQLDialect(Dialect):
 class _Snapshot(Snapshot):
     """One table can be read at a time."""
 
-    def __init__(self, session: MySQLSession) -> None:
-        self._session = session
+    def __init__(self, dialect: MySQLDialect, session: MySQLSession) -> None:
+        self._dialect, self._session = dialect, session
         self._reading: Iterator[Rows] = iter(())
 
     def describe(self, name: TableName) -> Stored | None:
-        deque(self._reading, 0)
-        return self._session.glance(name)
+        # Ours may be in the middle of a read, for another thread.
+        with self._dialect.session() as session:
+            return session.glance(name)
 
     def scan(self, query: str, outputs: Outputs) -> Iterator[Rows]:
         deque(self._reading, 0)

@@ -3,6 +3,7 @@
 LOAD DATA LOCAL is off by default in MySQL 8, and turns every error into a warning and a changed value.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -46,6 +47,13 @@ def constants(values: pa.Array, column: StoredColumn) -> pa.Array:
     if (data == _QUOTE).any():
         values = pc.replace_substring(values, "'", "''")
     return joined(opening, values, closing).fill_null("NULL")
+
+
+def error_values(values: pa.Array, column: StoredColumn) -> int:
+    """How many are the empty text that a lenient source stored in an ENUM in place of a wrong label."""
+    if not column.declared.startswith("enum(") or "" in re.findall(r"'((?:[^']|'')*)'", column.declared):
+        return 0
+    return int(pc.sum(pc.equal(pc.binary_length(values), 0), min_count=0).as_py())
 
 
 def statements(head: str, columns: Sequence[StoredColumn], arrays: Sequence[pa.Array], limit: int) -> Iterator[bytes]:

@@ -15,7 +15,7 @@ from pymysql.constants import CLIENT, SERVER_STATUS
 from tailrace.drivers.mysql import Server, error_code, literal, quote
 from tailrace.drivers.mysql_rows import RowReader
 from tailrace.drivers.mysql_types import family
-from tailrace.model.batch import Indices, Rows, as_mask
+from tailrace.model.batch import Rows
 from tailrace.model.destination import Destination
 from tailrace.model.errors import BadRow, Problem, TableError, TailraceError, Transient
 from tailrace.model.schema import Column, Kind, TableName, Type
@@ -23,9 +23,8 @@ from tailrace.targets.mysql import inserts
 from tailrace.targets.mysql.catalog import TRIGGERS_FIX, MySQLCatalog, triggers_message
 from tailrace.targets.mysql.types import Types, is_native, plain
 from tailrace.targets.sql.dialect import Outputs, Session, Stored, StoredColumn
-from tailrace.targets.sql.fit import misfits, reasons
-from tailrace.targets.sql.screen import bisect
-from tailrace.targets.sql.stage import NUMBER, Stage
+from tailrace.targets.sql.fit import misfits, reasons, refused
+from tailrace.targets.sql.stage import Stage
 
 STAGE = "tailrace_stage"
 PARAMETER = "\0"
@@ -111,12 +110,16 @@ class MySQLSession(Session):
             return int(cursor.execute(statement))
 
     def _insert(self, relation: str, names: str, columns: Sequence[StoredColumn], arrays: Sequence[pa.Array]) -> None:
-        for statement in inserts.statements(f"INSERT INTO {relation} {names} VALUES ", columns, arrays, self._packet):
+        # An ENUM's error value can only be written leniently, with exactly one warning each.
+        blanks, warnings = sum(map(inserts.error_values, arrays, columns)), 0
+        head = f"INSERT {'IGNORE ' * bool(blanks)}INTO {relation} {names} VALUES "
+        for statement in inserts.statements(head, columns, arrays, self._packet):
             with self._server.errors(), self.connection.cursor() as cursor:
-                cursor.execute(statement)  # type: ignore[arg-type,unused-ignore]
+                cursor.execute(statement)  # type: ignore[call-overload,unused-ignore]
+                warnings += cursor.warning_count
                 # Even in strict mode, some values are rounded or cut with only a note.
-                for _, code, message in self.connection.run("SHOW WARNINGS") if cursor.warning_count else ():
-                    if code in _CHANGED_VALUE:
+                for _, code, message in self.connection.run("SHOW WARNINGS")[::-1] if cursor.warning_count else ():
+                    if (warnings > blanks) if blanks else (code in _CHANGED_VALUE):
                         raise BadRow(message)
 
     def append(self, table: Stored, columns: Sequence[StoredColumn], arrays: Sequence[pa.Array]) -> None:
@@ -158,26 +161,13 @@ class MySQLSession(Session):
         native = is_native(source) and plain(str(source)) == column.declared
         if values.null_count == len(values) or (native and not thorough):
             return {}
-        found = {} if native else reasons(values, misfits(values, column.type), column)
+        wrong = np.zeros(len(values), np.bool_) if native else misfits(values, column.type)
         fickle = not native and family(column.type) in _FICKLE
         if fickle or (thorough and column.declared != self.types.name(Type(Kind.TEXT))):
-            distinct = pc.unique(values.take(np.setdiff1d(np.arange(len(values)), list(found))).drop_null())
-            found |= reasons(values, as_mask(pc.is_in(values, self._refused(distinct, column, fickle))), column)
-        return found
-
-    def _refused(self, values: pa.Array, column: StoredColumn, compare: bool) -> pa.Array:
-        """Those that the server will not store, and with `compare` those that it gives back changed."""
-        wrong: list[int] = []
-
-        def attempt(which: Indices) -> None:
-            self._stage([column, NUMBER], [values.take(which), pa.array(which).cast(pa.string())])
-            if compare:
-                back = self.read(f"SELECT c0 AS v0, c1 AS v1 FROM {STAGE}", {"value": column, "n": NUMBER})
-                places = back.column("n").cast(pa.int64())
-                wrong.extend(places.filter(pc.not_equal(back.column("value"), values.take(places))).to_pylist())
-
-        errors = bisect(self, np.arange(len(values)), attempt) if len(values) else {}
-        return values.take(pa.array([*wrong, *errors], pa.int64()))
+            wrong |= refused(
+                self, f"SELECT c0 AS v0, c1 AS v1 FROM {STAGE}", values, wrong, column, _itself if fickle else None
+            )
+        return reasons(values, wrong, column)
 
     def describe(self, names: Sequence[TableName]) -> list[Stored]:
         return self._catalog.describe(names, fully=True)
@@ -230,6 +220,10 @@ class MySQLSession(Session):
     def advance_sequences(self, tables: Sequence[Stored]) -> dict[str, int]:
         """AUTO_INCREMENT moves past the values that are inserted."""
         return {}
+
+
+def _itself(values: pa.Array) -> pa.Array:
+    return values
 
 
 def _as_read(type_: Type) -> Type:

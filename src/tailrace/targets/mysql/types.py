@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from tailrace.drivers.mysql_types import ENGINES, SPATIAL, character_set, family
 from tailrace.model.destination import Destination
 from tailrace.model.schema import Column, Kind, Type
+from tailrace.targets.mysql.grammar import exact_collation
+from tailrace.targets.sql.fit import standing_in
 from tailrace.targets.sql.layout import compared
 from tailrace.targets.sql.stored import StoredColumn
 
@@ -34,13 +36,11 @@ def is_native(type_: Type) -> bool:
 
 
 def holding(column: StoredColumn, source: Type) -> StoredColumn:
-    """A boolean is a number here, and a moment is a datetime in UTC."""
-    stand_ins = ((Kind.BOOL, Kind.INT), (Kind.TIMESTAMPTZ, Kind.TIMESTAMP), (Kind.TIME, Kind.INTERVAL))
-    if (source.kind, column.type.kind) not in stand_ins:
-        return column
+    """MySQL's TIME is an interval, which can hold a time of day."""
+    if (source.kind, column.type.kind) != (Kind.TIME, Kind.INTERVAL):
+        return standing_in(column, source)
     digits = re.search(r"\((\d)\)", column.declared)
-    precision = None if source.kind is Kind.BOOL else int(digits[1]) if digits else 0
-    return replace(column, type=replace(column.type, kind=source.kind, precision=precision))
+    return replace(column, type=replace(column.type, kind=Kind.TIME, precision=int(digits[1]) if digits else 0))
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,7 @@ class Types:
 
     @property
     def exact(self) -> str:
-        """The collation that tells every two texts apart, by case and by trailing spaces too."""
-        return "utf8mb4_nopad_bin" if self.engine == "mariadb" else "utf8mb4_0900_bin"
+        return exact_collation(self.engine)
 
     def _text(self, name: str) -> str:
         return f"{name} CHARACTER SET utf8mb4 COLLATE {self.exact}"

@@ -15,13 +15,14 @@ from tailrace.targets.postgres.types import type_name
 from tailrace.targets.sql.dialect import Dialect, Snapshot, Stored, StoredColumn, timed
 from tailrace.targets.sql.pool import Pool
 from tailrace.targets.sql.target import SqlTarget
+from tailrace.targets.sql.two_way import TwoWayTarget
 
 _READ = "BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY"
 _NUMBERS = (Kind.INT, Kind.DECIMAL, Kind.FLOAT)
 
 
 def create_target(endpoint: Endpoint) -> SqlTarget:
-    return SqlTarget(endpoint, PostgresDialect(endpoint))
+    return TwoWayTarget(endpoint, PostgresDialect(endpoint))
 
 
 class PostgresDialect(Dialect):

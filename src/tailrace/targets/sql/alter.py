@@ -69,7 +69,7 @@ class _Alterer:
             raise TableError(message, self._set_aside) from error
         table = self._read()
         loosened = [name for name, column in wanted.items() if column.nullable]
-        for name in loosened + [column.name for column in dropped]:
+        for name in loosened + [column.name for column in dropped] if self._dialect.not_null else ():
             if (column := self._find(table, name)) and not column.nullable and not self._in_key(name):
                 self._do(self._dialect.allow_null(self._new.name, column))
         sources = {n: self._dialect.convert(v, table.column(copies[n]), wanted[n].type) for n, v in sources.items()}
@@ -159,7 +159,7 @@ class _Alterer:
         last = max(map(order.index, indexed), default=-1)
         blocked = any(order.index(dialect.fold(column.name)) <= last for column in dropped)
         narrowed = any(not c.type.holds(table.column(n).type) or dialect.fold(n) in indexed for n, c in retyped.items())
-        if (retyped and not dialect.alters_types) or (
+        if ((retyped or dropped) and not dialect.alters_columns) or (
             not dialect.alters_keys and (obsolete or missing or blocked or narrowed)
         ):
             return self._rebuild(table, retyped, dropped, obsolete, missing)
@@ -168,7 +168,12 @@ class _Alterer:
             statements += dialect.drop_column(stored.name, column)
         for name, column in retyped.items():
             converted = dialect.convert(quote(name), table.column(name), column.type)
-            statements += dialect.retype_column(stored.name, table.column(name), column, converted)
+            if dialect.retypes(table.column(name), column):
+                statements += dialect.retype_column(stored.name, table.column(name), column, converted)
+            elif table.has_rows(self._session):
+                raise BadRow(f"{dialect.title} cannot change column {name} to {column.declared}")
+            else:
+                statements += dialect.drop_column(stored.name, column) + dialect.add_column(stored.name, column)
         for name in (name for key in missing if key.kind == "PRIMARY KEY" for name in key.columns):
             if (column := retyped.get(name) or table.column(name)).nullable:
                 statements += dialect.forbid_null(stored.name, column)
@@ -221,13 +226,16 @@ class _Alterer:
             )
         changed = {dialect.fold(name): column for name, column in retyped.items()}
         columns = {name: changed.get(name, column) for name, column in stored.columns.items() if column not in dropped}
+        if not dialect.not_null:
+            columns = {name: replace(column, nullable=True) for name, column in columns.items()}
         values = [
             dialect.convert(table.ref(name), table.column(name), column.type) if name in changed else table.ref(name)
             for name, column in columns.items()
         ]
+        spelled = {name: column.name for name, column in columns.items()}
         ours = {frozenset(map(dialect.fold, key.columns)): key.kind for key in keys_of(dialect, self._new)}
         keys = keys + [
-            Key(ours.get(frozenset(index.columns), "UNIQUE"), index.columns)
+            Key(ours.get(frozenset(index.columns), "UNIQUE"), tuple(map(spelled.__getitem__, index.columns)))
             for index in stored.indexes
             if index not in obsolete
             and all(n in columns and dialect.indexable(columns[n].declared) for n in index.columns)

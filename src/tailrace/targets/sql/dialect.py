@@ -10,13 +10,16 @@ import pyarrow as pa
 
 from tailrace.model.batch import Rows
 from tailrace.model.destination import Destination
-from tailrace.model.errors import Problem, UsageError
+from tailrace.model.errors import BadRow, Problem, TableError, TailraceError, Transient, UsageError
 from tailrace.model.schema import Column, TableName, Type
 from tailrace.targets.sql.grammar import Grammar
 from tailrace.targets.sql.stage import NUMBER, Stage
 from tailrace.targets.sql.stored import Index, Stored, StoredColumn
 
-__all__ = ["Dialect", "Index", "Outputs", "Session", "Snapshot", "Stored", "StoredColumn", "timed"]
+__all__ = ["SAVEPOINT", "Dialect", "Index", "Outputs", "Session", "Snapshot", "Stored", "StoredColumn", "timed"]
+
+SAVEPOINT = ("SAVEPOINT tailrace", "ROLLBACK TO SAVEPOINT tailrace", "RELEASE SAVEPOINT tailrace")
+"""Sets one, goes back to it, and if need be releases it."""
 
 Outputs = Mapping[str, StoredColumn]
 """What a query selects, in order and as v0, v1 and so on: the name to give each, and the type that it had."""
@@ -28,6 +31,8 @@ class Session(ABC):
     An engine that parses and spells values in SQL gives `run` and `select`, whose statements read their arrays
     through `Dialect.stage`. One whose values are converted on our side gives `change` and `read` instead.
     """
+
+    savepoint_statements: tuple[str, ...] = SAVEPOINT
 
     @abstractmethod
     def query(self, *statements: str) -> list[tuple[Any, ...]]:
@@ -96,15 +101,21 @@ class Session(ABC):
 
     @contextmanager
     def savepoint(self) -> Iterator[None]:
-        self.query("SAVEPOINT tailrace")
+        setting, undoing, *releasing = self.savepoint_statements
+        self.query(setting)
         try:
             yield
-        except Exception as error:
+        except BadRow as error:
             try:
-                self.query("ROLLBACK TO SAVEPOINT tailrace", "RELEASE SAVEPOINT tailrace")
-            finally:
-                raise error
-        self.query("RELEASE SAVEPOINT tailrace")
+                self.query(undoing, *releasing)
+            except Transient:
+                raise
+            except TailraceError as failure:
+                # To go on would be to commit the position without the cycle's earlier rows.
+                raise TableError(f"A bad row ended the target's transaction: {error.message}") from failure
+            raise
+        if releasing:
+            self.query(*releasing)
 
 
 class Snapshot(ABC):
@@ -132,14 +143,18 @@ class Dialect(Grammar, ABC):
     """The hidden columns that tell identical rows apart. Without them, such rows are taken out and put back."""
     keeps_order = False
     """Reading a stage gives its rows in their order."""
-    has_schemas = True
-    """If not, `table` leaves the schema out, and tables of one name are the same table."""
     savepoints = True
     """Without them, a row that breaks a constraint is found only if a query can find it beforehand."""
     alters_keys = True
     """If not, a table is built again to change its keys or their types, or to drop a column that precedes them."""
-    alters_types = True
-    """If not, likewise for any change of type."""
+    alters_columns = True
+    """If not, likewise to drop or retype any column."""
+    not_null = True
+    """If not, only keys are made NOT NULL, as the engine could not take it back."""
+    renames_tables = True
+    """If not, a load comes as batches."""
+    has_snapshots = True
+    """If not, cycles wait while a view is open."""
     adds_defaults = True
     """A new column can fill the rows through a default, which is then dropped. If not, an UPDATE fills them."""
     plain_indexes = True
@@ -221,6 +236,10 @@ class Dialect(Grammar, ABC):
     def constant(self, text: str, column: StoredColumn) -> str:
         """Canonical text as a column's default. Raises `BadRow`, now or when it is used, if it does not fit."""
         return self.literal(text)
+
+    def retypes(self, column: StoredColumn, to: StoredColumn) -> bool:
+        """If not, the column is dropped and added, which takes an empty table."""
+        return True
 
     def indexable(self, declared: str) -> bool:
         return True

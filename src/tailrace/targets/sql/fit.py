@@ -1,11 +1,17 @@
 """Says which canonical texts a column holds exactly, for engines that would round, cut or guess at the others."""
 
+from collections.abc import Callable
+from dataclasses import replace
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tailrace.model.batch import Mask, as_mask
+from tailrace.model.batch import Indices, Mask, as_mask
 from tailrace.model.schema import Kind, Type
+from tailrace.targets.sql.dialect import Session
+from tailrace.targets.sql.screen import bisect
+from tailrace.targets.sql.stage import NUMBER, Stage
 from tailrace.targets.sql.stored import StoredColumn
 
 _DATE = r"\d{4}-\d\d-\d\d"
@@ -63,6 +69,41 @@ def misfits(values: pa.Array, type_: Type) -> Mask:
         vanished = pc.and_(pc.equal(numbers, 0), pc.match_substring_regex(readable, "^[^eE]*[1-9]"))
         found |= as_mask(pc.or_(pc.is_inf(numbers), vanished))
     return found
+
+
+def refused(
+    session: Session,
+    query: str,
+    values: pa.Array,
+    known: Mask,
+    column: StoredColumn,
+    expected: Callable[[pa.Array], pa.Array] | None,
+) -> Mask:
+    """Tries the values but the `known` ones: which the server will not store, or gives back other than `expected`.
+
+    `query` reads a stage of the values and their numbers.
+    """
+    distinct, wrong = pc.unique(values.filter(~known).drop_null()), list[int]()
+
+    def attempt(which: Indices) -> None:
+        stage = Stage(str)
+        stage.add(distinct.take(which), column)
+        stage.add(pa.array(which))
+        back = session.read(query, {"value": column, "n": NUMBER}, stage)
+        if expected:
+            places = back.column("n").cast(pa.int64())
+            same = as_mask(pc.equal(back.column("value"), expected(distinct.take(places))))
+            wrong.extend(places.filter(~same).to_pylist())
+
+    errors = bisect(session, np.arange(len(distinct)), attempt) if len(distinct) else {}
+    return as_mask(pc.is_in(values, distinct.take(pa.array([*wrong, *errors], pa.int64()))))
+
+
+def standing_in(column: StoredColumn, source: Type) -> StoredColumn:
+    """For `Dialect.holding`: a number can hold a boolean, and a timestamp without a zone a moment in UTC."""
+    if (source.kind, column.type.kind) in ((Kind.BOOL, Kind.INT), (Kind.TIMESTAMPTZ, Kind.TIMESTAMP)):
+        return replace(column, type=replace(column.type, kind=source.kind))
+    return column
 
 
 def reasons(values: pa.Array, which: Mask, column: StoredColumn) -> dict[int, str]:

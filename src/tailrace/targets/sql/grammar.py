@@ -7,7 +7,7 @@ from tailrace.targets.sql.stored import Index, Key, Stored, StoredColumn
 
 ALWAYS = "1 = 1"
 
-_INSERT_ROWS, _INSERT_CHARACTERS = 500, 500_000
+_INSERT_CHARACTERS = 500_000
 
 
 def both(*conditions: str) -> str:
@@ -21,8 +21,12 @@ def listed(assignments: Mapping[str, str]) -> str:
 class Grammar:
     """Statements know the stored table as `t`. A `source` is a relation with its alias, joined to it by `match`."""
 
+    has_schemas = True
+    """If not, tables of one name are the same table."""
     merges = False
-    """Joins in an UPDATE or a DELETE are spelled with MERGE."""
+    """As in standard SQL, an UPDATE with a join is a MERGE, and a DELETE has only subqueries."""
+    insert_rows = 500
+    """How many rows a VALUES list may have."""
     inserting = ""
     """Goes between the column list and the SELECT of an INSERT."""
     quoted_text = r"""[eE]'(?:[^'\\]|\\.|'')*' | '[^']*' | "[^"]*" """
@@ -32,7 +36,7 @@ class Grammar:
         return '"' + name.replace('"', '""') + '"'
 
     def table(self, name: TableName) -> str:
-        return ".".join(map(self.quote, name))
+        return ".".join(map(self.quote, name)) if self.has_schemas else self.quote(name.name)
 
     def literal(self, value: object) -> str:
         """Of None, a bool, an int, a str, or a datetime in UTC."""
@@ -64,19 +68,20 @@ class Grammar:
     def update(self, table: Stored, values: Mapping[str, str], where: str, source: str = "", match: str = "") -> str:
         """`values` are by quoted name. `where` may read the columns that are set, and `match` does not."""
         if source and self.merges:
-            return self.merge(table, source, match, where, f"UPDATE SET {listed(values)}")
+            return self.merge(
+                f"MERGE INTO {table.relation} t USING {source} ON ({match})", f"UPDATE SET {listed(values)}", where
+            )
         return (
             f"UPDATE {table.relation} t SET {listed(values)}{source and f' FROM {source}'} WHERE {both(match, where)}"
         )
 
     def delete(self, table: Stored, where: str, source: str = "", match: str = "") -> str:
         if source and self.merges:
-            return self.merge(table, source, match, where, "DELETE")
+            return self.delete(table, both(self.among((), source, match), where))
         return f"DELETE FROM {table.relation} t{source and f' USING {source}'} WHERE {both(match, where)}"
 
-    def merge(self, table: Stored, source: str, match: str, where: str, action: str) -> str:
-        condition = "" if where == ALWAYS else f" AND {where}"
-        return f"MERGE INTO {table.relation} t USING {source} ON ({match}) WHEN MATCHED{condition} THEN {action}"
+    def merge(self, head: str, update: str, where: str) -> str:
+        return f"{head} WHEN MATCHED{'' if where == ALWAYS else f' AND {where}'} THEN {update}"
 
     def insert(self, name: TableName, columns: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterator[str]:
         """For the control tables. The values are SQL."""
@@ -86,7 +91,7 @@ class Grammar:
         for row in rows:
             piece.append(f"({', '.join(row)})")
             size += len(piece[-1])
-            if len(piece) == _INSERT_ROWS or size > _INSERT_CHARACTERS:
+            if len(piece) == self.insert_rows or size > _INSERT_CHARACTERS:
                 yield head + ", ".join(piece)
                 piece, size = [], 0
         if piece:

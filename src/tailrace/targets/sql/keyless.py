@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from tailrace.model.batch import Indices, Rows
 from tailrace.model.destination import DELETED, VALID_FROM, VALID_TO, Mode
+from tailrace.model.errors import Transient
 from tailrace.model.fold import codes
 from tailrace.model.schema import Kind, Type
 from tailrace.targets.sql.dialect import Session
@@ -72,7 +73,8 @@ def end_by_rewriting(table: "SqlTable", session: Session, rows: Rows) -> int:
             kept.append(marked.with_cells({VALID_TO: rows.column(VALID_TO).take(by)}))
         else:
             kept.append(marked.with_constants({DELETED: "t"}))
-    session.change(table.dialect.delete(table.stored, where), stage)
+    if session.change(table.dialect.delete(table.stored, where), stage) != len(found):
+        raise Transient(f"Something else changed {table.destination.name} on the target during the cycle.")
     if len(back := Rows.concat(kept)):
         session.append(table.stored, [table.column(name) for name in every], [back.column(name) for name in every])
     return len(ended)

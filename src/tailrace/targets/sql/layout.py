@@ -56,14 +56,15 @@ def inline_keys(dialect: Dialect, keys: Sequence[Key]) -> list[Key]:
 
 
 def planned(dialect: Dialect, table: Destination, column: Column) -> StoredColumn:
-    return StoredColumn(column.name, dialect.column_type(table, column), column.type, column.nullable)
+    nullable = column.nullable or not dialect.not_null
+    return StoredColumn(column.name, dialect.column_type(table, column), column.type, nullable)
 
 
 def create_statements(
     dialect: Dialect, name: TableName, columns: Sequence[StoredColumn], keys: Sequence[Key], label: str
 ) -> list[str]:
     inline = inline_keys(dialect, keys)
-    required = {name for key in inline if key.kind == "PRIMARY KEY" for name in key.columns}
+    required = {name for key in inline if key.kind == "PRIMARY KEY" or not dialect.not_null for name in key.columns}
     parts = [dialect.definition(replace(c, nullable=False) if c.name in required else c) for c in columns]
     parts += [dialect.constraint(key, _index_name(label)) for key in inline]
     later = [key for key in keys if key not in inline]

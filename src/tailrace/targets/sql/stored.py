@@ -1,7 +1,8 @@
 """Tables, columns and keys as a SQL engine has them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from tailrace.model.schema import TableName, Type
 
@@ -55,3 +56,14 @@ class Key:
     columns: tuple[str, ...]
     expression: str = ""
     """Follows the columns in an INDEX."""
+
+
+def indexes_of(parts: Iterable[tuple[Any, ...]], fold: Callable[[str], str]) -> tuple[Index, ...]:
+    """From each one's columns in order, as: its name, whether unique, whether a constraint, the column or None."""
+    found: dict[tuple[str, bool, bool], list[str]] = {}
+    for name, unique, constraint, column in parts:
+        found.setdefault((name, bool(unique), bool(constraint)), []).append(column)
+    return tuple(
+        Index(name, tuple(map(fold, columns)) if all(columns) else (), unique, constraint)
+        for (name, unique, constraint), columns in found.items()
+    )

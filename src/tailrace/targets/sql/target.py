@@ -1,12 +1,13 @@
 """The target contract, for any dialect."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Sequence
 
 from tailrace.model.checkpoint import Checkpoint, CycleRecord, Quarantined
 from tailrace.model.connector import Endpoint
 from tailrace.model.destination import Destination, Evolution, Mode
-from tailrace.model.errors import Problem, TableError, TailraceError
+from tailrace.model.errors import Problem, TableError, TailraceError, Transient
 from tailrace.model.schema import TableName
 from tailrace.model.target import Cycle, Loader, Occupancy, Target, View
 from tailrace.targets.sql.alter import adapt
@@ -31,6 +32,12 @@ class SqlTarget(Target):
         # A cycle sees its own uncommitted DDL, so the threads that start loads keep a catalog apart.
         self._catalog, self._committed = Catalog(dialect), Catalog(dialect)
         self._loaders: set[SqlLoader] = set()
+        self._views: set[SqlView] = set()
+        self._viewed = threading.Condition()
+
+    @property
+    def dialect(self) -> Dialect:
+        return self._dialect
 
     def check(self, tables: Sequence[Destination]) -> list[Problem]:
         dialect, names = self._dialect, [table.name for table in tables]
@@ -120,7 +127,7 @@ class SqlTarget(Target):
 
     def loader(self, evolution: Evolution) -> Loader | None:
         dialect, new = self._dialect, evolution.new
-        if new.mode is Mode.CHANGES:
+        if new.mode is Mode.CHANGES or not dialect.renames_tables:
             return None
         refuse(name_problems(dialect, new))
         with dialect.session() as session:
@@ -144,6 +151,10 @@ class SqlTarget(Target):
         return bool(evolution.rekeyed or evolution.retyped or not guarded) and session.may_create(stored.name.schema)
 
     def begin(self, cycle_id: int) -> Cycle:
+        if not self._dialect.has_snapshots:
+            with self._viewed:
+                if not self._viewed.wait_for(lambda: not self._views, 60):
+                    raise Transient("This target has no snapshots, so cycles wait until its rows have been compared.")
         return SqlCycle(self._dialect, self._control, self._catalog, self._task, cycle_id)
 
     def cycles(self, limit: int, through: int | None = None, pending: bool = False) -> list[CycleRecord]:
@@ -160,7 +171,14 @@ class SqlTarget(Target):
             self._control.forget(session)
 
     def view(self) -> View:
-        return SqlView(self._dialect, self._task)
+        view = SqlView(self._dialect, self._task, self._forget_views)
+        self._views.add(view)
+        return view
+
+    def _forget_views(self, *views: SqlView) -> None:
+        with self._viewed:
+            self._views.difference_update(views)
+            self._viewed.notify_all()
 
     def obstacle(self) -> Problem | None:
         return self._dialect.obstacle()
@@ -185,3 +203,4 @@ class SqlTarget(Target):
 
     def close(self) -> None:
         self._dialect.close()
+        self._forget_views(*self._views)

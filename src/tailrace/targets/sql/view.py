@@ -1,6 +1,7 @@
 """Reads the target as of one commit."""
 
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 
 import pyarrow as pa
@@ -19,18 +20,21 @@ _ONE_SPELLING = (Kind.BOOL, Kind.INT, Kind.BINARY, Kind.DATE, Kind.UUID)
 
 
 class SqlView(View):
-    def __init__(self, dialect: Dialect, task: str) -> None:
+    def __init__(self, dialect: Dialect, task: str, on_close: Callable[["SqlView"], object]) -> None:
         self._dialect, self._task, self._stack = dialect, task, ExitStack()
         self._snapshot = self._stack.enter_context(dialect.snapshot())
+        self._stack.callback(on_close, self)
+        self._lock = threading.Lock()  # Rows are read and respelled in different threads.
         self._tables: dict[TableName, SqlTable] = {}
 
     def _table(self, table: Destination) -> SqlTable | None:
-        known = self._tables.get(table.name)
-        if known is None or known.destination != table:
-            if (stored := self._snapshot.describe(table.name)) is None:
-                return None
-            known = self._tables[table.name] = SqlTable(self._dialect, table, stored, self._task)
-        return known
+        with self._lock:
+            known = self._tables.get(table.name)
+            if known is None or known.destination != table:
+                if (stored := self._snapshot.describe(table.name)) is None:
+                    return None
+                known = self._tables[table.name] = SqlTable(self._dialect, table, stored, self._task)
+            return known
 
     def rows(self, table: Destination) -> Iterator[Rows]:
         if found := self._table(table):

@@ -1,0 +1,10 @@
+from tailrace.model.connector import Connector
+
+CONNECTOR = Connector(
+    title="Any SQLAlchemy database",
+    factory="tailrace.targets.generic.backends:create_target",
+    method="the driver's executemany and staged merge",
+    guarantee="exactly once: rows and position in one transaction",
+    tested_against="real SQLite, PostgreSQL 15 and MariaDB 10.11",
+    extra="sql",
+)

@@ -1,0 +1,197 @@
+"""What the generic target knows of the three engines that it is tested on, which makes it quicker there."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import mysql
+
+from tailrace.drivers.alchemy import Server
+from tailrace.model.connector import Endpoint
+from tailrace.model.errors import UsageError
+from tailrace.model.schema import Kind, TableName, Type
+from tailrace.targets.generic.dialect import GenericDialect
+from tailrace.targets.generic.session import GenericSession
+from tailrace.targets.mysql.grammar import MySQLGrammar, cast, exact_collation
+from tailrace.targets.sql.bound_session import BoundSession
+from tailrace.targets.sql.grammar import Grammar, both, listed
+from tailrace.targets.sql.stored import Stored, StoredColumn
+from tailrace.targets.sql.target import SqlTarget
+
+
+def create_target(endpoint: Endpoint) -> SqlTarget:
+    server = Server(endpoint.url, "target", endpoint.folder)
+    known = {"sqlite": SQLite, "postgresql": PostgreSQL, "mysql": MySQL, "mariadb": MySQL}
+    return SqlTarget(endpoint, known.get(server.url.get_backend_name(), GenericDialect)(endpoint, server))
+
+
+class _Known(GenericDialect):
+    renames_tables = has_snapshots = True
+    merges = False
+    insert_rows = 500
+    snapshot_statements: tuple[str, ...]
+
+    def start_snapshot(self, session: BoundSession) -> None:
+        session.query(*self.snapshot_statements)
+
+
+class SQLite(_Known):
+    """Whatever is not a number or bytes is stored as its canonical text, which no affinity then alters."""
+
+    transactional_ddl = holds_nul = rebuilds = True
+    has_schemas = alters_keys = alters_columns = False
+    key_characters, large, exact = None, "(?!)", "(BIGINT|INTEGER|DOUBLE|TEXT|BLOB|BOOLEAN)$"
+    begin = ("BEGIN IMMEDIATE",)
+    # Views outlive a table that is made again only with the old way of renaming.
+    settings = ("PRAGMA busy_timeout = 30000", "PRAGMA foreign_keys = OFF", "PRAGMA legacy_alter_table = ON")
+    temporary = "TABLE IF EXISTS temp."
+    snapshot_statements = ("BEGIN", "SELECT count(*) FROM sqlite_master")
+
+    def __init__(self, endpoint: Endpoint, server: Server) -> None:
+        super().__init__(endpoint, server)
+        if not server.url.database or server.url.database.endswith(":memory:"):
+            raise UsageError("The URL of the target names no file.", "Write sql+sqlite:///relative or :////absolute.")
+        self.title, self._path, self._logged = "SQLite", Path(server.url.database), False
+        self.objects = {kind: self.objects[kind] for kind in (Kind.BOOL, Kind.INT, Kind.FLOAT)}
+
+    def connect(self) -> GenericSession:
+        if not os.access(self._path.parent, os.W_OK):
+            raise UsageError(f"Cannot write {self._path}.", "Check that its folder exists, and who may write there.")
+        session = super().connect()
+        session.connection.connection.dbapi_connection.isolation_level = None  # type: ignore[union-attr]
+        return session
+
+    @contextmanager
+    def session(self, write: bool = True) -> Iterator[BoundSession]:
+        if not (write or self._path.exists()):
+            with closing(GenericSession(self, sa.create_engine("sqlite://", poolclass=sa.NullPool).connect())) as empty:
+                yield empty
+            return
+        with super().session() as session:
+            if write and not self._logged:
+                with self.creating:
+                    session.query("PRAGMA journal_mode = WAL")  # Readers then wait for nobody.
+                self._logged = True
+            yield session
+
+    def round_trip(self) -> None:
+        return None
+
+    def is_active(self, session: GenericSession, name: TableName, foreign_keys: bool) -> bool:
+        query = f"SELECT 1 FROM sqlite_master WHERE type = 'trigger' AND tbl_name = {self.literal(name.name)}"
+        return bool(session.query(f"{query} COLLATE NOCASE"))
+
+    def is_loose(self, declared: str) -> bool:
+        """The catalog does not show a column's collation."""
+        return True
+
+    def identical(self, left: str, right: str, column: StoredColumn) -> str:
+        return f"{left} = {right} COLLATE BINARY"
+
+    def type_name(self, type_: Type) -> str:
+        return {Kind.BOOL: "BOOLEAN", Kind.INT: "BIGINT", Kind.FLOAT: "DOUBLE", Kind.BINARY: "BLOB"}.get(
+            type_.kind, "TEXT"
+        )
+
+    def literal(self, value: object) -> str:
+        if isinstance(value, datetime):
+            value = f"{value:%Y-%m-%d %H:%M:%S.%f}".rstrip("0").rstrip(".") + "+00"
+        return super().literal(value)
+
+    def update(self, table: Stored, values: Mapping[str, str], where: str, source: str = "", match: str = "") -> str:
+        return f"UPDATE {table.relation} AS t SET {listed(values)}{source and f' FROM {source}'} WHERE {both(match, where)}"
+
+    def delete(self, table: Stored, where: str, source: str = "", match: str = "") -> str:
+        if source:
+            # EXISTS would read the whole table.
+            primary = [index.columns for index in table.indexes if index.constraint and index.columns][:1]
+            unique = primary[0] if primary and not any(table.columns[n].nullable for n in primary[0]) else ("_rowid_",)
+            names = ", ".join(f"t.{self.quote(name)}" for name in unique)
+            joined = f"{source} CROSS JOIN {table.relation} t ON {match}"
+            where = f"({names}) IN (SELECT {names} FROM {joined} WHERE {where})"
+        return f"DELETE FROM {table.relation} AS t WHERE {where}"
+
+
+class PostgreSQL(_Known):
+    transactional_ddl = not_null = True
+    name_bytes = 63
+    key_characters, large = None, "(?!)"
+    exact = r"(BIGINT|SMALLINT|DOUBLE PRECISION|TEXT|BYTEA|DATE|TIMESTAMP WITH(OUT)? TIME ZONE)$|NUMERIC|VARCHAR"
+    settings = ("SET TimeZone = 'UTC'", "SET DateStyle = ISO", "SET extra_float_digits = 3", "SET lock_timeout = '30s'")
+    temporary = "TABLE IF EXISTS pg_temp."
+    snapshot_statements = ("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY", "SELECT 1")
+
+    def is_active(self, session: GenericSession, name: TableName, foreign_keys: bool) -> bool:
+        table = self.literal(self.table(name))
+        return bool(session.query(f"SELECT 1 FROM pg_trigger WHERE tgrelid = {table}::regclass AND tgenabled = 'O'"))
+
+    def alchemy_type(self, type_: Type) -> sa.types.TypeEngine[Any]:
+        found = super().alchemy_type(type_)
+        if isinstance(found, sa.DateTime):
+            return sa.DateTime(timezone=type_.kind is Kind.TIMESTAMPTZ)
+        return sa.LargeBinary() if type_.kind is Kind.BINARY else found
+
+    def literal(self, value: object) -> str:
+        return f"'\\x{value.hex()}'" if isinstance(value, bytes) else super().literal(value)
+
+    def retype_column(self, name: TableName, column: StoredColumn, to: StoredColumn, converted: str) -> list[str]:
+        return Grammar.retype_column(self, name, column, to, converted)
+
+
+class MySQL(MySQLGrammar, _Known):
+    has_schemas = False
+    holds_nul = not_null = True
+    key_characters = 750
+    exact = r"(BIGINT|SMALLINT)(\(\d+\))?$|DOUBLE$|DECIMAL|DATE|LONGBLOB|VARBINARY|(LONGTEXT|VARCHAR).* COLLATE utf8mb4"
+    settings = (
+        "SET NAMES utf8mb4, time_zone = '+00:00', sql_mode = 'STRICT_ALL_TABLES,NO_AUTO_VALUE_ON_ZERO'",
+        "SET foreign_key_checks = 0, lock_wait_timeout = 5",
+        "SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED",
+    )
+    temporary = "TEMPORARY TABLE IF EXISTS "
+    snapshot_statements = (
+        "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ",
+        "START TRANSACTION WITH CONSISTENT SNAPSHOT",
+    )
+
+    @property
+    def _collation(self) -> str:
+        return exact_collation("mariadb" if getattr(self.server.engine.dialect, "is_mariadb", False) else "mysql")
+
+    def is_active(self, session: GenericSession, name: TableName, foreign_keys: bool) -> bool:
+        where = f"event_object_schema = database() AND event_object_table = {self.literal(name.name)}"
+        return bool(session.query(f"SELECT 1 FROM information_schema.triggers WHERE {where}"))
+
+    def is_loose(self, declared: str) -> bool:
+        return not declared.endswith(self._collation)
+
+    def identical(self, left: str, right: str, column: StoredColumn) -> str:
+        return f"CAST({left} AS BINARY) = CAST({right} AS BINARY)" if column.loose else f"{left} = {right}"
+
+    def alchemy_type(self, type_: Type) -> sa.types.TypeEngine[Any]:
+        text: dict[str, Any] = {"charset": "utf8mb4", "collation": self._collation}
+        match found := super().alchemy_type(type_):
+            case sa.DateTime():
+                return mysql.DATETIME(fsp=6)
+            case sa.LargeBinary():
+                return mysql.LONGBLOB()
+            case sa.Text():
+                return mysql.LONGTEXT(**text)
+            case sa.String():
+                return mysql.VARCHAR(found.length, **text)
+        return found
+
+    def type_name(self, type_: Type) -> str:
+        return re.sub("^NUMERIC", "DECIMAL", super().type_name(type_))
+
+    def convert(self, value: str, column: StoredColumn, to: Type) -> str:
+        return cast(value, self.type_name(to))
+
+    def literal(self, value: object) -> str:
+        """Our `sql_mode` has backslash escapes, whatever SQLAlchemy saw on connecting."""
+        return Grammar.literal(self, value.replace("\\", "\\\\")) if isinstance(value, str) else super().literal(value)

@@ -1,0 +1,136 @@
+"""One connection through SQLAlchemy, which also reads the catalog."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+import sqlalchemy as sa
+
+from tailrace.drivers.alchemy import logical_type
+from tailrace.model.errors import TailraceError
+from tailrace.model.schema import Kind, TableName
+from tailrace.targets.sql.bound_session import BoundSession
+from tailrace.targets.sql.stored import Index, Stored, StoredColumn
+
+if TYPE_CHECKING:
+    from tailrace.targets.generic.dialect import GenericDialect
+
+
+class _Cursor:
+    """SQLAlchemy's result, as a DB-API cursor."""
+
+    def __init__(self, result: sa.CursorResult[Any]) -> None:
+        self.description, self.rowcount = result.returns_rows, result.rowcount
+        self.fetchall, self.fetchmany = result.fetchall, result.fetchmany
+
+
+class GenericSession(BoundSession):
+    dialect: "GenericDialect"
+    connection: sa.Connection
+
+    def __init__(self, dialect: "GenericDialect", connection: sa.Connection) -> None:
+        super().__init__(dialect, connection)
+        self.stages: dict[str, TableName] = {}
+        """The ordinary tables that it stages in, where the engine's temporary ones are unknown."""
+
+    def errors(self) -> AbstractContextManager[None]:
+        return self.dialect.errors()
+
+    def _parameters(self, values: Sequence[object]) -> Any:
+        named = self.connection.dialect.paramstyle == "named"
+        return {f"p{number}": value for number, value in enumerate(values, 1)} if named else tuple(values)
+
+    def with_markers(self, statement: str, markers: Sequence[str]) -> str:
+        return super().with_markers(statement.replace("%", "%%") if "%s" in markers else statement, markers)
+
+    @contextmanager
+    def cursor(self, statement: str, parameters: Sequence[object] = (), stream: bool = False) -> Iterator[Any]:
+        options = {"no_parameters": not parameters, "stream_results": stream}
+        values = self._parameters(parameters) if parameters else None
+        with self.errors(), closing(self.connection.exec_driver_sql(statement, values, options)) as result:
+            yield _Cursor(result)
+
+    def many(self, statement: str, columns: Sequence[StoredColumn], values: Sequence[Sequence[object]]) -> None:
+        with self.errors():
+            self.connection.exec_driver_sql(statement, list(map(self._parameters, zip(*values, strict=True))))
+
+    def close(self) -> None:
+        with suppress(TailraceError), self.errors():
+            self.connection.rollback()
+            while self.stages:
+                self.query(f"DROP TABLE {self.dialect.table(self.stages.popitem()[1])}", "COMMIT")
+        super().close()
+
+    def _place(self, name: TableName) -> tuple[str, str | None]:
+        """Quoted, or some dialects would take a name in lower case to mean one in upper case."""
+        return sa.quoted_name(name.name, True), sa.quoted_name(name.schema, True) if self.dialect.has_schemas else None
+
+    def _true_name(self, name: str) -> str:
+        dialect = self.connection.dialect
+        return str(dialect.denormalize_name(name) if dialect.requires_name_normalize else name)
+
+    def _column(self, facts: Any) -> StoredColumn:
+        type_, untyped = logical_type(facts["type"]), isinstance(facts["type"], sa.types.NullType)
+        declared = "" if untyped else facts["type"].compile(self.connection.dialect)
+        generated = bool(facts.get("computed"))
+        name, loose = self._true_name(facts["name"]), type_.kind is Kind.TEXT and self.dialect.is_loose(declared)
+        default = facts.get("default") if self.dialect.rebuilds else None
+        return StoredColumn(name, declared, type_, facts["nullable"], default, generated, loose=loose)
+
+    def glance(self, name: TableName) -> Stored | None:
+        with self.errors():
+            inspector = sa.inspect(self.connection)
+            if not inspector.has_table(*self._place(name)):
+                return None
+            columns = map(self._column, inspector.get_columns(*self._place(name)))
+            return Stored(name, self.dialect.table(name), {self.dialect.fold(c.name): c for c in columns})
+
+    def describe(self, names: Sequence[TableName]) -> list[Stored]:
+        with self.errors():
+            return [self._in_full(table) for table in filter(None, map(self.glance, names))]
+
+    def _in_full(self, table: Stored) -> Stored:
+        inspector, place = sa.inspect(self.connection), self._place(table.name)
+
+        def ask(method: Callable[..., Any], **options: bool) -> Any:
+            with suppress(NotImplementedError):
+                return method(*place, **options)
+            return []
+
+        def index(name: str | None, columns: Sequence[str], unique: bool, constraint: bool) -> Index:
+            folded = tuple(map(self.dialect.fold, columns)) if all(columns) else ()
+            return Index(self._true_name(name or "PRIMARY"), folded, unique, constraint)
+
+        primary = ask(inspector.get_pk_constraint) or {}
+        found = [index(primary.get("name"), key, True, True)] if (key := primary.get("constrained_columns")) else []
+        found += [index(u["name"], u["column_names"], True, True) for u in ask(inspector.get_unique_constraints)]
+        for facts in ask(inspector.get_indexes, include_auto_indexes=True):
+            own = index(facts["name"], facts["column_names"], bool(facts["unique"]), "autoindex" in facts["name"])
+            if not any((own.columns, own.unique) == (other.columns, other.unique) for other in found):
+                found.append(own)
+        active = self.dialect.is_active(self, table.name, bool(ask(inspector.get_foreign_keys)))
+        checks = bool(ask(inspector.get_check_constraints))
+        return Stored(table.name, table.relation, table.columns, tuple(found), active, checks)
+
+    def tables_named(self, prefix: str) -> list[TableName]:
+        dialect = self.dialect
+        with self.errors():
+            inspector = sa.inspect(self.connection)
+            # Without renames there are no shadows, only stages.
+            schemas = inspector.get_schema_names() if dialect.renames_tables else [dialect.control_schema]
+            return [
+                TableName(schema, name)
+                for schema in (schemas if dialect.has_schemas else [""])
+                for name in inspector.get_table_names(self._place(TableName(schema, ""))[1])
+                if name.startswith(prefix)
+            ]
+
+    def has_schema(self, schema: str) -> bool:
+        with self.errors():
+            return schema in map(self._true_name, sa.inspect(self.connection).get_schema_names())
+
+    def evict(self) -> None:
+        """Standard SQL cannot end a connection. It can remove the stages that a crash left."""
+        for name in self.tables_named(self.dialect.stage_prefix):
+            if not name.name.startswith(self.dialect.own_stage_prefix):
+                self.query(f"DROP TABLE {self.dialect.table(name)}", "COMMIT")

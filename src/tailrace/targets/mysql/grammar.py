@@ -1,0 +1,65 @@
+"""MySQL's spelling of statements. It needs no driver, so that the generic target can share it."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from tailrace.model.schema import TableName
+from tailrace.targets.sql.grammar import Grammar, listed
+from tailrace.targets.sql.stored import Index, Stored, StoredColumn
+
+
+def exact_collation(engine: str) -> str:
+    """The one that tells every two texts apart, by case and by trailing spaces too."""
+    return "utf8mb4_nopad_bin" if engine == "mariadb" else "utf8mb4_0900_bin"
+
+
+def cast(value: str, declared: str) -> str:
+    """To the nearest of the few types that CAST knows."""
+    name = declared.lower().replace(", ", ",").partition(" ")[0].replace("timestamp", "datetime")
+    if not name.startswith(("decimal", "float", "double", "date", "time")):
+        whole = re.match(r"\w*(?<!po)int|bit|year", name)
+        name = "DECIMAL(65,0)" if whole else "CHAR" if re.match(r"\w*(char|text)|enum|set|json", name) else "BINARY"
+    return f"CAST({value} AS {name})"
+
+
+class MySQLGrammar(Grammar):
+    quoted_text = r"""'(?:[^'\\]|\\.)*' | "(?:[^"\\]|\\.)*" | `[^`]*` | \#[^\n]*\n?"""
+
+    def quote(self, name: str) -> str:
+        return "`" + name.replace("`", "``") + "`"
+
+    def _joined(self, table: Stored, source: str, match: str) -> str:
+        # With stale statistics the optimiser would scan the table, and wait for every row that another task holds.
+        join = "STRAIGHT_JOIN" if table.indexes else "JOIN"
+        return f"{source} {join} {table.relation} t ON {match}" if source else f"{table.relation} t"
+
+    def update(self, table: Stored, values: Mapping[str, str], where: str, source: str = "", match: str = "") -> str:
+        assignments = listed({f"t.{name}": value for name, value in values.items()})
+        return f"UPDATE {self._joined(table, source, match)} SET {assignments} WHERE {where}"
+
+    def delete(self, table: Stored, where: str, source: str = "", match: str = "") -> str:
+        return f"DELETE t FROM {self._joined(table, source, match)} WHERE {where}"
+
+    def definition(self, column: StoredColumn) -> str:
+        # An older server would make a bare TIMESTAMP NOT NULL, and have it follow the clock.
+        default = column.default or ("0" if column.declared.startswith("timestamp") and not column.nullable else None)
+        null = "NULL" if column.nullable else "NOT NULL"
+        return f"{self.quote(column.name)} {column.declared} {null}{f' DEFAULT {default}' if default else ''}"
+
+    def create_table(self, name: TableName, parts: Sequence[str]) -> str:
+        return f"{super().create_table(name, parts)} ENGINE=InnoDB ROW_FORMAT=DYNAMIC DEFAULT CHARSET=utf8mb4"
+
+    def drop_key(self, name: TableName, index: Index) -> str:
+        return f"ALTER TABLE {self.table(name)} DROP INDEX {self.quote(index.name)}"
+
+    def retype_column(self, name: TableName, column: StoredColumn, to: StoredColumn, converted: str) -> list[str]:
+        definition = self.definition(replace(column, declared=to.declared))
+        return [f"ALTER TABLE {self.table(name)} MODIFY {definition} {getattr(column, 'extra', '')}".rstrip()]
+
+    def allow_null(self, name: TableName, column: StoredColumn) -> list[str]:
+        return self.retype_column(name, replace(column, nullable=True), column, "")
+
+    def drop_default(self, name: TableName, column: StoredColumn) -> list[str]:
+        # After DROP DEFAULT, MySQL refuses an insert that leaves the column out.
+        return self.allow_null(name, replace(column, default=None))

@@ -1,0 +1,174 @@
+"""SQL Server and Azure SQL Database as a SQL target."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from datetime import datetime
+from typing import Any
+
+import mssql_python
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tailrace.drivers import sqlserver
+from tailrace.model.batch import Mask
+from tailrace.model.connector import Endpoint
+from tailrace.model.schema import Kind, TableName, Type
+from tailrace.targets.sql.bound_session import BoundSession
+from tailrace.targets.sql.grammar import listed
+from tailrace.targets.sql.stored import Stored, StoredColumn
+from tailrace.targets.sql.target import SqlTarget
+from tailrace.targets.sql.vendor import CatalogQueries, VendorDialect
+
+_TABLE = "OBJECT_ID(QUOTENAME({schema}) + N'.' + QUOTENAME({name}), N'U')"
+CATALOG = CatalogQueries(
+    columns=f"""
+        SELECT name, COALESCE(TYPE_NAME(system_type_id), TYPE_NAME(user_type_id)), max_length, precision, scale,
+               is_nullable, is_computed, collation_name
+        FROM sys.columns WHERE object_id = {_TABLE} ORDER BY column_id""",
+    indexes=f"""
+        SELECT i.name, i.is_unique, i.is_primary_key | i.is_unique_constraint,
+               CASE WHEN i.has_filter = 0 THEN COL_NAME(k.object_id, k.column_id) END
+        FROM sys.indexes i JOIN sys.index_columns k ON k.object_id = i.object_id AND k.index_id = i.index_id
+        WHERE i.object_id = {_TABLE} AND k.key_ordinal > 0 ORDER BY i.index_id, k.key_ordinal""",
+    extras=f"""
+        SELECT 'check' FROM sys.check_constraints WHERE parent_object_id = {_TABLE}
+        UNION SELECT 'active' FROM sys.triggers WHERE parent_id = {_TABLE} AND is_disabled = 0
+        UNION SELECT 'active' FROM sys.identity_columns WHERE object_id = {_TABLE}
+        UNION SELECT 'active' FROM sys.foreign_keys
+              WHERE {_TABLE} IN (parent_object_id, referenced_object_id) AND is_disabled = 0""",
+    shadows="SELECT SCHEMA_NAME(schema_id), name FROM sys.tables WHERE name LIKE N'tailrace%'",
+    schema="SELECT 1 FROM sys.schemas WHERE name = {schema}",
+)
+_EXACT = "Latin1_General_100_BIN2"
+_STAGE = "#tailrace_stage"
+_PLAIN = {Kind.BOOL: "bit", Kind.DATE: "date", Kind.UUID: "uniqueidentifier"}
+_TIMED = {Kind.TIME: "time", Kind.TIMESTAMP: "datetime2", Kind.TIMESTAMPTZ: "datetimeoffset"}
+
+
+def create_target(endpoint: Endpoint) -> SqlTarget:
+    return SqlTarget(endpoint, SqlServerDialect(sqlserver.Server(endpoint.url, "target")))
+
+
+class SqlServerDialect(VendorDialect):
+    title = "SQL Server"
+    catalog = CATALOG
+    settings = ("SET NOCOUNT OFF", "SET XACT_ABORT OFF", "SET ANSI_WARNINGS ON", "SET LOCK_TIMEOUT 30000")
+    savepoint_statements = ("SAVE TRANSACTION tailrace", "ROLLBACK TRANSACTION tailrace")
+    quoted_text = r"""'[^']*' | "[^"]*" | \[(?:[^\]]|\]\])*\]"""
+    alters_keys = False
+    key_characters = 220  # Of two UTF-16 units each, in an index of 900 bytes.
+    large = r"\(max\)|^(n?text|image|xml)"
+    exact = (
+        r"bit|(big|small)?int|real|float|decimal|numeric|date$|datetime2|datetimeoffset|time\(|unique|nvarchar|varbin"
+    )
+
+    def type_name(self, type_: Type) -> str:
+        size, scale = type_.precision, type_.scale or 0
+        match type_.kind:
+            case Kind.INT:
+                return "smallint" if (size or 64) <= 16 else "int" if (size or 64) <= 32 else "bigint"
+            case Kind.FLOAT:
+                return "real" if (size or 64) <= 32 else "float"
+            case Kind.DECIMAL if size and 0 <= scale <= size <= 38:
+                return f"decimal({size},{scale})"
+            case Kind.BINARY:
+                return f"varbinary({size if size and size <= 8000 else 'max'})"
+            case Kind.TEXT if size and size <= 2000:
+                return f"nvarchar({2 * size}) COLLATE {_EXACT}"
+            case kind if kind in _TIMED and (size or 0) <= 7:
+                return f"{_TIMED[kind]}({6 if size is None else size})"
+        return _PLAIN.get(type_.kind, f"nvarchar(max) COLLATE {_EXACT}")
+
+    def column(self, *facts: Any) -> StoredColumn:
+        name, family, length, precision, scale, nullable, computed, collation = facts
+        type_ = sqlserver.logical_type(family, length, precision, scale)
+        declared = (str(type_) if type_.native else family) + (f" COLLATE {collation}" if collation else "")
+        # Every collation ignores trailing spaces, and binary values trailing zeros.
+        loose = type_.kind in (Kind.TEXT, Kind.BINARY)
+        generated = bool(computed) or family == "timestamp"
+        return StoredColumn(name, declared, type_, bool(nullable), generated=generated, loose=loose)
+
+    def misfits(self, values: pa.Array, column: StoredColumn) -> Mask:
+        wrong = super().misfits(values, column)
+        if column.type.kind is Kind.TEXT and column.type.precision:
+            # The server counts UTF-16 units, and cuts trailing spaces in silence.
+            pairs = pc.count_substring_regex(values, r"[\x{10000}-\x{10FFFF}]")
+            wrong |= pc.add(pc.utf8_length(values), pairs).fill_null(0).to_numpy() > column.type.precision
+        elif column.type.kind is Kind.FLOAT:
+            # It would store a subnormal number as zero.
+            exponent = "3[89]|4\\d" if column.type.precision == 32 else "30[89]|3[12]\\d"
+            wrong |= pc.match_substring_regex(values, f"e-({exponent})$").fill_null(False).to_numpy(False)
+        return wrong
+
+    def bind(self, values: pa.Array, column: StoredColumn) -> list[Any]:
+        return list(values.to_pylist()) if column.type.kind is Kind.BINARY else super().bind(values, column)
+
+    def parse(self, text: str, column: StoredColumn) -> str:
+        if column.type.kind is Kind.BINARY:
+            return f"CONVERT(varbinary(max), SUBSTRING(CAST({text} AS varchar(max)), 3, 2147483647), 2)"
+        # Only the newer types read an ISO date alike in every language.
+        return f"CAST({text} AS datetime2)" if column.declared in ("datetime", "smalldatetime") else text
+
+    def size_parameters(self, cursor: Any, columns: Sequence[StoredColumn], values: Sequence[Sequence[Any]]) -> None:
+        units = (max((len(text.encode("utf-16-le")) // 2 for text in some if text), default=1) for some in values)
+        cursor.setinputsizes([(mssql_python.SQL_WVARCHAR, size, 0) for size in units])
+
+    def spell(self, value: str, column: StoredColumn) -> str:
+        zoneless = column.type.kind is Kind.TIMESTAMPTZ and not column.declared.startswith("datetimeoffset")
+        return sqlserver.selected(value, replace(column.type, kind=Kind.TIMESTAMP) if zoneless else column.type)
+
+    def identical(self, left: str, right: str, column: StoredColumn) -> str:
+        if column.type.kind not in (Kind.TEXT, Kind.BINARY):
+            return f"{left} = {right}"
+        collate = f" COLLATE {_EXACT}" if column.type.kind is Kind.TEXT else ""
+        return f"{left} = {right}{collate} AND DATALENGTH({left}) = DATALENGTH({right})"
+
+    def convert(self, value: str, column: StoredColumn, to: Type) -> str:
+        return f"CAST({value} AS {self.type_name(to).partition(' COLLATE ')[0]})"
+
+    def make_stage(self, session: BoundSession, parts: Sequence[str]) -> str:
+        columns = ", ".join(f"{part} NULL" for part in parts)
+        session.query(f"DROP TABLE IF EXISTS {_STAGE}", f"CREATE TABLE {_STAGE} ({columns})")
+        return _STAGE
+
+    def fold(self, name: str) -> str:
+        return name.lower().rstrip(" ")
+
+    def quote(self, name: str) -> str:
+        return sqlserver.quote(name)
+
+    def literal(self, value: object) -> str:
+        if isinstance(value, datetime):
+            return f"'{value.isoformat()}'"
+        # A backslash before a line break would join the lines.
+        return (
+            sqlserver.literal(value).replace("\\\n", "\\\\\n\n") if isinstance(value, str) else super().literal(value)
+        )
+
+    def first(self, query: str, count: int) -> str:
+        return f"SELECT TOP {count} {query.removeprefix('SELECT ')}"
+
+    def _joined(self, table: Stored, source: str, match: str, where: str) -> str:
+        return f"FROM {table.relation} t{source and f' JOIN {source} ON {match}'} WHERE {where}"
+
+    def update(self, table: Stored, values: Mapping[str, str], where: str, source: str = "", match: str = "") -> str:
+        return f"UPDATE t SET {listed(values)} {self._joined(table, source, match, where)}"
+
+    def delete(self, table: Stored, where: str, source: str = "", match: str = "") -> str:
+        return f"DELETE t {self._joined(table, source, match, where)}"
+
+    def definition(self, column: StoredColumn) -> str:
+        return f"{self.quote(column.name)} {column.declared} {'NULL' if column.nullable else 'NOT NULL'}"
+
+    def rename_table(self, name: TableName, to: str) -> str:
+        return f"EXEC sp_rename {self.literal(self.table(name))}, {self.literal(to)}"
+
+    def rename_column(self, name: TableName, column: StoredColumn, to: str) -> list[str]:
+        old = self.literal(f"{self.table(name)}.{self.quote(column.name)}")
+        return [f"EXEC sp_rename {old}, {self.literal(to)}, 'COLUMN'"]
+
+    def retype_column(self, name: TableName, column: StoredColumn, to: StoredColumn, converted: str) -> list[str]:
+        return [f"ALTER TABLE {self.table(name)} ALTER COLUMN {self.definition(replace(column, declared=to.declared))}"]
+
+    def allow_null(self, name: TableName, column: StoredColumn) -> list[str]:
+        return self.retype_column(name, replace(column, nullable=True), column, "")

@@ -1,0 +1,41 @@
+from contextlib import closing
+
+import pytest
+
+from tailrace.conformance.target_url import UrlDriver
+from tailrace.model.schema import TableName
+from tests.targets.drivers import PostgresDriver
+from tests.targets.mysql_driver import as_the_source_had_it
+from tests.targets.vendors.simulator import Db2, Oracle, SqlServer
+
+
+class SimulatedDriver(UrlDriver):
+    """Reads what was stored straight from PostgreSQL."""
+
+    def __init__(self, simulator):
+        self.simulator = simulator
+        super().__init__(simulator.url)
+
+    def read(self, table, columns):
+        if not columns:
+            return super().read(table, columns)
+        stored = TableName(self.simulator.own_schema or table.schema, table.name)
+        rows = PostgresDriver(self.simulator.database).read(stored, columns)
+        return rows and [tuple(map(_spelled, row, columns)) for row in rows]
+
+
+def _spelled(value, column):
+    return value[:10] if value and column.type.kind == "date" else as_the_source_had_it(value, column)
+
+
+@pytest.fixture(params=[SqlServer, Oracle, Db2], ids=["sqlserver", "oracle", "db2"])
+def vendor(request):
+    return request.param
+
+
+@pytest.fixture
+def driver(vendor, target, monkeypatch):
+    simulator = vendor(target)
+    monkeypatch.setattr(vendor.server, "_open", lambda _: simulator.connect())
+    with closing(SimulatedDriver(simulator)) as driver:
+        yield driver
