@@ -39,8 +39,9 @@ def run(bench):
             assert "failed" not in server.states().values(), server.command.log
             time.sleep(0.5)
 
-    bench.record(f"start {count}, with their loads", seconds=timed(lambda: start("all=true")))
     alone = bench.task(source, target, tables=[f"t{count}"]).start()
+    wait_equal(alone, source, target, [f"public.t{count}"])
+    bench.record(f"start {count}, with their loads", seconds=timed(lambda: start("all=true")))
     wait_equal(alone, source, target)
     source.script("".join(f"UPDATE t{number} SET note = 'changed' WHERE id <= 10;" for number in range(count + 1)))
     wait_equal(alone, source, target)

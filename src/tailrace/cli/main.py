@@ -1,5 +1,6 @@
 """The `tailrace` command: its subcommands, signals, and how errors end it."""
 
+import io
 import logging
 import os
 import signal
@@ -60,6 +61,9 @@ def main() -> NoReturn:
     debug = "--debug" in sys.argv
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name that the locale cannot spell must not end a report.
+        sys.stdout.reconfigure(errors="backslashreplace")
     configure_logging(as_json=False, debug=debug)
     status = 1
     try:

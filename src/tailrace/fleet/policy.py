@@ -34,6 +34,8 @@ _HARMLESS = frozenset(
     security.protocol sasl.mechanism sasl.mechanisms sasl.username sasl.password client.id compression.type
     linger.ms batch.size message.max.bytes delivery.timeout.ms to from cc bcc smtp pass mode channel priority
     capture_schema iam_role backends external_volume location private_key_passphrase
+    refresh_token private_key objects pubsub schemas cursor overlap libraries time_zone key keys parents delimiter
+    encoding record layout_field layouts count_field
     api-version sp sv sig""".split()  # noqa: SIM905
 )
 _PLACES = frozenset({"schema_registry", "staging", "endpoint", "catalog", "warehouse", "uri", "http", "login_url"})
@@ -166,6 +168,9 @@ class Policy:
         elif _NAMES_FILE.fullmatch(name.lower()) or (name in _PLACES and "/" in value):
             if (name, value) != ("sslrootcert", "system"):
                 self._vet_path(value, f"{where}: `{name}`")
+        elif name == "path":
+            if value.startswith("/") or ".." in value or "://" in value:
+                raise Forbidden(f"{where}: `path` must stay under the URL.", "option:path")
         elif name.lower() not in _HARMLESS:
             raise Forbidden(f"{where} has the option `{name}`, which is not known to be harmless.", f"option:{name}")
 
