@@ -105,4 +105,3 @@ def drill(server, nodes, pairs):
     assert not any(reader for source, _ in pairs.values() for reader in source.slots().values())
     assert server.call("POST", "/tasks/bank0/drop")["removed"]
     server.call("DELETE", "/tasks/bank0")
-    server.command.stop()

@@ -1,11 +1,15 @@
 """Tasks in a running server, through its API."""
 
+import json
 import os
 import signal
 import sqlite3
+import threading
 from contextlib import closing
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import psutil
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.fleet.serving import TOKEN, small_task
@@ -120,3 +124,29 @@ def test_a_draft_is_surveyed_and_previewed_without_changing_anything(server, fol
 
     absent = server.call("POST", "/drafts/draft/survey", json=task | {"source": f"sqlite:///{folder}/absent.db"})
     assert "absent.db" in absent["source_error"]
+
+
+@pytest.mark.heavy
+def test_a_silent_death_sends_the_alert_and_a_new_source_restarts_the_task(server, folder, cleanup):
+    titles = []
+
+    class Pager(BaseHTTPRequestHandler):
+        def do_POST(self):
+            titles.append(json.loads(self.rfile.read(int(self.headers["Content-Length"])))["title"])
+            self.send_response(200)
+            self.end_headers()
+
+    pager = cleanup.enter_context(HTTPServer(("127.0.0.1", 0), Pager))
+    threading.Thread(target=pager.serve_forever, daemon=True).start()
+    cleanup.callback(pager.shutdown)
+    task = small_task(folder, "paged", alerts=[{"when": "stopped", "notify": f"json://127.0.0.1:{pager.server_port}"}])
+    server.put("paged", **task)
+    server.call("POST", "/tasks/paged/start")
+    server.wait_state("paged")
+    server.kill_task("paged")
+    server.wait_until(lambda: len(titles) > 1, "the alert and its clearing")
+    assert [title.rpartition(" ")[2] for title in titles] == ["firing", "cleared"]
+
+    pid = server.wait_state("paged")["pid"]
+    server.put("paged", **task | {"source": {"url": task["source"], "as_text": ["t.note"]}})
+    server.wait_until(lambda: server.task("paged")["pid"] not in (None, pid), "the restart")

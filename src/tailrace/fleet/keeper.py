@@ -175,7 +175,7 @@ class Keeper:
             log.warning("Task %s: %s", entry.name, error)
             self.condition, self._retry_at = Condition(State.RETRYING, error, status), time.monotonic() + delay
             self.restarts += 1
-            if seen.silent and self._failures == 1:
+            if seen.silent:
                 threading.Thread(target=self._notify, args=(entry, seen.error), daemon=True).start()
 
     def _notify(self, entry: Entry, reason: str) -> None:
