@@ -263,7 +263,9 @@ def _place(item: Item, offset: int, inherited: dict[str, str], tables: int) -> N
             raise _Fault(item, str(error)) from None
         item.offset, item.size = offset + -offset % _alignment(item), item.picture.size
     else:
-        passed = {name: clauses[name] for name in ("USAGE", "SIGN", "SEPARATE") if name in clauses}
+        passed: dict[str, str] = {
+            name: value for name, value in clauses.items() if name in ("USAGE", "SIGN", "SEPARATE")
+        }
         item.offset, end, sharing = offset, offset, list[Item]()
         for child in item.children:
             if sharing and (child.level == 1 or "REDEFINES" in child.clauses):

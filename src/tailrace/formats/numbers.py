@@ -78,7 +78,7 @@ def _rescale(digits: pa.Array, negative: Mask, width: int, scale: int) -> pa.Arr
     """Of strings of at most `width` digits."""
     padded = pc.ascii_lpad(digits, width, "0").cast(pa.binary(width))
     block = np.frombuffer(padded.buffers()[1], np.uint8, len(padded) * width).reshape(-1, width)
-    return _spell(np.ascontiguousarray(block.T) & 15, negative, scale)
+    return _spell(np.ascontiguousarray(block.T & 15, np.uint8), negative, scale)
 
 
 def binary_digits(width: int, signed: bool) -> int:

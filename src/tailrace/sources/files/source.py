@@ -114,9 +114,12 @@ class FileSource(CopySource):
         _require_readable(found)
         outline = _reader(found).outlines(self._content(found))[""]
         names = [column.name for column in outline.columns]
-        return {
-            "": replace(outline, key=tuple(match_column(name, names, "`key`") for name in found.reading.key if names))
-        }
+        try:
+            key = tuple(match_column(name, names, "`key`") for name in found.reading.key if names)
+        except TableError as error:
+            header = " The header must be its first row, with no title above it." * (found.reading.format == "csv")
+            raise TableError(error.message, f"Its columns are: {', '.join(names):.300}.{header}") from None
+        return {"": replace(outline, key=key)}
 
     def _settled(self, found: Found) -> bool:
         """By the file's time, or else by our own clock, in case the two disagree."""
@@ -186,8 +189,12 @@ class FileSource(CopySource):
 
     def _require_unchanged(self, found: Found) -> None:
         with self._storage.errors():
-            if stamp_of(self._storage.files.get_file_info(found.path)) != found.stamp:
-                raise Unfinished(f"{found.path} changed while it was being read.")
+            stamp = stamp_of(self._storage.files.get_file_info(found.path))
+        # An object store's listing has fractions of a second, and its answer about one object has none.
+        unit = 1 if self._storage.scheme == "file" else 10**9
+        now, before = (known and (known[0], known[1] // unit) for known in (stamp, found.stamp))
+        if now != before:
+            raise Unfinished(f"{found.path} changed while it was being read.")
 
 
 def _require_readable(found: Found) -> None:
