@@ -9,6 +9,7 @@ from typing import Any
 
 import oracledb
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tailrace.drivers import spelling
 from tailrace.drivers.dbapi import CHECK_ADDRESS, Address, DbapiServer, literal, quote
@@ -47,6 +48,7 @@ _TYPES = {
     "BOOLEAN": Type(Kind.BOOL),
     "JSON": Type(Kind.JSON),
 }
+_USUAL_MOMENT = r"^ ?\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(\.\d*)?$"
 _MOMENT = re.compile(r" ?(-?)(\d{4}-\d\d-\d\d \d\d:\d\d:\d\d)(\.\d*)?(?: ?([-+])(\d\d):(\d\d))? *")
 _SPAN = re.compile(r"([-+]?)(?:(\d+)-(\d+)|(\d+) (\d+):(\d+):(\d+)(?:\.(\d{0,9}))?)")
 
@@ -87,6 +89,10 @@ def selected(column: str, type_: Type) -> str:
 
 def spell(values: Sequence[Any], type_: Type) -> pa.Array:
     """Canonical text of values as `selected` or LogMiner gives them. Raises ValueError for any other text."""
+    if type_.kind is Kind.TIMESTAMP and set(map(type, values)) <= {str, type(None)}:
+        texts = pa.array(values, pa.string())
+        if pc.all(pc.match_substring_regex(texts, _USUAL_MOMENT), min_count=0).as_py():
+            return pc.replace_substring_regex(pc.ascii_ltrim_whitespace(texts), r"(\.\d*[1-9])0*$|\.0*$", r"\1")
     if type_.kind in (Kind.TIMESTAMP, Kind.TIMESTAMPTZ):
         return pa.array([value and _moment(value, type_.kind is Kind.TIMESTAMPTZ) for value in values], pa.string())
     if type_.kind is Kind.INTERVAL:

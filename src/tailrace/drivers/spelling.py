@@ -50,6 +50,10 @@ def _at_once(values: Sequence[Any], type_: Type) -> pa.Array | None:
     found = set(map(type, values)) - {type(None)}
     if found <= {str} and type_.kind in (Kind.TEXT, Kind.JSON, Kind.DATE, *_CLOCKED):
         return pa.array(values, pa.string())
+    if found == {str} and type_.kind in (Kind.INT, Kind.DECIMAL):
+        texts, decimals = pa.array(values, pa.string()), rf"\.\d{{{type_.scale}}}" if type_.scale else ""
+        canonical = pc.match_substring_regex(texts, rf"^(0|-?[1-9]\d*){decimals}$")
+        return texts if pc.all(canonical).as_py() else None
     if found == {int} and type_.kind is Kind.INT:
         with suppress(OverflowError):
             return pa.array(values, pa.int64()).cast(pa.string())

@@ -4,8 +4,28 @@ from importlib import import_module
 
 import pytest
 
+from tailrace.drivers.oracle import logical_type, spell
 from tailrace.model.errors import TailraceError, Transient, UsageError
 from tests.servers.process import LOOPBACK, free_port
+
+
+@pytest.mark.parametrize(
+    ("type_", "texts"),
+    [
+        (
+            ("TIMESTAMP(9)", 0, None, 9),
+            [" 2030-01-10 03:00:00.", "2030-01-10 03:00:10.000", "2030-01-10 03:00:00.0100"],
+        ),
+        (("DATE", 0, None, None), ["2030-01-10 03:00:00"]),
+        (("NUMBER", 0, 9, 0), ["0", "-10"]),
+        (("NUMBER", 0, 9, 2), ["0.50", "-10.00"]),
+    ],
+)
+def test_a_value_is_spelled_alike_whatever_is_beside_it(type_, texts):
+    """A column of usual values takes a faster way than one with an odd value in it."""
+    odd = ".5E1" if type_[0] == "NUMBER" else "-0044-03-15 12:00:00"
+    usual, mixed = (spell([*texts, last], logical_type(*type_)).to_pylist() for last in (None, odd))
+    assert usual == [*mixed[:-1], None]
 
 
 def server(scheme, query="", address=None):
