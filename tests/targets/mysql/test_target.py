@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import pytest
 
-from tailrace.conformance.target_rig import COLUMNS, Change, Rig, delete, insert, update
+from tailrace.conformance.target_rig import COLUMNS, Change, Rig, counted, delete, insert, update
 from tailrace.model.batch import Op, Rows
 from tailrace.model.destination import Evolution
 from tailrace.model.errors import BadRow, TableError, TailraceError, Transient
-from tailrace.model.schema import TEXT, Column, Kind, TableName, Type
+from tailrace.model.schema import TEXT, Column, Kind, Native, TableName, Type
 from tailrace.model.target import Care
 from tailrace.targets.sql.control import Control
 from tests.harness.waiting import wait_until
@@ -109,6 +109,28 @@ def test_a_column_of_the_users_changes_no_value(rig, declared, type_, good, bad)
         ({"id": "2"}, "v")
     ]
     assert rig.stored(table) == Counter([("1", good)])
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("mysql_target", ["mysql"], indirect=True)
+def test_json_rounds_no_number(rig):
+    document = Column("v", Type(Kind.JSON, native=Native("mysql", "json")))
+    table = rig.create(replace(rig.table(), columns=(COLUMNS[0], document)))
+    kept = '[7.10, 0.30000000000000004, 18446744073709551615, "1.00000000000000000001"]'
+    changes = insert(id="1", v=kept), insert(id="2", v="[1.00000000000000000001]")
+    assert [r.key for r in rig.apply(table, *changes, care=Care(isolate=True)).rejected] == [{"id": "2"}]
+    with closing(rig.target.view()) as view:
+        source = view.respell(table, Rows.from_tuples(table.names, [("1", kept)]))
+    assert rig.viewed(table) == counted([source], table.names) == Counter([("1", kept.replace("7.10", "7.1"))])
+
+
+def test_an_enums_error_value_is_kept_and_hides_no_other_fault(rig):
+    labels = Column("v", Type(Kind.TEXT, native=Native("mysql", "enum('a') CHARACTER SET latin1 COLLATE latin1_bin")))
+    table = rig.create(replace(rig.table(), columns=(COLUMNS[0], labels)))
+    rig.apply(table, insert(id="1", v=""))
+    with pytest.raises(BadRow):
+        rig.apply(table, insert(id="2", v=""), insert(id="1", v="a"))
+    assert rig.stored(table) == Counter([("1", "")])
 
 
 def test_a_key_of_the_users_that_ignores_case_merges_no_rows(rig):

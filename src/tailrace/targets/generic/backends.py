@@ -104,7 +104,8 @@ class SQLite(_Known):
         return super().literal(value)
 
     def update(self, table: Stored, values: Mapping[str, str], where: str, source: str = "", match: str = "") -> str:
-        return f"UPDATE {table.relation} AS t SET {listed(values)}{source and f' FROM {source}'} WHERE {both(match, where)}"
+        others = source and f" FROM {source}"
+        return f"UPDATE {table.relation} AS t SET {listed(values)}{others} WHERE {both(match, where)}"
 
     def delete(self, table: Stored, where: str, source: str = "", match: str = "") -> str:
         if source:

@@ -95,6 +95,9 @@ class MySQLDialect(MySQLGrammar, Dialect):
     def holding(self, column: StoredColumn, source: Type) -> StoredColumn:
         return types.holding(column, source)
 
+    def respells(self, column: StoredColumn) -> bool:
+        return column.declared == "json"  # The decimal 7.10 in a document becomes the double 7.1.
+
     def indexable(self, declared: str) -> bool:
         return not types.is_large(declared)
 

@@ -19,7 +19,7 @@ from tailrace.model.batch import Rows
 from tailrace.model.destination import Destination
 from tailrace.model.errors import BadRow, Problem, TableError, TailraceError, Transient
 from tailrace.model.schema import Column, Kind, TableName, Type
-from tailrace.targets.mysql import inserts
+from tailrace.targets.mysql import documents, inserts
 from tailrace.targets.mysql.catalog import TRIGGERS_FIX, MySQLCatalog, triggers_message
 from tailrace.targets.mysql.types import Types, is_native, plain
 from tailrace.targets.sql.dialect import Outputs, Session, Stored, StoredColumn
@@ -159,6 +159,10 @@ class MySQLSession(Session):
 
     def unfit(self, values: pa.Array, source: Type, column: StoredColumn, thorough: bool) -> dict[int, str]:
         native = is_native(source) and plain(str(source)) == column.declared
+        if column.declared == "json" and (lossy := documents.rounded(values)).any():
+            others = self.unfit(pc.if_else(lossy, pa.scalar(None, pa.string()), values), source, column, thorough)
+            reason = "json would round a number in it; make the column longtext on the target"
+            return others | dict.fromkeys(np.flatnonzero(lossy).tolist(), reason)
         if values.null_count == len(values) or (native and not thorough):
             return {}
         wrong = np.zeros(len(values), np.bool_) if native else misfits(values, column.type)

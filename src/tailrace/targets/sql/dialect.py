@@ -237,6 +237,10 @@ class Dialect(Grammar, ABC):
         """Canonical text as a column's default. Raises `BadRow`, now or when it is used, if it does not fit."""
         return self.literal(text)
 
+    def respells(self, column: StoredColumn) -> bool:
+        """Whether a value may read back differently, even though it came from a column of the same type."""
+        return False
+
     def retypes(self, column: StoredColumn, to: StoredColumn) -> bool:
         """If not, the column is dropped and added, which takes an empty table."""
         return True

@@ -57,7 +57,7 @@ class SqlView(View):
     def _keeps(self, source: Column, column: StoredColumn) -> bool:
         ours, theirs = column.type.native, source.type.native
         if ours and theirs and (ours.engine, ours.name) == (theirs.engine, theirs.name):
-            return True
+            return not self._dialect.respells(column)
         same_kind = source.type.kind is column.type.kind
         return column.declared == self._dialect.type_name(TEXT) or (same_kind and column.type.kind in _ONE_SPELLING)
 
