@@ -26,6 +26,9 @@ def pytest_collection_modifyitems(items):
             cases[item.originalname, repr(parameters)][vendor] = item
     for number, case in enumerate(cases.values()):
         turns = [vendor for vendor in IN_TURN if vendor in case]
+        if (first := case[turns[0]]).path.name != "test_conformance.py":
+            # A journal has more ways to be cut short than a transaction.
+            turns = ["doris"] if "arrives_once" in first.name else turns[:1]
         for vendor, item in case.items():
             item.add_marker("heavy" if vendor == turns[number % len(turns)] else "soak")
 

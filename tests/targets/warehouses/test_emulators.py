@@ -1,5 +1,6 @@
 """Snowflake's own connector against fakesnow, as far as that goes."""
 
+import re
 import socket
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 from filelock import FileLock
+from snowflake.connector.cursor import SnowflakeCursor
 
 from tailrace.conformance.target_rig import Rig, delete, insert, update
 from tests.servers.process import LOOPBACK, Server
@@ -17,6 +19,12 @@ from tests.servers.programs import cache_folder
 from tests.targets.warehouses.drivers import WarehouseDriver
 
 pytestmark = pytest.mark.heavy
+
+# What fakesnow lacks, and what it is sent instead.
+GAPS = {
+    r", datetime_precision\b": "",
+    r"^(BEGIN TRANSACTION|COMMIT)$": "SELECT 1",
+}
 
 
 def environment(name, *requirements):
@@ -46,7 +54,13 @@ class Fakesnow(Server):
 
 
 @pytest.fixture
-def driver(tmp_path):
+def driver(tmp_path, monkeypatch):
+    def execute(cursor, statement, real=SnowflakeCursor.execute, **options):
+        for pattern, instead in GAPS.items():
+            statement = re.sub(pattern, instead, statement)
+        return real(cursor, statement, **options)
+
+    monkeypatch.setattr(SnowflakeCursor, "execute", execute)
     key, encryption = rsa.generate_private_key(65537, 2048), serialization.BestAvailableEncryption(b"open sesame")
     (tmp_path / "key.p8").write_bytes(
         key.private_bytes(serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, encryption)
@@ -58,7 +72,7 @@ def driver(tmp_path):
             yield found
 
 
-def test_key_pair_put_copy_merge_and_every_type(rig):
+def test_key_pair_sign_in_put_copy_and_merge(rig):
     table = rig.create(rig.table())
     rig.apply(table, insert(id="1", body="it's \\ 100%s", n="1"), insert(id="2", body="", n=None))
     rig.apply(table, update("1", id="3"), delete("2"))

@@ -20,7 +20,7 @@ journalled = pytest.mark.parametrize("vendor", ["doris", "databricks"])
 
 def publishes(statement):
     """Whether it changes anything but a stage."""
-    staging = "tailrace_stage_" in " ".join(statement.lower().split()[:8])
+    staging = not statement.startswith("UPDATE") and "tailrace_stage_" in " ".join(statement.lower().split()[:6])
     return not staging and not statement.startswith(("SELECT", "SHOW", "SET", "PUT", "REMOVE", "ROLLBACK"))
 
 
@@ -93,7 +93,7 @@ def test_a_load_and_a_truncate_are_finished_after_a_crash(engine, rig):
     cycle = rig.begin()
     cycle.join(loader, 5_000_000)
     rig.write(cycle, table, [Change(Op.TRUNCATE, second=6), replace(TWO, second=7)])
-    with outage(engine, 4, "after") as begun:
+    with outage(engine, 3, "after") as begun:
         rig.commit(cycle)
     cycle.abort()
     loader.discard()

@@ -122,8 +122,8 @@ class Snowflake(Warehouse):
 
     def upload(self, stage: TableName, file: Path) -> None:
         # A table's own stage needs no grant, and goes with the table.
-        schema, name = map(self.quote, self.place(stage))
-        folder = f"@{schema}.%{name}/{file.stem}/"
+        schema, name = self.place(stage)
+        folder = f"@{self.quote(schema)}.%{name}/{file.stem}/"
         folder = folder if re.fullmatch(r'[\w@".%/]+', folder) else self.text(folder)
         self.run(
             f"PUT {self.text(f'file://{file.as_posix()}')} {folder} AUTO_COMPRESS = FALSE OVERWRITE = TRUE",

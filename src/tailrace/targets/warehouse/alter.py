@@ -75,6 +75,8 @@ class Alterer:
                 return False
             # A rebuild was cut short between its last two statements.
             warehouse.run(warehouse.rename_table(self._spare, self._name))
+        elif self._spare in found:
+            warehouse.run(warehouse.drop_table(self._spare))
         listing, remade = found.get(self._name) or found[self._spare], False
         if alters(evolution):
             self._refuse_losses()
@@ -152,7 +154,7 @@ class Alterer:
     def _add(self, listing: Listing, wanted: Mapping[str, tuple[Type, bool]], copies: Mapping[str, str]) -> None:
         warehouse, new = self._warehouse, self._new
         known = {column.name for _, column in self._evolution.pairs}
-        texts = {DELETED: "f", **self._evolution.added, new.origin_column: self._task}
+        texts: dict[str, str | None] = {DELETED: "f", **self._evolution.added, new.origin_column or "": self._task}
         fills, marks = {}, dict(copies)
         for name, (type_, _) in wanted.items():
             found, text = self._find(listing, name), texts.get(name)

@@ -35,7 +35,7 @@ from tailrace.model.schema import BIGINT, TEXT, TIMESTAMPTZ, Column, TableName
 from tailrace.targets.sql.control import COLUMNS, KEYS, cycle_row, state_row
 from tailrace.targets.sql.loader import shadow_prefix
 from tailrace.targets.warehouse.dialect import CONTROL_SCHEMA, Listed, Warehouse
-from tailrace.targets.warehouse.layout import ROW, planned
+from tailrace.targets.warehouse.layout import planned
 from tailrace.targets.warehouse.stages import Stages
 from tailrace.targets.warehouse.table import Layer, WarehouseTable
 from tailrace.targets.warehouse.types import arrow_type
@@ -197,7 +197,7 @@ class Control:
         whole = []
         for number, (op, *values) in enumerate(rows):
             values = [self._task, self._target, *(self._fit(value, name) for value in values)]
-            values += [f"{self._task}/{self._target}/{time.time_ns()}/{number}"] * (ROW in table.places)
+            values += [f"{self._task}/{self._target}/{time.time_ns()}/{number}"] * table.numbered
             whole.append([op, *values, *[None] * (len(table.types) - len(values))])
         if stages:
             arrays = map(pa.array, zip(*whole, strict=True), map(arrow_type, [BIGINT, *table.types]))

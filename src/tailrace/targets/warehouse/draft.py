@@ -1,6 +1,6 @@
 """What a cycle does to one table, as layers that are published in order at its commit."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
@@ -9,7 +9,6 @@ from tailrace.model.batch import Batch, Op
 from tailrace.model.destination import DELETED, VALID_FROM, VALID_TO, Mode
 from tailrace.model.schema import Type
 from tailrace.model.target import Care, Written
-from tailrace.targets.warehouse.layout import ROW
 from tailrace.targets.warehouse.stages import Stage, Stages
 from tailrace.targets.warehouse.table import Layer, WarehouseTable
 from tailrace.targets.warehouse.view import Views
@@ -67,22 +66,20 @@ class Draft:
         self._replace(shadow, time)
         self._emptied = False
 
-    def _constants(self, values: dict[str | None, object]) -> dict[int, str]:
-        places, types = self.table.places, self.table.types
-        found = {places[name]: value for name, value in values.items() if name is not None and name in places}
-        return {place: self._warehouse.constant(value, types[place]) for place, value in found.items()}
+    def _stamps(self, marks: Mapping[Mode, tuple[str, object]]) -> dict[int, str]:
+        """By place: the mode's own mark, the cycle and the origin."""
+        table, destination = self.table, self._destination
+        pairs = [(destination.cycle_column, self._cycle_id), (destination.origin_column, table.task)]
+        found = {table.places[name]: value for name, value in (*pairs, marks.get(destination.mode, ("", ""))) if name}
+        return {place: self._warehouse.constant(value, table.types[place]) for place, value in found.items()}
 
     def loaded(self, shadow: Stage, time: int) -> str:
         """A layer's query that puts all of a load's rows."""
-        table, destination = self.table, self._destination
-        marks = {Mode.SOFT_DELETE: {DELETED: False}, Mode.HISTORY: {VALID_FROM: _moment(time)}}.get(
-            destination.mode, {}
-        )
-        stamps = {destination.cycle_column: self._cycle_id, destination.origin_column: table.task, **marks}  # type: ignore[dict-item]
-        width = len(destination.columns)
+        table, width = self.table, len(self._destination.columns)
+        stamps = self._stamps({Mode.SOFT_DELETE: (DELETED, False), Mode.HISTORY: (VALID_FROM, _moment(time))})
         values = [*table.cells("s")[:width], *(self._null(type_) for type_ in table.types[width:])]
-        named = {table.unique[0]: f"s.c{width}"} if table.unique == [table.places.get(ROW)] else {}
-        return f"{table.select(1, values, self._constants(stamps) | named)} FROM {shadow.relation} s"
+        named = {table.unique[0]: f"s.c{width}"} if table.numbered else {}
+        return f"{table.select(1, values, stamps | named)} FROM {shadow.relation} s"
 
     def _null(self, type_: Type) -> str:
         return self._warehouse.constant(None, type_)
@@ -105,10 +102,8 @@ class Draft:
             put[0] += f" WHERE NOT EXISTS (SELECT 1 FROM ({current}) t WHERE {alike})"
         whole = not table.unique and not compared
         if destination.mode is not Mode.MIRROR:
-            mark = {DELETED: True} if destination.mode is Mode.SOFT_DELETE else {VALID_TO: _moment(time)}
-            put.append(
-                f"{table.select(1, row, self._constants({destination.cycle_column: self._cycle_id, **mark}))} {ending}"
-            )  # type: ignore[dict-item]
+            stamps = self._stamps({Mode.SOFT_DELETE: (DELETED, True), Mode.HISTORY: (VALID_TO, _moment(time))})
+            put.append(f"{table.select(1, row, stamps)} {ending}")
         if not whole and (destination.mode is Mode.MIRROR or not table.unique):
             put.append(f"{table.select(0, row)} {ending}")
         self._layers.append(Layer(self._settle(put), whole=whole))

@@ -8,7 +8,7 @@ from tailrace.model.errors import TableError
 from tailrace.model.schema import Kind, Type
 from tailrace.targets.sql.catalog import refuse
 from tailrace.targets.warehouse.dialect import Listing, Upsert, Warehouse
-from tailrace.targets.warehouse.layout import column_problems, columns_of, unique_key
+from tailrace.targets.warehouse.layout import ROW, column_problems, columns_of, unique_key
 from tailrace.targets.warehouse.stages import cells
 
 
@@ -37,6 +37,7 @@ class WarehouseTable:
         ours = {warehouse.known_as(column.name): column for column in columns_of(warehouse, table)}
         self.places = {column.name: place for place, column in enumerate(ours.values())}
         self.unique = [self.places[name] for name in unique_key(warehouse, table)]
+        self.numbered = ROW in self.places and ROW not in table.names
         self.identity = [self.places[name] for name in table.key or table.names]
         """What a change finds its rows by."""
         # A row that is taken away and put again must bring the columns that are not the task's.

@@ -23,7 +23,6 @@ from tailrace.targets.sql.dialect import Index, Stored, StoredColumn
 from tailrace.targets.sql.merge import Merge
 from tailrace.targets.sql.screen import Screen
 from tailrace.targets.sql.table import SqlTable
-from tailrace.targets.warehouse.layout import ROW
 from tailrace.targets.warehouse.table import WarehouseTable
 from tailrace.targets.warehouse.types import Types
 
@@ -179,10 +178,8 @@ class Workbench:
     def outcome(self) -> tuple[Iterator[pa.Table], bool] | None:
         """The rows of a layer, and whether any takes rows away. None if there are none."""
         table, every = self._table, self._table.cells("")
-        values = [
-            f"coalesce({v}, uuid()::VARCHAR)" if p == table.places.get(ROW) and table.unique == [p] else v
-            for p, v in enumerate(every)
-        ]
+        named = table.unique if table.numbered else []
+        values = [f"coalesce({cell}, uuid()::VARCHAR)" if place in named else cell for place, cell in enumerate(every)]
         logged = table.destination.mode is Mode.CHANGES
         put = f"SELECT 1 AS op, {', '.join(values)} FROM rows {'WHERE fetched IS NULL' if logged else ''}"
         finding = table.unique or table.identity
