@@ -4,6 +4,7 @@ import re
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from importlib import import_module
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -57,7 +58,7 @@ def connection_string(url: str) -> str:
 class Session:
     def __init__(self, url: str) -> None:
         try:
-            import pyodbc
+            pyodbc: Any = import_module("pyodbc")
         except ModuleNotFoundError:
             raise
         except ImportError as error:
