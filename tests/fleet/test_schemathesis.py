@@ -8,7 +8,8 @@ from tests.fleet.serving import TOKEN, small_task
 
 
 @pytest.mark.parametrize(
-    "examples", [pytest.param(5, marks=pytest.mark.heavy), pytest.param(100, marks=pytest.mark.soak)]
+    "examples",
+    [pytest.param(5, marks=pytest.mark.heavy), pytest.param(100, marks=[pytest.mark.soak, pytest.mark.timeout(1800)])],
 )
 def test_schemathesis_finds_no_server_error(server, folder, tmp_path, examples):
     """Generated bodies are never valid tasks, so the only task that can run is this one, on its own files."""
