@@ -157,8 +157,11 @@ class FolderCatalog(Catalog):
         return True
 
     def settle(self, name: TableName) -> None:
-        for version in self._versions(name)[-1:]:
-            self._folder.overwrite(f"{table_path(name)}/metadata/version-hint.text", str(version).encode())
+        """Looks again after writing, since a writer that slept through a takeover has just written an old number."""
+        written: list[int] = []
+        while (latest := self._versions(name)[-1:]) and latest != written:
+            self._folder.overwrite(f"{table_path(name)}/metadata/version-hint.text", str(latest[0]).encode())
+            written = latest
 
 
 class NamedCatalog(Catalog):
