@@ -9,10 +9,9 @@ from typing import Any
 from tailrace.drivers.mysql import Connection
 from tailrace.drivers.mysql_types import character_set, family, read_columns
 from tailrace.model.schema import Alteration, Column, Kind, Table, TableName, Type
+from tailrace.model.two_way import MESSAGES
 from tailrace.sources.mysql.cascades import Cascade, read_cascades
 from tailrace.sources.mysql.layout import signature
-
-CONTROL_PREFIX = "tailrace_"
 
 _TABLES = """SELECT table_name, table_type, engine, table_rows FROM information_schema.tables
              WHERE table_schema = %s AND table_type IN ('BASE TABLE', 'SYSTEM VERSIONED')"""
@@ -42,6 +41,11 @@ def spelling(type_: Type) -> str:
     return name if name in ("enum", "set") else character_set(type_) or name
 
 
+def is_control(table: str) -> bool:
+    """The messages of two-way replication are read like a user's rows."""
+    return table.lower().startswith("tailrace_") and table != MESSAGES.name.name
+
+
 def read_catalog(connection: Connection, database: str) -> Catalog:
     ((image, format_, metadata, lower_case),) = connection.run(_SETTINGS)
     database = database.lower() if lower_case == 1 else database
@@ -58,9 +62,7 @@ def read_catalog(connection: Connection, database: str) -> Catalog:
     tables = {}
     for table, kind, engine, rows in connection.run(_TABLES, [database]):
         # A table that is being made or dropped just now may be in one list and not in another.
-        if table.lower().startswith(CONTROL_PREFIX) or not all(
-            c.name in details[table] for c in columns.get(table, ())
-        ):
+        if is_control(table) or not all(c.name in details[table] for c in columns.get(table, ())):
             continue
         name, own, facts = TableName(database, table), columns.get(table, []), details[table]
         required = {column.name for column in own if not column.nullable}

@@ -18,7 +18,7 @@ from tailrace.model.batch import Batch, Op, Rows
 from tailrace.model.errors import TableError
 from tailrace.model.schema import TableName
 from tailrace.sources.mysql.cascades import Cascade, reached
-from tailrace.sources.mysql.catalog import CONTROL_PREFIX, Catalog
+from tailrace.sources.mysql.catalog import Catalog, is_control
 from tailrace.sources.mysql.images import RowEvent, read_changes
 from tailrace.sources.mysql.layout import Field, Layout, Stored, read_fields, read_name, signature
 from tailrace.sources.mysql.statements import effect_of
@@ -72,7 +72,7 @@ class Decoder:
             pass
         name, at = read_name(table_map)
         name = self._known(name)
-        ours = self._folded(name.schema) == self._database and not name.name.lower().startswith(CONTROL_PREFIX)
+        ours = self._folded(name.schema) == self._database and not is_control(name.name)
         if len(self._layouts) > _MAX_LAYOUTS:
             self._layouts.clear()
         layout = None

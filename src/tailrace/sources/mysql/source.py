@@ -14,6 +14,7 @@ from tailrace.model.errors import Problem
 from tailrace.model.position import Position
 from tailrace.model.schema import Alteration, Table, TableName
 from tailrace.model.source import LogHealth, Need, Snapshot, Source, Stream
+from tailrace.model.two_way import MESSAGES
 from tailrace.sources.mysql.binlog import Binlog
 from tailrace.sources.mysql.catalog import Catalog, harmless, read_catalog
 from tailrace.sources.mysql.health import health
@@ -68,7 +69,11 @@ class MySQLSource(Source):
         return [
             replace(table, fingerprint=table.fingerprint | {"absence": absences[name]}) if name in absences else table
             for name, table in self._catalog().tables.items()
+            if name.name != MESSAGES.name.name
         ]
+
+    def messages(self) -> Table | None:
+        return self._catalog().tables.get(TableName(self._server.database, MESSAGES.name.name))
 
     def harmless(self, old: Table, new: Table) -> Alteration | None:
         return harmless(old, new)

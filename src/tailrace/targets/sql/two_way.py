@@ -21,7 +21,8 @@ class LockingCycle(SqlCycle):
         bound = SqlTable(self._dialect, table, self._catalog.require(session, table.name), self._task, self._id)
         stage = bound.stage()
         match = bound.match(bound.staged(stage, keys, table.key))
-        locked = session.change(f"SELECT 1 FROM {stage} JOIN {bound.stored.relation} t ON {match} FOR UPDATE", stage)
+        wanted = f"EXISTS (SELECT 1 FROM {stage} WHERE {match})"
+        locked = session.change(f"SELECT 1 FROM {bound.stored.relation} t WHERE {wanted} FOR UPDATE", stage)
         rows = bound.fetch(session, keys, table.names)
         if int((~rows.lacks(table.key)).sum()) != locked:
             raise Transient(f"A row of {table.name} was inserted on the target just as we came to write it.")
