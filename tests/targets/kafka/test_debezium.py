@@ -13,7 +13,7 @@ from confluent_kafka.serialization import MessageField, SerializationContext
 import tailrace
 from tests.servers.kafka_debezium import PARTITIONS, Debezium
 
-pytestmark = [pytest.mark.heavy, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.soak, pytest.mark.timeout(900)]
 
 VALUES = {
     "boolean": ["true", "false"],
