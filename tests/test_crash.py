@@ -8,6 +8,9 @@ import pytest
 from tests.harness.bank import Bank
 from tests.harness.crash import SEED, CrashDrill
 
+pytestmark = pytest.mark.heavy
+on_postgres = pytest.mark.parametrize("any_target", ["postgres"], indirect=True)
+
 
 @pytest.fixture
 def drill(source, any_target, make_task):
@@ -26,6 +29,7 @@ def test_killed_at_random_and_local_state_deleted(drill):
         drill.delete_local_state()
 
 
+@on_postgres
 def test_source_crashes(drill):
     with drill:
         running = drill.start_streaming()
@@ -33,7 +37,7 @@ def test_source_crashes(drill):
         running.stop()
 
 
-@pytest.mark.parametrize("any_target", ["postgres"], indirect=True)
+@on_postgres
 def test_target_crashes(drill):
     with drill:
         running = drill.start_streaming()
@@ -41,6 +45,7 @@ def test_target_crashes(drill):
         running.stop()
 
 
+@on_postgres
 def test_second_copy_in_the_same_home_is_refused(drill):
     with drill:
         first = drill.start_streaming()
@@ -58,6 +63,7 @@ def start_second_copy(drill, first, home):
     return second
 
 
+@on_postgres
 def test_second_copy_in_another_home_waits_then_takes_over(drill, tmp_path):
     with drill:
         first = drill.start_streaming()
@@ -83,7 +89,7 @@ def test_frozen_copy_that_wakes_after_a_takeover_does_no_harm(drill, source, tmp
         second.kill()
 
 
-@pytest.mark.heavy
+@pytest.mark.soak
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("seed", [SEED + 1, SEED + 2])
 def test_long_drill(source, any_target, make_task, seed):

@@ -12,12 +12,13 @@ def test_stopped_between_steps(scenario, task, source, target):
     scenario.play_stopped(task, source, target)
 
 
+@pytest.mark.heavy
 @every_scenario
 def test_running_throughout(scenario, task, source, target):
     scenario.play_running(task, source, target)
 
 
-@pytest.mark.heavy
+@pytest.mark.soak
 @every_scenario
 @pytest.mark.parametrize("postgres_version", [14, 18], ids="pg{}".format)
 def test_oldest_and_newest_postgres(scenario, task, source, target):

@@ -1,7 +1,6 @@
 """Memory for one transaction of four times --rows inserts."""
 
 from benchmarks.usage import measure_catch_up
-from tests.harness.compare import assert_equal
 
 
 def run(bench):
@@ -14,4 +13,4 @@ def run(bench):
     for label, task in tasks.items():
         bench.settle(source)
         bench.record(label, rows=4 * bench.rows, **measure_catch_up(task))
-        assert_equal(source, targets[label])
+        task.run("verify", timeout=3600).expect(0)

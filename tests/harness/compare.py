@@ -3,7 +3,8 @@
 A database takes part by having `transient_errors` and a context manager `reading()`, whose reader has
 - `tables`: the column names of each `(schema, name)`,
 - `rows(table, columns)`: tuples of text or None, spelled as PostgreSQL spells them,
-- `query(statement)`: a list of rows.
+- `query(statement)`: a list of rows,
+- and, in PostgreSQL, `digest(table, columns)`, which is quicker than reading the rows.
 """
 
 from collections import Counter
@@ -61,6 +62,12 @@ def _difference(ours, table, theirs, copy):
     if sorted(columns) != sorted(theirs.tables[copy]):
         return f"columns {columns} on the source, {theirs.tables[copy]} on the target"
     # Digests first, so that equal tables of millions of rows need no memory.
+    if (
+        hasattr(ours, "digest")
+        and hasattr(theirs, "digest")
+        and ours.digest(table, columns) == theirs.digest(copy, columns)
+    ):
+        return None
     if _digest(ours.rows(table, columns)) == _digest(theirs.rows(copy, columns)):
         return None
     expected, actual = Counter(ours.rows(table, columns)), Counter(theirs.rows(copy, columns))

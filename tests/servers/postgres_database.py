@@ -106,11 +106,15 @@ class PostgresReader:
     def query(self, statement):
         return self._connection.execute(statement).fetchall()
 
+    def _select(self, template, table, columns):
+        only = SQL("" if table in self._partitioned else "ONLY")
+        return SQL(template).format(SQL(", ").join(map(Identifier, columns)), only, Identifier(*table))
+
+    def digest(self, table, columns):
+        template = """SELECT count(*), sum(hashtextextended(ROW({})::text COLLATE "C", 0)) FROM {} {}"""
+        return self.query(self._select(template, table, columns))
+
     def rows(self, table, columns):
-        statement = SQL("COPY (SELECT {} FROM {} {}) TO STDOUT").format(
-            SQL(", ").join(map(Identifier, columns)),
-            SQL("" if table in self._partitioned else "ONLY"),
-            Identifier(*table),
-        )
+        statement = self._select("COPY (SELECT {} FROM {} {}) TO STDOUT", table, columns)
         with self._connection.cursor().copy(statement) as copy:
             yield from copy.rows()

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, PrivateAttr, model_validator
 
@@ -19,8 +19,8 @@ def seconds(text: object) -> float:
     return float(match[1]) * _SECONDS[match[2]]
 
 
-def _short_for(key: str) -> BeforeValidator:
-    return BeforeValidator(lambda value: {key: value} if isinstance(value, str) else value, str | dict[str, Any])
+def _short_for(section: type[BaseModel], key: str) -> BeforeValidator:
+    return BeforeValidator(lambda value: {key: value} if isinstance(value, str) else value, str | section)
 
 
 def _listed(value: object) -> object:
@@ -61,7 +61,8 @@ class TableSettings(Section):
     aggregate: Aggregate | None = None
 
 
-TableList = Annotated[list[Annotated[TableSettings, _short_for("name")]], BeforeValidator(_listed), Field(min_length=1)]
+TableEntry = Annotated[TableSettings, _short_for(TableSettings, "name")]
+TableList = Annotated[list[TableEntry], BeforeValidator(_listed), Field(min_length=1)]
 
 
 class Step(Section):
@@ -151,9 +152,9 @@ class TaskSettings(Section):
     version: Annotated[Literal[1], BeforeValidator(lambda value: 1 if value == "1" else value)] = 1
     name: Name = ""
     tags: Names = []
-    source: Annotated[SourceSettings, _short_for("url")]
-    target: Annotated[TargetSettings, _short_for("url")] | None = None
-    targets: dict[Name, Annotated[TargetSettings, _short_for("url")]] = {}
+    source: Annotated[SourceSettings, _short_for(SourceSettings, "url")]
+    target: Annotated[TargetSettings, _short_for(TargetSettings, "url")] | None = None
+    targets: dict[Name, Annotated[TargetSettings, _short_for(TargetSettings, "url")]] = {}
     tables: TableList | None = None
     exclude: Names = []
     on_bad_row: Literal["suspend", "stop", "quarantine"] | None = None
