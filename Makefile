@@ -11,10 +11,10 @@ demo: .venv/installed-base
 	$(BIN)/tailrace demo $(ARGS)
 
 test: .venv/installed-dev
-	$(BIN)/pytest -m "not heavy and not soak" -n 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest -m "not heavy and not soak" -n 3 --dist worksteal $(ARGS)
 
 test-heavy: .venv/installed-dev
-	$(BIN)/pytest -m "heavy and not soak" -n 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest -m "heavy and not soak" -n 3 --dist worksteal $(ARGS)
 
 test-soak: .venv/installed-dev
 	$(BIN)/pytest -m soak $(ARGS)
