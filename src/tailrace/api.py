@@ -11,6 +11,7 @@ from typing import Any
 from tailrace.engine import operations
 from tailrace.engine.reader import Reader
 from tailrace.engine.startup import Start
+from tailrace.engine.status import at_rest
 from tailrace.model.checkpoint import to_json
 from tailrace.model.errors import Stopped, TailraceError
 from tailrace.model.settings import TaskSettings
@@ -36,7 +37,7 @@ def run(task: TaskLike, *, until_caught_up: bool = False, stop: threading.Event 
         if stop:
             running.runtime.spawn("stop", lambda: _relay(stop, running.runtime.stopping))
         operations.finish(running, until_caught_up)
-    return _plain(operations.at_rest(running.status()))
+    return _plain(at_rest(running.status()))
 
 
 def _relay(stop: threading.Event, stopping: threading.Event) -> None:

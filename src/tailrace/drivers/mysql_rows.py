@@ -55,7 +55,7 @@ class RowReader:
     def _abandon(self, connection: Connection, packets: Packets) -> None:
         try:
             with closing(self._server.connect()) as other:
-                other.run(f"KILL QUERY {connection.thread_id()}")
+                other.run(f"KILL QUERY {connection.thread_id()}")  # type: ignore[no-untyped-call]
             while not packets.finished:
                 packets.receive(None)
                 packets.take()

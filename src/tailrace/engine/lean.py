@@ -16,8 +16,8 @@ def spare_pandas() -> None:
     """
     import pyarrow as pa
 
-    sys.meta_path.insert(0, finder := _NoPandas())  # type: ignore[arg-type]
+    sys.meta_path.insert(0, finder := _NoPandas())
     try:
         pa.array([], pa.int8()).to_numpy()
     finally:
-        sys.meta_path.remove(finder)  # type: ignore[arg-type]
+        sys.meta_path.remove(finder)

@@ -40,7 +40,7 @@ def test_csv_as_people_save_it(read, content):
 
 
 def test_compression_and_encodings(read):
-    assert read("t.csv.gz", gzip.compress(CLEAN.encode("cp1252")), encoding="windows-1252") == {"t": ROWS}
+    assert read("t.csv.gz", gzip.compress(CLEAN.encode("cp1252"), mtime=0), encoding="windows-1252") == {"t": ROWS}
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,7 @@ def test_compression_and_encodings(read):
         ("t.csv", "id,name\n1,a\n2,b\n1,c\n", r"Rows 1 and 3 have the same key \(id=1\)"),
         ("t.csv", "nr,name\n1,a\n", "no column id"),
         ("t.csv", b"PK\x03\x04....", "spreadsheet"),
-        ("t.csv.gz", gzip.compress(b"id\n" + b"1234567\n" * 999)[:-20], "cut short"),
+        ("t.csv.gz", gzip.compress(b"id\n" + b"1234567\n" * 999, mtime=0)[:-20], "cut short"),
         ("t.json", '[{"id": 1},\n{"id": 2}', "Line 2: expected , or ]"),
         ("t.jsonl", '{"id": 1}\n{"id": "', "Line 2: Unterminated"),
         ("t.json", '{"id": 1, "id": 2}', "'id' twice"),

@@ -33,8 +33,6 @@ def play(database, mysql_target, caplog, gtids, turn_gtids_off):
         cases = [c for c in cases if "-- only: mariadb" not in (FOLDER / "mysql" / f"{c.name}.sql").read_text("utf-8")]
         # With GTIDs, MySQL refuses a transaction that writes to InnoDB and then to MyISAM.
         cases = [case for case in cases if not (gtids and "MyISAM" in case.setup)]
-        # A JSON column would parse the source's DECIMAL 7.10 as the double 7.1; text shows what the source gave.
-        mysql_target.sql("CREATE TABLE profile (id int PRIMARY KEY, doc longtext)")
     if not gtids:
         turn_gtids_off()
     assert not any(case.refusal or case.target_setup for case in cases)

@@ -116,12 +116,12 @@ def test_a_column_of_the_users_changes_no_value(rig, declared, type_, good, bad)
 def test_json_rounds_no_number(rig):
     document = Column("v", Type(Kind.JSON, native=Native("mysql", "json")))
     table = rig.create(replace(rig.table(), columns=(COLUMNS[0], document)))
-    kept = '[7.10, 0.30000000000000004, 18446744073709551615, "1.00000000000000000001"]'
-    changes = insert(id="1", v=kept), insert(id="2", v="[1.00000000000000000001]")
+    kept = '[7.10, 0.30000000000000004, 18446744073709551615, "7.10", {"a.\\"\'\\\\": -1.00000000000000000001}]'
+    changes = insert(id="1", v=kept), insert(id="2", v="[1.00000000000000000001e5]")
     assert [r.key for r in rig.apply(table, *changes, care=Care(isolate=True)).rejected] == [{"id": "2"}]
     with closing(rig.target.view()) as view:
         source = view.respell(table, Rows.from_tuples(table.names, [("1", kept)]))
-    assert rig.viewed(table) == counted([source], table.names) == Counter([("1", kept.replace("7.10", "7.1"))])
+    assert rig.viewed(table) == counted([source], table.names) == Counter([("1", kept)])
 
 
 def test_an_enums_error_value_is_kept_and_hides_no_other_fault(rig):

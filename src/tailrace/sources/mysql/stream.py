@@ -59,7 +59,8 @@ class MySQLStream(Stream):
             binlog.require(start, thoroughly=True)
             self._decoder = Decoder(server.database, control.engine, _collations(control), charsets, read_catalog)
             self._transactions = Transactions(start, binlog.server_id, self._decoder.describe, self._decoder.notice)
-            self._dump = Dump(server, start.file, start.offset, start.gtids, dump_lock(lock, control.thread_id()))
+            thread: int = control.thread_id()  # type: ignore[no-untyped-call]
+            self._dump = Dump(server, start.file, start.offset, start.gtids, dump_lock(lock, thread))
             stack.pop_all()
 
     def _take_lock(self) -> Connection:

@@ -96,7 +96,7 @@ class MySQLDialect(MySQLGrammar, Dialect):
         return types.holding(column, source)
 
     def respells(self, column: StoredColumn) -> bool:
-        return column.declared == "json"  # The decimal 7.10 in a document becomes the double 7.1.
+        return column.declared == "json"  # A number with an exponent may be spelled anew.
 
     def indexable(self, declared: str) -> bool:
         return not types.is_large(declared)

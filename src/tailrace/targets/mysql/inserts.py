@@ -14,6 +14,7 @@ from tailrace.drivers.mysql_text import joined
 from tailrace.drivers.mysql_types import family
 from tailrace.model.errors import BadRow
 from tailrace.model.schema import Kind
+from tailrace.targets.mysql.documents import with_decimals
 from tailrace.targets.sql.stored import StoredColumn
 
 _STATEMENT_BYTES = 1 << 20
@@ -41,12 +42,13 @@ def constants(values: pa.Array, column: StoredColumn) -> pa.Array:
             values = values.cast(pa.float32()).cast(pa.float64()).cast(pa.string())
         case _ if family(column.type) in ("bit", "year"):
             opening, closing = "CAST('", "' AS UNSIGNED)"  # As text they would be bytes, and '0' the year 2000.
-    data = _bytes(values)
+    given, data = values, _bytes(values)
     if (data == _BACKSLASH).any():
         values = pc.replace_substring(values, "\\", "\\\\")
     if (data == _QUOTE).any():
         values = pc.replace_substring(values, "'", "''")
-    return joined(opening, values, closing).fill_null("NULL")
+    spelled = joined(opening, values, closing).fill_null("NULL")
+    return with_decimals(given, spelled) if column.declared == "json" else spelled
 
 
 def error_values(values: pa.Array, column: StoredColumn) -> int:

@@ -22,7 +22,8 @@ FROM pg_namespace WHERE nspname = ANY (%s)
 """
 _TABLES = """
 SELECT nspname, relname, row_security_active(c.oid), (
-    SELECT bool_and(has_table_privilege(c.oid, verb)) FROM unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) verb)
+    SELECT bool_and(has_table_privilege(c.oid, verb)) FROM unnest('{SELECT,INSERT,UPDATE,DELETE}'::text[]) verb),
+    c.relkind IN ('r', 'p')
 FROM unnest(%s::text[], %s::text[]) wanted (schema, name)
 JOIN pg_namespace n ON nspname = wanted.schema::name
 JOIN pg_class c ON relnamespace = n.oid AND relname = wanted.name::name
@@ -49,7 +50,7 @@ def problems(
             grant = f"USAGE, CREATE ON SCHEMA {schema}" if name.schema in schemas else f"CREATE ON DATABASE {database}"
             message = f"The target's role {role} may not {'reach' if present else 'create'} {name}."
             found.append(Problem(message, _GRANT, (f"GRANT {grant} TO {role};",), where))
-        elif name in rights and not present:
+        elif name in rights and not rights[name][2]:
             found.append(Problem(f"{name} on the target is not a table.", "Choose another name with `as`.", (), where))
         elif present and not rights[name][1]:
             on = readable(name) if where else f"ALL TABLES IN SCHEMA {schema}"
