@@ -155,8 +155,8 @@ class TwoWay:
             now = timestamps(np.array([time.time_ns() // 1000]))[0].as_py()
             common = [self._pair.task, str(self._cycle_id), now, str(table.name)]
             rows = [
-                [*common, json.dumps(key), "source" if won else "target", *(row and json.dumps(row) for row in rows)]
-                for key, *rows, won in conflicts
+                [*common, _json(key), "source" if won else "target", _json(theirs), _json(ours)]
+                for key, theirs, ours, won in conflicts
             ]
             self._cycle.write(
                 CONFLICTS, Batch.of("", Op.INSERT, Rows.from_tuples(CONFLICTS.names, rows), "", 0), Care()
@@ -185,7 +185,9 @@ class TwoWay:
         stored = self._cycle.lock(MESSAGES, Rows.from_tuples(["id"], [[id_] for id_ in ids])).column("body").to_pylist()
         touched = pa.concat_arrays([pa.array([], pa.binary()), *self._touched[route.name]])
         busy, present = as_mask(pc.is_in(keys.encode(table.key), touched)), ~current.lacks(table.key)
-        asks, answers, settled, forced = {}, {}, [], []
+        asks: dict[str, Message] = {}
+        answers: dict[str, Message] = {}
+        settled, forced = [], []
         for index, (id_, mail) in enumerate(zip(ids, letters, strict=True)):
             before = _row(current, present, index, table)
             dispute = _Dispute(self._pair.rule, table, before, json.loads(stored[index] or "null"))
@@ -245,6 +247,10 @@ class _Dispute:
 
 def _ask(table: Destination, key: Row, row: Row) -> Message:
     return {"kind": "ask", "table": table.name, "key": key, "row": row, "nonce": secrets.token_hex(8)}
+
+
+def _json(row: Row) -> str | None:
+    return None if row is None else json.dumps(row)
 
 
 def _row(rows: Rows, exists: Mask, index: int, table: Destination) -> Row:

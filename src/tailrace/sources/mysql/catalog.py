@@ -54,8 +54,8 @@ def read_catalog(connection: Connection, database: str) -> Catalog:
     for table, index, column in connection.run(_UNIQUE, [database]):
         unique[table][index].append(column)
     details: defaultdict[str, dict[str, list[Any]]] = defaultdict(dict)
-    for table, column, *facts in connection.run(_DEFAULTS, [database]):
-        details[table][column] = [fact.decode(errors="replace") if isinstance(fact, bytes) else fact for fact in facts]
+    for table, column, *found in connection.run(_DEFAULTS, [database]):
+        details[table][column] = [fact.decode(errors="replace") if isinstance(fact, bytes) else fact for fact in found]
     parents = defaultdict(list)
     for cascade in cascades:
         parents[cascade.child].append(str(cascade))

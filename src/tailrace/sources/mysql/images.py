@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import cycle
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -97,7 +97,7 @@ def read_changes(events: Sequence[RowEvent], spell: Spell) -> Changes:
     # Bits past the last column may be set or not.
     used = (1 << len(fields)) - 1
     shapes: dict[bytes, _Shape] = {}
-    turns = defaultdict(list)
+    turns: defaultdict[Any, list[Any]] = defaultdict(list)
     for form, indices in forms.items():
         halves = (int.from_bytes(form[at : at + width], "little") & used for at in range(0, len(form), width))
         bitmaps = dict.fromkeys(half.to_bytes(width, "little") for half in halves)

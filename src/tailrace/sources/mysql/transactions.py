@@ -145,8 +145,8 @@ class Transactions:
                     elif current.size + self._finished_size >= size:
                         return True
             elif kind == table_map:
-                layout = self._describe(body[8:])
-                layouts[body[:6]] = layout and (layout, (len(layout.fields) + 7) // 8)
+                described = self._describe(body[8:])
+                layouts[body[:6]] = (described, (len(described.fields) + 7) // 8) if described else None
             elif kind == xid and current:
                 self._end(current, event[4])
             else:
