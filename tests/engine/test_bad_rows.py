@@ -55,6 +55,12 @@ def test_quarantine_records_key_column_and_reason(source, target, make_task, str
     assert tailrace.verify(task.path)["tables"][0]["missing"] == 1
 
 
+def test_quarantine_in_a_change_log_needs_whole_rows(source, target, make_task):
+    task = make_task(source, {"url": target.url, "mode": "changes"}, on_bad_row="quarantine")
+    with pytest.raises(tailrace.TailraceError, match=r"(?s)items needs whole before images.*quarantined"):
+        tailrace.run(task.path, until_caught_up=True)
+
+
 def test_chosen_conversion(source, duckdb_target, make_task):
     source.sql(BAD)
     task = make_task(source, {"url": duckdb_target.url, "convert": ["unfit_to_null"]})

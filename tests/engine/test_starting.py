@@ -1,6 +1,8 @@
 """`run --from`, `--schema-only` and `--standby`."""
 
 import tailrace
+from tailrace.engine import operations
+from tailrace.model.taskfile import read_task
 from tests.harness.compare import assert_equal, wait_equal
 
 
@@ -14,6 +16,10 @@ def test_schema_only_then_from_now(task, source, target):
         source.sql(f"INSERT INTO items VALUES ({key}, 'new')")
     tailrace.run(task.path, until_caught_up=True)
     assert target.sql("SELECT id FROM items ORDER BY id") == [(1,), (6,), (7,)]
+    operations.reload(read_task(task.path), [])
+    source.sql("DELETE FROM items WHERE id = 1")
+    task.run("run", "--from", "now", "--until-caught-up").expect(0)
+    assert_equal(source, target)
 
 
 def test_from_a_time_and_from_a_position(task, source, target):

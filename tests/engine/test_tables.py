@@ -1,12 +1,14 @@
 """Tables and targets come and go while the task runs."""
 
 import signal
+import time
 
 import pytest
 
 import tailrace
 from tailrace.engine import operations
 from tailrace.model.taskfile import read_task
+from tailrace.targets.sql.loader import SqlLoader
 from tests.harness.background import repeating
 from tests.harness.compare import assert_equal, differences, table_names, wait_equal
 from tests.harness.live import live, loads
@@ -161,3 +163,29 @@ def test_named_table_that_is_dropped_is_suspended_and_its_copy_stays(source, tar
     source.sql("DROP TABLE orders")
     task.try_catch_up().expect(4, "orders", "no longer has it")
     assert target.value("SELECT count(*) FROM orders") == 5
+
+
+def test_load_gets_past_a_backlog_larger_than_the_spool(source, target, make_task):
+    task = make_task(source, target, tables=["items"], spool={"max": "1KB"})
+    tailrace.run(task.path, until_caught_up=True)
+    for _ in range(3):  # Each is more than one read of the log.
+        source.sql("UPDATE items SET note = repeat(md5(note), 70000)")
+    task.edit(tables=["items", "orders"])
+    tailrace.run(task.path, until_caught_up=True)
+    assert_equal(source, target)
+
+
+def test_load_that_dies_unexpectedly_never_joins(task, source, target, monkeypatch):
+    write = SqlLoader.write
+
+    def faulty(loader, rows, isolate):
+        if "qty" in rows.cells:
+            raise MemoryError
+        time.sleep(3.5)  # Longer than a finished load waits for the others.
+        return write(loader, rows, isolate)
+
+    with monkeypatch.context() as patch, pytest.raises((tailrace.TailraceError, MemoryError)):
+        patch.setattr(SqlLoader, "write", faulty)
+        tailrace.run(task.path, until_caught_up=True)
+    tailrace.run(task.path, until_caught_up=True)
+    assert_equal(source, target)

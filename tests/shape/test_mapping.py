@@ -53,6 +53,29 @@ def test_own_key_that_is_swapped_in_one_transaction(source, target, make_task):
     assert target.sql("SELECT acct_no, pin FROM accounts ORDER BY 1") == [("A1", None), ("A2", "1234")]
 
 
+@pytest.mark.parametrize("critical", [[], ["rate"]], ids=["plain", "critical"])
+def test_own_key_that_is_briefly_doubled_or_comes_and_goes(source, target, make_task, critical):
+    source.sql(f"{WHOLE}; ALTER TABLE accounts DROP CONSTRAINT accounts_pkey, ADD PRIMARY KEY (id, acct_no)")
+    with live(make_task(source, target, tables=[{"name": "accounts", "key": "acct_no", "critical": critical}])) as task:
+        source.sql("""
+            INSERT INTO accounts (id, acct_no) VALUES (2, 'A1'), (3, 'A3');
+            UPDATE accounts SET phone = 'held back' WHERE id = 3;
+            DELETE FROM accounts WHERE id IN (1, 3);
+        """)
+        task.sync()
+    assert target.sql("SELECT id, acct_no FROM accounts") == [(2, "A1")]
+
+
+def test_a_bad_row_shows_no_masked_or_excluded_value(source, target, make_task, caplog):
+    source.sql("UPDATE accounts SET id = 4711, pin = 's3cret'")
+    entry = {"name": "accounts", "exclude": ["pin"], "derive": {"id": "md5(id::text)", "odd": "pin::int % 2"}}
+    tailrace.run(make_task(source, target, tables=[entry], on_bad_row="quarantine").path, until_caught_up=True)
+    ((recorded,),) = target.sql(
+        "SELECT concat(row_key, column_name, reason, row_data) FROM tailrace.tailrace_exceptions"
+    )
+    assert "odd" in recorded and "4711" not in recorded and "s3cret" not in recorded + caplog.text
+
+
 def test_derived_column_follows_large_values_that_the_log_leaves_out(source, target, make_task, caplog):
     source.sql("UPDATE accounts SET pin = (SELECT string_agg(md5(g::text), '') FROM generate_series(1, 500) g)")
     derive = {"size": "length(pin)", "label": "left(pin, 3) || phone"}

@@ -23,7 +23,7 @@ from tailrace.engine.route import Route
 from tailrace.engine.runtime import Retry
 from tailrace.engine.steps import Steps
 from tailrace.model.checkpoint import Counts, Phase
-from tailrace.model.errors import Stopped, TailraceError, Transient
+from tailrace.model.errors import Gap, Stopped, TailraceError, Transient
 from tailrace.model.position import Position
 from tailrace.model.target import Target, View
 
@@ -174,6 +174,8 @@ class Applier:
         if stored:
             require_same_source(context.identity, {self.name: ledger.committed})
         position = context.spool.enter(self, stored or opening.start)
+        if stored and position != stored and self.position:
+            raise Gap(f"Target {self.name} has gone back to position {stored}, and that log has been released.")
         plan = context.watcher.plan
         self._require_wanted()
         roster = Roster(self.name, ledger, context.source, plan)

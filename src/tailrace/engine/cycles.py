@@ -74,8 +74,9 @@ class Cycles:
         return [load for load in loads if load.name in roster.loading]
 
     def _route(self, load: Load) -> Route:
-        shape, kept = load.shape, self._roster.state(load.name).kept
-        state = TableState(Phase.STREAMING, "", shape.table, None, shape.fingerprint, load.mark, kept=kept)
+        shape, before = load.shape, self._roster.state(load.name)
+        state = TableState(Phase.STREAMING, "", shape.table, None, shape.fingerprint, load.mark)
+        state = replace(state, kept=before.kept, started_from=before.started_from)
         return Route(load.name, made(state, load.evolution), shape, load.evolution.new, load.memory)
 
     def _attempt(self, start: Position, end: Position) -> None:

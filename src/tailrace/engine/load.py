@@ -101,6 +101,10 @@ class Load:
             self.error = error
         except Stopped:
             pass
+        except BaseException as error:
+            # The task stops once the others of its snapshot have ended. Until then this must not pass for finished.
+            self.error = TailraceError(f"The load of {self.name} failed: {error!r}")
+            raise
         finally:
             with self._lock:
                 self._running = False

@@ -41,6 +41,8 @@ class Loads:
         """Calls off the loads that have failed or are no longer wanted, and starts those that are due."""
         roster, delay = self._roster, None
         for name, load in list(self.running.items()):
+            if load.mark:  # Or a backlog from before its snapshot could fill the spool, and it would never be reached.
+                self._context.spool.hold(load, load.mark)
             error = load.error if load.finished_at else None
             if error or not self._still_wanted(load):
                 self.end(load, 0)
@@ -54,6 +56,8 @@ class Loads:
                 refuse(name, error)
             elif error:
                 raise error
+        if not delay and (not roster.loading or any(load.rows_read for load in self.running.values())):
+            self._retry.connected()
         idle = roster.loading - self.running.keys()
         if idle and len({id(load.group) for load in self.running.values() if not load.finished_at}) < _MAX_SNAPSHOTS:
             now, planned = time.monotonic(), roster.plan.targets[roster.target]
@@ -147,14 +151,11 @@ class Loads:
                 load.error, load.finished_at = error, time.monotonic()
             return self._wake()
         failpoint("load.snapshot")
+        for load in group:
+            load.mark, load.time = snapshot.position.mark, started
         shelf, threads = Shelf(context.home.folder), tuning.load_threads()
         with closing(snapshot), ThreadPoolExecutor(threads) as parts, ThreadPoolExecutor(threads) as tables:
-
-            def run(load: Load) -> None:
-                load.mark, load.time = snapshot.position.mark, started
-                load.run(snapshot, self._target, parts, shelf, context.home.folder)
-
-            list(tables.map(run, group))
+            list(tables.map(lambda load: load.run(snapshot, self._target, parts, shelf, context.home.folder), group))
         self._wake()
 
     def ready(self, together: bool) -> list[Load]:

@@ -81,9 +81,9 @@ def _cycles(task: Task, limit: int, replay: int | None, target: str | None) -> C
     for name in maintenance.chosen_targets(task.settings, target, replay):
         applier = task.appliers[name]
         if replay is not None:
-            task.result(applier.call(lambda session: session.steps.replay(replay)))
+            task.result(applier, applier.call(lambda session: session.steps.replay(replay)))
             task.wait(lambda: applier.steps_done(replay))  # noqa: B023
-        found[name] = task.result(applier.call(lambda session: session.ledger.target.cycles(limit, replay)))
+        found[name] = task.result(applier, applier.call(lambda session: session.ledger.target.cycles(limit, replay)))
     return found
 
 

@@ -106,6 +106,7 @@ def draft(settings: TaskSettings, tables: Sequence[Table], targets: Mapping[str,
     catalog = {table.name: table for table in tables}
     excluded = {name for text in settings.exclude for name in match_tables(text, catalog)}
     plan = Plan(settings, catalog, {}, {}, messages=last.messages if last else None)
+    quarantines = settings.on_bad_row == "quarantine"
     for name, target_settings in settings.targets.items():
         target = targets[name]
         mode = target_settings.mode or target.modes[0]
@@ -115,7 +116,10 @@ def draft(settings: TaskSettings, tables: Sequence[Table], targets: Mapping[str,
         before = last.targets.get(name, {}) if last else {}
         plan.targets[name] = {
             label: _plan(
-                catalog[table], Recipe(entry, target_settings, mode, target.fills_missing), plan, before.get(label)
+                catalog[table],
+                Recipe(entry, target_settings, mode, target.fills_missing, quarantines),
+                plan,
+                before.get(label),
             )
             for label, (table, entry) in chosen.items()
         }

@@ -228,7 +228,9 @@ class Roster:
             if planned.shape and not planned.problems:
                 shape, present = planned.shape, self.state(name).destination
                 present = present if present and present.name == shape.destination.name else None
-                state = TableState(Phase.STREAMING, "", shape.table, None, shape.fingerprint, mark, adopted=argument)
+                state = TableState(
+                    Phase.STREAMING, "", shape.table, None, shape.fingerprint, mark, started_from=argument
+                )
                 self.ledger.set(name, intend(state, self.evolution(present, shape.destination)))
 
 

@@ -131,7 +131,7 @@ class Startup:
     def _origin(self, checkpoints: Mapping[str, Checkpoint]) -> str:
         """A `--from` that stays on a service's command line must not skip changes at each restart."""
         origin = self._start.origin
-        if origin and all(any(s.adopted == origin for s in c.tables.values()) for c in checkpoints.values()):
+        if origin and any(s.started_from == origin for c in checkpoints.values() for s in c.tables.values()):
             log.warning("The task was already started from %s, so it goes on from where it stands.", origin)
             return ""
         return origin

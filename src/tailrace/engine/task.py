@@ -207,8 +207,10 @@ class Task:
 
         self.runtime.wait_for(holds)
 
-    def result(self, future: "Future[Answer]") -> Answer:
-        self.wait(future.done)
+    def result(self, applier: Applier, future: "Future[Answer]") -> Answer:
+        self.wait(lambda: future.done() or applier.retired)
+        if not future.done():
+            raise TailraceError(f"Target {applier.name} was changed meanwhile.", "Run the command again.")
         return future.result()
 
     @property

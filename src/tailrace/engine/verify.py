@@ -76,7 +76,7 @@ def _verify_target(task: Task, applier: Applier, names: Sequence[str]) -> list[T
 def _at_one_position(task: Task, applier: Applier, names: Sequence[str]) -> dict[str, TableVerification]:
     """Leaves out the tables that must be tried again."""
     results = {}
-    states = task.result(applier.call(lambda session: dict(session.ledger.tables)))
+    states = task.result(applier, applier.call(lambda session: dict(session.ledger.tables)))
     for name in names:
         if name in states and states[name].phase is Phase.SUSPENDED:
             results[name] = TableVerification(name, applier.name, Verdict.SUSPENDED, states[name].reason)
@@ -87,7 +87,7 @@ def _at_one_position(task: Task, applier: Applier, names: Sequence[str]) -> dict
             task.refresh()
             hold.mark = snapshot.position.mark
             applier.wake()
-            view, routes = task.result(hold.reached) or (None, {})
+            view, routes = task.result(applier, hold.reached) or (None, {})
             if view:
                 with closing(view):
                     for name in filter(routes.__contains__, names):

@@ -146,7 +146,7 @@ class Writer:
                 refuse_bad_rows(outcome.rejected, self._policy.quarantine)
                 if self._two_way:
                     self._two_way.apply(route, batch)
-                elif self._policy.net:
+                elif self._policy.net or (route.shape.rekeyed and not whole_old):
                     self._gather(route, batch)
                 elif len(batch):
                     self._write(route, batch)
@@ -157,7 +157,11 @@ class Writer:
     def _gather(self, route: Route, batch: Batch) -> None:
         table = route.destination
         batch = Batch.concat([self._net[route.name][1], batch]) if route.name in self._net else batch
-        self._net[route.name] = route, fold(complete(batch, table.key, table.names), table.key, table.names)
+        # The user's own key need be unique only between transactions, so rows are first netted by value.
+        batch = fold(batch, (), route.shape.compared) if route.shape.rekeyed else batch
+        if self._policy.net:
+            batch = fold(complete(batch, table.key, table.names), table.key, table.names)
+        self._net[route.name] = route, batch
 
     def _flush_net(self) -> None:
         for route, batch in self._net.values():
@@ -169,7 +173,9 @@ class Writer:
 
     def _write(self, route: Route, batch: Batch) -> None:
         table, outcome = route.shape.table, self.outcomes[route.name]
-        overwrite = self._policy.overwrite or table.inexact or bool(route.state.adopted and not self._two_way)
+        lenient = self._policy.overwrite or bool(route.state.started_from and not self._two_way)
+        # Under the user's own key, the row in the way may be one that is about to move.
+        overwrite = table.inexact or (lenient and not route.shape.rekeyed)
         with self._meter.spending(WRITING):
             written = self._cycle.write(route.destination, batch, Care(self.next_seq, route.isolate, overwrite))
         self.next_seq += 2 * len(batch)

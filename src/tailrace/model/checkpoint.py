@@ -55,8 +55,8 @@ class TableState:
     """Stored before it is carried out, so that after a crash exactly the same one is finished."""
     kept: tuple[str, ...] = ()
     """Columns that the source has dropped and the target still has."""
-    adopted: str = ""
-    """The argument of the `run --from` that started it with no load."""
+    started_from: str = ""
+    """The argument of the last `run --from`. It outlasts loads, so that the same one never skips changes again."""
 
 
 @dataclass(frozen=True)

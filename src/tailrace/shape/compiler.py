@@ -29,13 +29,23 @@ class Recipe:
     target: TargetSettings
     mode: Mode
     fills_missing: bool = True
+    quarantines: bool = False
 
     @property
     def key(self) -> tuple[object, ...]:
         """Equal for recipes that give the same shapes. Cheaper to compare than the target's whole list of tables."""
         target = self.target
         naming = (target.schema_, target.cycle_column, target.origin_column)
-        return self.entry, self.mode, self.fills_missing, naming, target.convert, target.net, target.on_conflict
+        return (
+            self.entry,
+            self.mode,
+            self.fills_missing,
+            self.quarantines,
+            naming,
+            target.convert,
+            target.net,
+            target.on_conflict,
+        )
 
     def compile(self, table: Table, catalog: dict[TableName, Table]) -> Shape:
         """Raises `TableError`, which names the key at fault."""
@@ -50,6 +60,7 @@ class _Compiler:
         self._visible = {c.name: c for c in (*table.columns, *(c for lookup in self._lookups for c in lookup.columns))}
         self._outputs = dict(self._visible)
         self._computed: dict[str, Expression] = {}
+        self._converted: set[str] = set()
 
     def _at(self, key: str) -> str:
         return f"{self._table.name}, `{key}`"
@@ -72,6 +83,9 @@ class _Compiler:
         critical = [match_column(name, table.layout, self._at("critical")) for name in entry.critical]
         if critical and (aggregate or not key):
             raise TableError(f"{self._at('critical')}: it needs a key, and cannot go with `aggregate`.")
+        rekeyed = bool(entry.key) and not (table.key and set(table.key) <= set(key) - set(self._computed))
+        if rekeyed and not set(critical) <= set(names):
+            raise TableError(f"{self._at('critical')}: with a `key` of your own, a critical column cannot be excluded.")
         destination = self._destination(
             [replace(column, name=names[name]) for name, column in outputs.items()],
             tuple(names[name] for name in key),
@@ -84,8 +98,13 @@ class _Compiler:
             "its filter reads columns outside its key": not filtered_by <= set(table.key),
             "it has critical columns": bool(critical),
             "it is aggregated": aggregate is not None,
-            "its key on the target is not its key in the log": not keyed_by <= set(table.key) or not key,
+            "its key on the target is not its key in the log": rekeyed or not keyed_by <= set(table.key) or not key,
             "it is replicated both ways": bool(self._recipe.target.on_conflict),
+            "a large value that the log leaves out could be taken from before a quarantined change": (
+                self._recipe.quarantines
+                and self._recipe.mode is Mode.CHANGES
+                and any(column.may_be_missing and column.name in read for column in table.columns)
+            ),
             "its target has `net: true`": self._recipe.target.net,
         }
         whole_before = next((reason for reason, holds in reasons.items() if holds), "")
@@ -104,7 +123,8 @@ class _Compiler:
             critical=(*critical, *sorted(keyed_by)) if critical else (),
             lookups=self._lookups,
             aggregate=aggregate,
-            rekeyed=bool(entry.key) and not (table.key and set(table.key) <= set(key) - set(self._computed)),
+            converted=tuple(self._converted),
+            rekeyed=rekeyed,
         )
 
     def _require_reversible(self) -> None:
@@ -134,6 +154,7 @@ class _Compiler:
                 from tailrace.shape.expressions import compile_cast
 
                 self._compute(name, compile_cast(outputs[name], type_name, self._at(f"cast.{text}")))
+                self._converted.add(name)
         for text, sql in entry.derive.items():
             alike = [name for name in self._visible if name.casefold() == text.casefold()]
             self._compute(alike[0] if len(alike) == 1 else text, self._expression(sql, f"derive.{text}"))
@@ -142,6 +163,7 @@ class _Compiler:
 
     def _compute(self, name: str, expression: "Expression") -> None:
         self._computed[name] = expression
+        self._converted.discard(name)
         unsure = any(column.may_be_missing for column in expression.inputs)
         self._outputs[name] = Column(name, expression.type, may_be_missing=unsure)
 

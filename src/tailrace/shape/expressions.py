@@ -140,7 +140,7 @@ def evaluate(expressions: Mapping[str, Expression], rows: Rows) -> Evaluated:
         try:
             return _evaluate(expressions, rows, tolerant=True)
         except duckdb.Error:
-            raise BadRow(f"An expression failed: {_reason(error)}") from error
+            raise BadRow(f"An expression fails on some row ({type(error).__name__}).") from error
 
 
 def _evaluate(expressions: Mapping[str, Expression], rows: Rows, tolerant: bool) -> Evaluated:

@@ -109,7 +109,9 @@ class Reference:
             raise Stale(f"the log left out a column of {self.lookup.table.name}")
         kept = rows.take(~as_mask(pc.is_in(rows.encode(key or names), gone)))
         after = Reference(self.lookup, Rows.concat([kept, added.select(names)]), self.since)
-        same = len(after._rows) == len(self._rows) and _among(added.encode(used), self._rows.encode(used))
+        same = len(after._keys) == len(self._keys) and _among(
+            after._matchable.encode(used), self._matchable.encode(used)
+        )
         return after, len(fresh) < len(batch) or not same
 
     def _fetch(self, keys: Rows, names: Sequence[str]) -> Rows:

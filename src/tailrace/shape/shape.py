@@ -13,7 +13,6 @@ from tailrace.model.batch import Batch, Mask, Op, Rows, as_mask
 from tailrace.model.checkpoint import Counts, Rejection
 from tailrace.model.destination import Destination
 from tailrace.model.errors import Stale
-from tailrace.model.fold import fold
 from tailrace.model.schema import Table
 from tailrace.model.source import Need, Part, Snapshot
 from tailrace.shape.lookup import Lookup, Reference
@@ -57,6 +56,8 @@ class Shape:
     critical: tuple[str, ...]
     lookups: tuple[Lookup, ...]
     aggregate: "Aggregate | None"
+    converted: tuple[str, ...]
+    """Columns that are only cast, and so are no secret."""
     rekeyed: bool
     """The key is the user's, and may be unique only between transactions."""
 
@@ -105,8 +106,6 @@ class Shape:
             memory = replace(memory, groups=groups)
         new, old = batch.new.rename(self.names), batch.old.rename(self.names)
         batch = replace(batch, new=new, old=old, layout=self.destination.names)
-        if self.rekeyed and self.need.whole_before and not whole_old:
-            batch = fold(batch, (), batch.layout)
         return batch, memory
 
     def _reshape(self, batch: Batch, memory: Memory, outcome: Outcome, whole_old: bool) -> Batch:
@@ -168,10 +167,15 @@ class Shape:
         cells = {
             name: column.take(pa.array(rank, mask=missing[name] | ~counts)) for name, column in found.cells.items()
         }
-        sound = counts.copy()
+        sound, shown = counts.copy(), self._shown
         for column, reason, mask in found.faults:
+            if column in expressions and not set(expressions[column].names) <= {*shown, *self.converted}:
+                reason = "the expression fails on it"  # DuckDB's own words would quote a value that is kept back.
             for index in chosen[mask & sound[chosen] & ~missing.get(column, ~counts)[chosen]].tolist():
-                key, row = rows.row(index, set(self.table.key) & set(rows.cells)), rows.row(index, self._shown)
+                key, row = (
+                    rows.row(index, [n for n in self.table.key if n in self._shown]),
+                    rows.row(index, self._shown),
+                )
                 outcome.rejected.append(Rejection(str(self.destination.name), key, column, reason, row))
                 sound[index] = False
         return Rows(len(rows)).with_cells(cells, missing), sound
