@@ -1,8 +1,11 @@
 """`run --from`, `--schema-only` and `--standby`."""
 
+from contextlib import closing
+
 import tailrace
 from tailrace.engine import operations
-from tailrace.model.taskfile import read_task
+from tailrace.model.taskfile import create_target, read_task
+from tailrace.targets.sql.target import SqlTarget
 from tests.harness.compare import assert_equal, wait_equal
 
 
@@ -53,3 +56,15 @@ def test_name_known_from_another_source_is_refused(task, source, target):
         task.edit(source=other.url)
         task.try_catch_up().expect(1, "another source", "name")
         assert other.slots() == {}
+
+
+def test_takeover_from_a_copy_that_went_on_after_our_first_look(task, source, target, monkeypatch):
+    tailrace.run(task.path, until_caught_up=True)
+    with closing(create_target(read_task(task.path), "default")) as opened:
+        earlier = opened.peek()
+    source.sql("DELETE FROM items WHERE id = 1")
+    tailrace.run(task.path, until_caught_up=True)
+    source.sql("DELETE FROM items WHERE id = 2")
+    monkeypatch.setattr(SqlTarget, "peek", lambda _: earlier)
+    tailrace.run(task.path, until_caught_up=True)
+    assert_equal(source, target)

@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 _RELEASE_SECONDS = 1
 _WARN_SECONDS = 300
+_OPENING_SECONDS = 15
 _LAST_MARK = "\x7f"
 
 
@@ -48,9 +49,19 @@ class Capture:
                 with closing(self._source.changes(position)) as stream:
                     self.connected = True
                     self._follow(stream, rewinds)
+            except Gap:
+                if not self._overtaken():
+                    raise
             except Transient as error:
                 self.connected = False
                 self._runtime.sleep(self._retry.failed(error))
+
+    def _overtaken(self) -> bool:
+        """A copy that we took over from may have moved the targets, and the log, after we first looked at them."""
+        deadline = time.monotonic() + _OPENING_SECONDS
+        while not (committed := self._spool.release()) and time.monotonic() < deadline:
+            self._runtime.sleep(0.05)
+        return bool(committed and self._spool.skip_to(committed))
 
     def _follow(self, stream: Stream, rewinds: int) -> None:
         spool, released_at, rows = self._spool, time.monotonic(), 0

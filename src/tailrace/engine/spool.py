@@ -74,6 +74,13 @@ class Spool:
             self._unfinished = []
             return self.position, self.rewinds
 
+    def skip_to(self, committed: Position) -> bool:
+        """Moves on to where every target already is. Returns whether that is any further."""
+        with self._lock:
+            if further := committed > self.position:
+                self.position, self._start = committed, committed.mark
+            return further
+
     def append(
         self, batches: Sequence[Batch], omitted: Mapping[str, frozenset[str]], position: Position | None, rewinds: int
     ) -> None:
