@@ -4,6 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from tailrace.model import secrets
 from tests.harness.duckdb_file import DuckDBFile
 from tests.harness.task import Task
 from tests.servers.postgres import PostgresServer
@@ -25,6 +26,12 @@ def pytest_configure():
 def tailrace_home(tmp_path, monkeypatch):
     monkeypatch.setenv("TAILRACE_HOME", str(tmp_path / "home"))
     return tmp_path / "home"
+
+
+@pytest.fixture(autouse=True)
+def forget_secrets(monkeypatch):
+    """A word that one test used as a password must not be masked in the next."""
+    monkeypatch.setattr(secrets, "_masks", {})
 
 
 @pytest.fixture

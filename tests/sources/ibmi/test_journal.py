@@ -209,17 +209,19 @@ def test_several_journals_are_merged_and_resumed(system, start):
         system.switch("FIRST", reset=True)
         positions.append(source.head())
     snapshot = source.snapshot()
-    assert [change.new["ID"] for change in follower.catch_up()] == list("012345")
+    # Within one read, changes come table by table.
+    changes = sorted(follower.catch_up(), key=lambda change: change.mark)
+    assert [change.new["ID"] for change in changes] == list("012345")
     assert [load(snapshot, table) for table in tables] == [system.content("a"), system.content("b")]
     with closing(Follower(source, positions[2])) as again:
-        assert again.catch_up() == follower.changes[3:]
+        assert sorted(again.catch_up(), key=lambda change: change.mark) == changes[3:]
     with system.step():
         system.sql("UPDATE SYSDUMMY1 SET SHIFT = -600")
     system.directly.insert("b", [(9, "late")])
     with system.step():
         system.sql("UPDATE SYSDUMMY1 SET SHIFT = 0")
     system.directly.insert("a", [(8, "x")])
-    assert ops(follower.catch_up()) == [Op.STALE, Op.INSERT]
+    assert ops(sorted(follower.catch_up(), key=lambda change: change.mark)) == [Op.STALE, Op.INSERT]
 
 
 def test_commit_times_are_in_utc_and_a_wrong_zone_is_refused(system, items, start, open_source):
