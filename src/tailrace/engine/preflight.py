@@ -37,6 +37,9 @@ class Findings:
 
 
 def check(settings: TaskSettings) -> Findings:
+    from tailrace.engine.alerts import require_sendable
+
+    require_sendable(settings)
     with ExitStack() as stack:
         source = stack.enter_context(closing(create_source(settings)))
         targets = {name: stack.enter_context(closing(create_target(settings, name))) for name in settings.targets}

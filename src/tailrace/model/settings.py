@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, Pr
 
 from tailrace.model.destination import Conversion, Mode
 
+NAME_PATTERN = r"^\w[\w .-]*$"
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _CONDITION = re.compile(r"(lag *>|log_headroom *<).+|suspended|stopped|trigger_failed")
 
@@ -29,7 +30,7 @@ def _listed(value: object) -> object:
 
 Duration = Annotated[float, BeforeValidator(seconds, str)]
 Names = Annotated[list[str], BeforeValidator(_listed, str | list[str])]
-Name = Annotated[str, Field(pattern=r"^\w[\w .-]*$", max_length=100)]
+Name = Annotated[str, Field(pattern=NAME_PATTERN, max_length=100)]
 
 
 class Section(BaseModel):

@@ -15,7 +15,7 @@ from tailrace.model import connector
 from tailrace.model.connector import Endpoint, Role
 from tailrace.model.errors import UsageError
 from tailrace.model.secrets import conceal, conceal_url
-from tailrace.model.settings import EndpointSettings, TaskSettings
+from tailrace.model.settings import NAME_PATTERN, EndpointSettings, TaskSettings
 from tailrace.model.source import Source
 from tailrace.model.target import Target
 
@@ -105,7 +105,7 @@ class _Document:
         except yaml.MarkedYAMLError as error:
             # The library's own message quotes the line, which may hold a password.
             line = error.problem_mark.line + 1 if error.problem_mark else 1
-            fix = "Indent with spaces, and quote a value that starts with * or { or holds ': '."
+            fix = "Use plain spaces (no tabs, no non-breaking ones), and quote a value that starts with * or { or holds ': '."
             raise UsageError(f"{self._path}, line {line}: not valid YAML: {error.problem}.", fix) from None
         except yaml.YAMLError:
             raise UsageError(f"{self._path} is not UTF-8 text.", "Save it as UTF-8.") from None
@@ -178,6 +178,8 @@ class _Document:
                     near = get_close_matches(str(where[-1]), [str(key) for key in fault["input"]], 1)
                     text = f"unknown key. Did you mean `{where[-1]}`?" if near else "this key is required"
                     where = (*where[:-1], *near) if near else where
+                elif fault["type"] == "string_pattern_mismatch" and fault["ctx"]["pattern"] == NAME_PATTERN:
+                    text = "a name has only letters, digits, spaces, dots, dashes and underscores"
                 elif fault["type"] == "model_type":
                     text = "expected keys with values here"
                 messages.append(self._error((*at, *where), text).message)
