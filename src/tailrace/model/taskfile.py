@@ -105,7 +105,9 @@ class _Document:
         except yaml.MarkedYAMLError as error:
             # The library's own message quotes the line, which may hold a password.
             line = error.problem_mark.line + 1 if error.problem_mark else 1
-            fix = "Use plain spaces (no tabs, no non-breaking ones), and quote a value that starts with * or { or holds ': '."
+            fix = (
+                "Use plain spaces, not tabs or non-breaking ones. Quote a value that starts with * or { or holds ': '."
+            )
             raise UsageError(f"{self._path}, line {line}: not valid YAML: {error.problem}.", fix) from None
         except yaml.YAMLError:
             raise UsageError(f"{self._path} is not UTF-8 text.", "Save it as UTF-8.") from None
