@@ -55,6 +55,8 @@ def serving(home: Home, answer: Callable[[Request], str]) -> Iterator[None]:
             yield
         finally:
             home.address.unlink(missing_ok=True)
+            with suppress(OSError):
+                server.socket.shutdown(socket.SHUT_RDWR)  # Closing alone would not wake the thread that accepts.
             server.server_close()
 
 

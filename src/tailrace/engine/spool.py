@@ -172,9 +172,9 @@ class Spool:
         with self._lock:
             if mark is None:
                 self._loads.pop(load, None)
-                self._trim()
             else:
                 self._loads[load] = mark
+            self._trim()
 
     def _trim(self) -> None:
         marks = [*(position.mark if position else "" for position in self._targets.values()), *self._loads.values()]
