@@ -231,6 +231,8 @@ class Task:
         """Waits until all through `mark` is on every target, or in the `chosen` tables, and its steps have run."""
         appliers = [applier for name, applier in self.appliers.items() if chosen is None or chosen.get(name)]
         since = time.monotonic()
+        # A target may be past the mark of a server whose log is not the one that it has followed.
+        self.wait(lambda: self.capture and self.capture.connected)
         for applier in appliers:
             applier.goal = max(applier.goal, mark)
             applier.wake()
