@@ -12,6 +12,7 @@ from tailrace.engine.spool import Spool
 from tailrace.model.batch import Batch, Rows
 from tailrace.model.errors import Gap, TailraceError, Transient
 from tailrace.model.failpoints import failpoint
+from tailrace.model.position import LAST_MARK
 from tailrace.model.source import Need, Source, Stream
 
 log = logging.getLogger(__name__)
@@ -19,7 +20,6 @@ log = logging.getLogger(__name__)
 _RELEASE_SECONDS = 1
 _WARN_SECONDS = 300
 _OPENING_SECONDS = 15
-_LAST_MARK = "\x7f"
 
 
 class Capture:
@@ -80,7 +80,7 @@ class Capture:
             chunk, before = stream.read(tuning.linger(rows)), spool.position
             # Read after the chunk: a table that was wanted before a change committed is wanted for that change.
             omitted = self._omitted
-            fresh = (batch.between(before.mark, _LAST_MARK) for batch in chunk.batches if len(batch))
+            fresh = (batch.between(before.mark, LAST_MARK) for batch in chunk.batches if len(batch))
             batches = [_without(b, omitted[b.table]) for b in fresh if len(b) and b.table in omitted]
             spool.append(batches, omitted, chunk.position, rewinds)
             rows = sum(map(len, chunk.batches))

@@ -13,12 +13,11 @@ from tailrace.engine.preflight import refusal
 from tailrace.model.checkpoint import FORMAT_VERSION, from_json, require_readable, to_json
 from tailrace.model.errors import Gap, Problem, TailraceError
 from tailrace.model.names import match_tables, suggest
-from tailrace.model.position import Position
+from tailrace.model.position import LAST_MARK, Position
 from tailrace.model.source import Need
 from tailrace.model.taskfile import create_source, task_from_values
 
 _LINGER_SECONDS = 0.05
-_LAST_MARK = "\x7f"
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,7 @@ class Reader:
         """Each table's name with some of its changes. Asking for the next marks the earlier ones as dealt with."""
         bookmark = from_json(_Bookmark, self._path.read_bytes())
         require_readable(bookmark.format_version)
-        goal = self._source.head().mark if until_caught_up else _LAST_MARK
+        goal = self._source.head().mark if until_caught_up else LAST_MARK
         try:
             if bookmark.source != self._source.identity():
                 raise Gap(f"The source is no longer {bookmark.source}.")
@@ -90,7 +89,7 @@ class Reader:
             while bookmark.position.mark < goal:
                 chunk = stream.read(_LINGER_SECONDS)
                 for batch in chunk.batches:
-                    if batch.table in self._names and len(fresh := batch.between(bookmark.position.mark, _LAST_MARK)):
+                    if batch.table in self._names and len(fresh := batch.between(bookmark.position.mark, LAST_MARK)):
                         yield self._names[batch.table], fresh.to_arrow()
                 if chunk.position and chunk.position > bookmark.position:
                     self._save(bookmark := replace(bookmark, position=chunk.position))

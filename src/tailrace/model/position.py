@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, field
 
+LAST_MARK = "\x7f"
+"""Sorts after every real mark."""
+
 
 @dataclass(frozen=True, order=True)
 class Position:
