@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from tailrace.drivers.mysql import Server, literal
 from tailrace.drivers.mysql_rows import RowReader
+from tailrace.drivers.pool import Pool
 from tailrace.model.batch import Rows
 from tailrace.model.connector import Endpoint, scheme_of
 from tailrace.model.destination import Destination
@@ -28,7 +29,6 @@ from tailrace.targets.mysql.session import (
 )
 from tailrace.targets.sql.dialect import Dialect, Outputs, Snapshot, Stored, StoredColumn, timed
 from tailrace.targets.sql.fit import misfits
-from tailrace.targets.sql.pool import Pool
 from tailrace.targets.sql.target import SqlTarget
 from tailrace.targets.sql.two_way import TwoWayTarget
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 
+from tailrace.drivers.pool import Pool
 from tailrace.drivers.postgres import Server, copy_out, literal
 from tailrace.model.batch import Rows
 from tailrace.model.connector import Endpoint
@@ -13,7 +14,6 @@ from tailrace.targets.postgres.catalog import PostgresCatalog
 from tailrace.targets.postgres.session import PostgresSession, begin_statements, lock_number
 from tailrace.targets.postgres.types import type_name
 from tailrace.targets.sql.dialect import Dialect, Snapshot, Stored, StoredColumn, timed
-from tailrace.targets.sql.pool import Pool
 from tailrace.targets.sql.target import SqlTarget
 from tailrace.targets.sql.two_way import TwoWayTarget
 

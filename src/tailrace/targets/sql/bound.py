@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tailrace.drivers import spelling
+from tailrace.drivers.pool import Pool
 from tailrace.model.batch import Mask
 from tailrace.model.destination import Destination
 from tailrace.model.errors import BadRow, Transient
@@ -23,7 +24,6 @@ from tailrace.targets.sql.bound_session import BLANK, BoundSession, BoundSnapsho
 from tailrace.targets.sql.dialect import SAVEPOINT, Dialect, Session, Snapshot, StoredColumn, timed
 from tailrace.targets.sql.fit import misfits, standing_in
 from tailrace.targets.sql.layout import compared
-from tailrace.targets.sql.pool import Pool
 
 
 class BoundDialect(Dialect):

@@ -1,4 +1,4 @@
-"""Lends a dialect's sessions, and keeps them for the next borrower."""
+"""Lends connections, and keeps them for the next borrower."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
