@@ -20,6 +20,7 @@ import pytest
 from tailrace.conformance.follower import Change, load, needs, publish, replay, table_named, tuples
 from tailrace.conformance.rig import Rig
 from tailrace.conformance.source_driver import Capability, SourceDriver, Writer
+from tailrace.conformance.source_threads import ThreadConformance
 from tailrace.model.batch import Op
 from tailrace.model.checkpoint import from_json, to_json
 from tailrace.model.errors import Gap, Stale, TailraceError
@@ -46,7 +47,7 @@ def _resumed(rig: Rig, changes: list[Change], expected: list[int]) -> bool:
     return set(expected) <= set(_ids(changes)) if rig.driver.repeats else _ids(changes) == expected
 
 
-class SourceConformance:
+class SourceConformance(ThreadConformance):
     @pytest.fixture
     def rig(self, driver: SourceDriver) -> Iterator[Rig]:
         with ExitStack() as stack:

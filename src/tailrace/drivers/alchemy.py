@@ -1,6 +1,7 @@
 """Connections to any database that SQLAlchemy has a dialect for, its errors, and its types."""
 
 import re
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -96,6 +97,16 @@ class Server:
 
     def close(self) -> None:
         self.engine.dispose()
+
+
+def cancel(connection: Any) -> None:
+    """Breaks off the statement on a driver's own connection, from another thread. DB-API has no word for it."""
+    if hasattr(connection, "cancel_safe"):
+        connection.cancel_safe(timeout=1)
+    elif method := getattr(connection, "cancel", None) or getattr(connection, "interrupt", None):
+        method()
+    elif isinstance(cut := getattr(connection, "_sock", None), socket.socket):  # PyMySQL
+        socket.socket.shutdown(cut, socket.SHUT_RDWR)
 
 
 def _reason(error: Exception) -> str:

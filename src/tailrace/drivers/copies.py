@@ -8,7 +8,8 @@ Subclass `CopySource`, take options derived from `copies_options.CopyOptions`, a
     version(table)              optional: saves reading a table that has not changed
     check(needs)                optional: what keeps a table from being copied
 
-All else of `Source` is done here. Call `super().close()` if you add to it.
+All else of `Source` is done here. Call `super().close()` if you add to it. A read that can wait for long should do
+so inside `self.interrupter.cancelling`, as closing waits for it.
 
 - Copies and unreleased changes are kept under TAILRACE_HOME. The copies found in one look are one transaction.
 - A copy that raises `TableError`, repeats a key or deletes more than `max_deletes` is refused: its table is
@@ -25,20 +26,22 @@ import threading
 import time
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cached_property
 
 import pyarrow as pa
+from filelock import Timeout
 
 from tailrace.drivers import copies_compare as compare
 from tailrace.drivers.copies_log import Changes, Copy, Entry, Index, Log, remembered, time_of
 from tailrace.drivers.copies_options import CopyOptions
-from tailrace.drivers.copies_stream import CopySnapshot, CopyStream
+from tailrace.drivers.copies_stream import CopySnapshot, CopyStream, Look
+from tailrace.drivers.interrupts import AGAIN_SECONDS, Interrupter
 from tailrace.model.batch import Op, Rows
 from tailrace.model.connector import Endpoint
-from tailrace.model.errors import Gap, Problem, Stale, Stopped, TableError, TailraceError, Transient
+from tailrace.model.errors import Gap, Problem, Stale, TableError, TailraceError, Transient
 from tailrace.model.local import root
 from tailrace.model.position import Position
 from tailrace.model.schema import Table
@@ -75,7 +78,9 @@ class CopySource(Source):
         self._wanted: dict[str, Copy] | None = None
         self._refusals: dict[str, tuple[str, float]] = {}
         """The version last refused, and when. Not stored, so that a restart with other options tries again."""
-        self._closed = threading.Event()
+        self.interrupter = Interrupter()
+        self._looks: list[Look] = []
+        self._starting, self._editor = threading.Lock(), threading.RLock()
 
     @abstractmethod
     def catalog(self) -> list[Table]:
@@ -131,12 +136,18 @@ class CopySource(Source):
     def changes(self, after: Position) -> Stream:
         if self._log.read().find(after) is None:
             self._adopt(after)
+        return CopyStream(self._log, after, self._begin_look, self.interrupter, self._copy_options.poll)
 
+    def _begin_look(self) -> Look:
         def refresh() -> None:
             with self._refreshed():
                 pass
 
-        return CopyStream(self._log, after, refresh, self._copy_options.poll)
+        with self._starting:
+            self.interrupter.check()
+            (look := Look(refresh)).start()
+            self._looks = [*filter(Look.is_alive, self._looks), look]
+        return look
 
     def health(self, captured: Position) -> LogHealth:
         index = self._log.read()
@@ -152,13 +163,30 @@ class CopySource(Source):
         return [f"the copies in {self._log.folder}"]
 
     def close(self) -> None:
-        self._closed.set()
+        """Once it returns, no thread takes a copy."""
+        with self._starting:
+            self.interrupter.interrupt()
+        for look in self._looks:
+            self.interrupter.end(look)
+        while not self._editor.acquire(timeout=AGAIN_SECONDS):
+            self.interrupter.interrupt()
+        self._editor.release()
+
+    def _lock_log(self, held: ExitStack) -> Index:
+        """Another thread or process may have it for as long as a copy takes."""
+        while not self._editor.acquire(timeout=AGAIN_SECONDS):
+            self.interrupter.check()
+        held.callback(self._editor.release)
+        while True:
+            self.interrupter.check()
+            with suppress(Timeout):
+                return held.enter_context(self._log.editing(AGAIN_SECONDS))
 
     @contextmanager
     def _editing(self) -> Iterator[Index]:
         try:
-            with self._log.editing() as index:
-                yield index
+            with ExitStack() as held:
+                yield self._lock_log(held)
         except OSError as error:
             message = f"Cannot keep copies in {self._log.folder}: {error.strerror or error}."
             raise Transient(message, "Free some space there, or point TAILRACE_HOME at another disk.") from error
@@ -173,8 +201,9 @@ class CopySource(Source):
                 if not (unfinished and patient):
                     yield index
                     return
-            if time.monotonic() > deadline or self._closed.wait(0.2):
+            if time.monotonic() > deadline:
                 raise unfinished
+            self.interrupter.check(0.2)
 
     def _look(self, index: Index, every: bool) -> Unfinished | None:
         kept = {table: copy for table, copy in index.copies.items() if copy.file}
@@ -184,6 +213,7 @@ class CopySource(Source):
         index.refused = {table: refusal for table, refusal in index.refused.items() if table in wanted}
         before, changes, unfinished = dict(index.copies), {}, None
         for table in (table for table in self.catalog() if table.id in wanted):
+            self.interrupter.check()
             asked = wanted[table.id]
             if not set(asked.columns) <= set(table.layout):
                 continue  # It was altered, so the engine will call `prepare` again and load it.
@@ -226,15 +256,15 @@ class CopySource(Source):
             new, file=path.name, rows=compare.write_copy(path, self._pieces(table, new), new.columns, new.key)
         )
         if new.key:
-            compare.refuse_repeated_keys(path, new.columns, new.key)
+            compare.refuse_repeated_keys(path, new.columns, new.key, self.interrupter)
         if last is None:
             return new, None
         self._guard(last.rows - new.rows, last.rows)
         if not comparable:
             return new, None if new.version and new.version == last.version else Changes(layout=table.layout)
-        found = self._log.new_file()
+        found, earlier = self._log.new_file(), self._log.folder / last.file
         try:
-            counts = compare.write_changes(found, self._log.folder / last.file, path, len(new.columns), bool(new.key))
+            counts = compare.write_changes(found, earlier, path, len(new.columns), bool(new.key), self.interrupter)
         except pa.ArrowInvalid:  # The last copy is damaged.
             return new, Changes(layout=table.layout)
         # Without a key an update is a delete too, so only the fall in the count says anything.
@@ -246,8 +276,7 @@ class CopySource(Source):
 
     def _pieces(self, table: Table, copy: Copy) -> Iterator[Rows]:
         for rows in self.read_copy(table, copy.columns):
-            if self._closed.is_set():
-                raise Stopped
+            self.interrupter.check()
             yield rows
 
     def _guard(self, deleted: int, rows: int) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tailrace.drivers.interrupts import Interrupter
 from tailrace.formats import typed
 from tailrace.model.batch import Indices, Op, Rows
 from tailrace.model.errors import TableError
@@ -107,13 +108,13 @@ class _Lookup:
 
 
 @contextmanager
-def _scratch(**copies: Path) -> Iterator[duckdb.DuckDBPyConnection]:
+def _scratch(interrupter: Interrupter, **copies: Path) -> Iterator[duckdb.DuckDBPyConnection]:
     """Each copy's outline can be scanned once."""
     folder = next(iter(copies.values())).parent
     with tempfile.TemporaryDirectory(prefix="scratch-", dir=folder) as place:
         config = {**typed.OFFLINE, "memory_limit": _MEMORY, "threads": 1, "temp_directory": place}
         try:
-            with closing(duckdb.connect(config=config)) as scratch:
+            with closing(duckdb.connect(config=config)) as scratch, interrupter.cancelling(scratch.interrupt):
                 for name, path in copies.items():
                     outlines = (piece.select(_OUTLINE.names) for piece in _pieces(path))
                     scratch.register(name, pa.RecordBatchReader.from_batches(_OUTLINE, outlines))
@@ -122,8 +123,8 @@ def _scratch(**copies: Path) -> Iterator[duckdb.DuckDBPyConnection]:
             raise OSError(0, str(error).splitlines()[0]) from error
 
 
-def refuse_repeated_keys(path: Path, columns: Sequence[str], key: Sequence[str]) -> None:
-    with _scratch(rows=path) as scratch:
+def refuse_repeated_keys(path: Path, columns: Sequence[str], key: Sequence[str], interrupter: Interrupter) -> None:
+    with _scratch(interrupter, rows=path) as scratch:
         query = "SELECT min(line), max(line) FROM rows GROUP BY k HAVING count(*) > 1 ORDER BY 1 LIMIT 1"
         found = scratch.execute(query).fetchone()
     if found:
@@ -133,7 +134,7 @@ def refuse_repeated_keys(path: Path, columns: Sequence[str], key: Sequence[str])
         raise TableError(message, "Remove one of them, or choose a key that is unique.")
 
 
-def write_changes(path: Path, old: Path, new: Path, width: int, keyed: bool) -> Counter[Op]:
+def write_changes(path: Path, old: Path, new: Path, width: int, keyed: bool, interrupter: Interrupter) -> Counter[Op]:
     """Deletes first, then updates and inserts in the new copy's order. Equal rows without a key are counted."""
     rank = "1" if keyed else "row_number() OVER (PARTITION BY k ORDER BY line)"
     query = f"""SELECT coalesce(o.line, -1), coalesce(n.line, -1), coalesce(o.size, 0) + coalesce(n.size, 0)
@@ -142,11 +143,12 @@ def write_changes(path: Path, old: Path, new: Path, width: int, keyed: bool) -> 
                 WHERE o.hash IS DISTINCT FROM n.hash ORDER BY 2, 1"""
     schema = pa.schema([pa.field("op", pa.uint8()), *_texts(2 * width)])
     before, after, counts = _Lookup(old, width), _Lookup(new, width), Counter[Op]()
-    with _scratch(earlier=old, later=new) as scratch, _writing(path, schema) as writer:
+    with _scratch(interrupter, earlier=old, later=new) as scratch, _writing(path, schema) as writer:
         for pairs in scratch.sql(query).to_arrow_reader(200_000):
             was, now, sizes = (column.to_numpy() for column in pairs.columns)
             ops = np.where(now < 0, Op.DELETE, np.where(was < 0, Op.INSERT, Op.UPDATE)).astype(np.uint8)
             counts.update({op: int((ops == op).sum()) for op in (Op.INSERT, Op.UPDATE, Op.DELETE)})
             for cut in _cuts(sizes):
+                interrupter.check()
                 writer.write_batch(pa.record_batch([ops[cut], *before.take(was[cut]), *after.take(now[cut])], schema))
     return counts

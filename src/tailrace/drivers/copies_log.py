@@ -107,7 +107,7 @@ class Log:
         return self.folder / f"{secrets.token_hex(8)}.arrow"
 
     @contextmanager
-    def editing(self, timeout: float = -1) -> Iterator[Index]:
+    def editing(self, timeout: float) -> Iterator[Index]:
         """Stores the index as it is on leaving, and removes the files that nothing refers to."""
         self.folder.mkdir(0o700, parents=True, exist_ok=True)
         with FileLock(self.folder / "lock", timeout):

@@ -3,7 +3,6 @@
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 
@@ -13,6 +12,7 @@ from filelock import Timeout
 
 from tailrace.drivers import copies_compare as compare
 from tailrace.drivers.copies_log import Copy, Entry, Index, Log, pinned, time_of
+from tailrace.drivers.interrupts import Interrupter
 from tailrace.model.batch import Batch, Chunk, Op, Rows, constant
 from tailrace.model.errors import Stale, Transient
 from tailrace.model.position import Position
@@ -22,11 +22,29 @@ from tailrace.model.source import Part, Snapshot, Stream
 _IDLE_SECONDS = 0.05
 
 
+class Look(threading.Thread):
+    """A look for new copies, which can take far longer than a read may."""
+
+    def __init__(self, refresh: Callable[[], object]) -> None:
+        super().__init__(name="copies", daemon=True)
+        self._refresh = refresh
+        self.failure: Exception | None = None
+
+    def run(self) -> None:
+        try:
+            self._refresh()
+        except Exception as error:
+            self.failure = error
+
+
 class CopyStream(Stream):
-    def __init__(self, log: Log, after: Position, refresh: Callable[[], object], poll: float) -> None:
-        self._log, self._position, self._refresh, self._poll = log, after, refresh, poll
+    def __init__(
+        self, log: Log, after: Position, begin_look: Callable[[], Look], interrupter: Interrupter, poll: float
+    ) -> None:
+        self._log, self._position, self._poll = log, after, poll
+        self._begin_look, self._interrupter = begin_look, interrupter
         self._chunks: Iterator[Chunk] = iter(())
-        self._polling: Future[None] | None = None
+        self._looking: Look | None = None
         self._due_at = time.monotonic() + poll
         self._released: Position | None = None
 
@@ -44,20 +62,12 @@ class CopyStream(Stream):
         return Chunk(position=self._position)
 
     def _look(self) -> None:
-        """In a thread, since a copy can take far longer than a read may."""
-        if self._polling and self._polling.done():
-            polled, self._polling, self._due_at = self._polling, None, time.monotonic() + self._poll
-            polled.result()
-        elif not self._polling and time.monotonic() >= self._due_at:
-            self._polling = Future()
-            threading.Thread(target=self._run, args=[self._polling], name="copies", daemon=True).start()
-
-    def _run(self, future: Future[None]) -> None:
-        try:
-            self._refresh()
-            future.set_result(None)
-        except Exception as error:
-            future.set_exception(error)
+        if self._looking and not self._looking.is_alive():
+            failure, self._looking, self._due_at = self._looking.failure, None, time.monotonic() + self._poll
+            if failure:
+                raise failure
+        elif not self._looking and time.monotonic() >= self._due_at:
+            self._looking = self._begin_look()
 
     def _replay(self, entry: Entry) -> Iterator[Chunk]:
         mark, moment = entry.position.mark, time_of(entry.position)
@@ -88,6 +98,8 @@ class CopyStream(Stream):
 
     def close(self) -> None:
         self._chunks = iter(())
+        if self._looking:
+            self._interrupter.end(self._looking)
 
 
 class CopySnapshot(Snapshot):

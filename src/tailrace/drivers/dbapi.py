@@ -1,6 +1,5 @@
 """What connections through a DB-API driver share: reading the URL, reuse, and results in bounded pieces."""
 
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -9,6 +8,8 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+from tailrace.drivers.interrupts import Interrupter
+from tailrace.drivers.pool import Pool
 from tailrace.model.errors import TailraceError, Transient, UsageError
 from tailrace.model.source import CHUNK_BYTES
 
@@ -67,6 +68,23 @@ class Session:
 
     def __init__(self, server: "DbapiServer", connection: Any) -> None:
         self.server, self.connection = server, connection
+        self.reusable = True
+
+    def alive(self) -> bool:
+        """Asking would double the round trips. One that has died raises `Transient`, which empties the pool."""
+        return True
+
+    def reset(self) -> bool:
+        return self.reusable
+
+    def cancel(self) -> None:
+        """Of the three vendors' drivers, only Oracle's can."""
+        if hasattr(self.connection, "cancel"):
+            self.connection.cancel()
+
+    def close(self) -> None:
+        with suppress(self.server.driver_error):
+            self.connection.close()
 
     @contextmanager
     def _cursor(self, statement: str, parameters: Parameters) -> Iterator[Any]:
@@ -121,9 +139,8 @@ class DbapiServer(ABC):
 
     def __init__(self, role: str) -> None:
         self.role = role
-        self._idle: list[Any] = []
-        self._lock = threading.Lock()
-        self._closed = threading.Event()
+        self._pool = Pool(lambda: Session(self, self.connect()))
+        self._interrupter = Interrupter()
 
     @abstractmethod
     def _open(self) -> Any:
@@ -148,20 +165,16 @@ class DbapiServer(ABC):
     @contextmanager
     def session(self) -> Iterator[Session]:
         """Lends a connection. One that has seen an error is not lent again."""
-        with self._lock:
-            connection = self._idle.pop() if self._idle else None
-        connection = connection or self.connect()
-        try:
-            yield Session(self, connection)
-        except BaseException as error:
-            self._discard([connection])
-            if isinstance(error, Transient):
-                self._discard_idle()
-            raise
-        with self._lock:
-            self._idle.append(connection)
-        if self._closed.is_set():
-            self._discard_idle()
+        self._interrupter.check()
+        with self._pool.lend() as session:
+            session.reusable = False
+            try:
+                with self._interrupter.cancelling(session.cancel):
+                    yield session
+            except Transient:
+                self._pool.close()
+                raise
+            session.reusable = not self._interrupter.interrupted
 
     def rows(self, query: str, parameters: Parameters = ()) -> list[Record]:
         with self.session() as session:
@@ -181,19 +194,8 @@ class DbapiServer(ABC):
 
     def pause(self, seconds: float) -> None:
         """Sleeps, unless the server is closed meanwhile."""
-        if self._closed.wait(seconds):
-            raise Transient(f"The connection to the {self.role} was closed.")
+        self._interrupter.check(seconds)
 
     def close(self) -> None:
-        self._closed.set()
-        self._discard_idle()
-
-    def _discard_idle(self) -> None:
-        with self._lock:
-            idle, self._idle = self._idle, []
-        self._discard(idle)
-
-    def _discard(self, connections: Sequence[Any]) -> None:
-        for connection in connections:
-            with suppress(self.driver_error):
-                connection.close()
+        self._interrupter.interrupt()
+        self._pool.close()

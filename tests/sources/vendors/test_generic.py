@@ -1,16 +1,21 @@
 """The sql+ source, on real PostgreSQL and MariaDB."""
 
 import sqlite3
+import threading
 from contextlib import closing, contextmanager
 
 import pytest
 
 import tailrace
+from tailrace.conformance.follower import Follower, needs, publish
+from tailrace.conformance.source_threads import watching_threads
 from tailrace.conformance.sources import Capability, SourceConformance, SourceDriver, Writer
 from tailrace.model.connector import Endpoint
 from tailrace.model.errors import TailraceError, UsageError
 from tailrace.sources.generic import CONNECTOR
+from tailrace.sources.generic.database import Database
 from tests.harness.compare import assert_equal
+from tests.harness.waiting import wait_until
 from tests.servers.mysql import MariaDBServer
 from tests.sources.vendors.narrowed import narrowed
 
@@ -137,9 +142,45 @@ class TestCursor(SourceConformance):
         return Polling(database)
 
 
+@pytest.mark.heavy
+@pytest.mark.parametrize("closed", ["stream", "source"])
+def test_closing_breaks_off_a_look_that_waits_on_the_database(database, cleanup, closed):
+    driver = Comparing(database)
+    driver.create("items")
+    lock, waiting = {
+        "postgresql": (
+            "LOCK items",
+            "pg_stat_activity WHERE wait_event_type = 'Lock' AND datname = current_database()",
+        ),
+        "mysql": ("LOCK TABLES items WRITE", "information_schema.processlist WHERE state LIKE 'Waiting for table%'"),
+    }[database.engine]
+    with watching_threads() as threads, closing(driver.open("shop")) as source:
+        publish(source, "items")
+        follower = cleanup.enter_context(closing(Follower(source, source.head())))
+        with closing(database.connect(autocommit=False)) as holder:
+            holder.cursor().execute(lock)
+            wait_until(lambda: follower.read() and database.sql(f"SELECT 1 FROM {waiting}"), "the look", interval=0)
+            assert threads.alive()
+            (follower if closed == "stream" else source).close()
+            assert not threads.alive()
+    with closing(driver.open("shop")) as source:
+        assert "refused" not in needs(source, "items")[0].table.fingerprint
+
+
+def test_the_suite_notices_a_thread_that_is_left_running(cleanup, monkeypatch):
+    cleanup.callback((free := threading.Event()).set)
+    monkeypatch.setattr(Database, "identity", lambda _: threading.Thread(target=free.wait).start())
+    leaky = CONNECTOR.create(Endpoint("sql+sqlite://", CONNECTOR.options(), "shop"))
+    with pytest.raises(AssertionError, match="outlived"), watching_threads(), closing(leaky):
+        leaky.identity()
+
+
+def generic_url(source):
+    return source.url.replace("postgresql://", "sql+postgresql+psycopg://")
+
+
 def generic_task(source, target, **options):
-    url = source.url.replace("postgresql://", "sql+postgresql+psycopg://")
-    return {"name": "shop", "source": {"url": url, **options}, "target": target.url}
+    return {"name": "shop", "source": {"url": generic_url(source), **options}, "target": target.url}
 
 
 def test_copies_see_deletes_and_awkward_names(source, duckdb_target):

@@ -6,6 +6,7 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 
 import tailrace
 from tailrace.conformance.follower import Follower, load, needs, publish
+from tailrace.conformance.source_threads import watching_threads
 from tailrace.conformance.sources import Capability, SourceConformance, SourceDriver, Writer
 from tailrace.model.batch import Op
 from tailrace.model.connector import Endpoint
@@ -237,6 +238,13 @@ class TestEvents:
             interval=0,
         )
         return seen(follower.changes)
+
+    @pytest.mark.parametrize("closed", ["stream", "source"])
+    def test_no_thread_of_the_subscription_outlives_close(self, org, follow, closed):
+        with watching_threads() as threads:
+            follower = self.listen(org, follow)
+            assert threads.alive()
+            (follower if closed == "stream" else follower.source).close()
 
     def test_named_records_are_read_whole(self, org, follow):
         follower, ids = self.listen(org, follow), [f"001{at}" for at in range(250)]

@@ -3,13 +3,15 @@
 import hashlib
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any
 
 import sqlalchemy as sa
 
-from tailrace.drivers.alchemy import Server, logical_type
+from tailrace.drivers.alchemy import Server, cancel, logical_type
 from tailrace.drivers.dbapi import fetch_pieces
+from tailrace.drivers.interrupts import Interrupter
 from tailrace.drivers.spelling import spell_records
 from tailrace.model.batch import Rows
 from tailrace.model.connector import Endpoint
@@ -21,9 +23,21 @@ _DEFAULT_SCHEMA = "main"
 
 
 class Database:
-    def __init__(self, endpoint: Endpoint) -> None:
-        self._server = Server(endpoint.url, "source", endpoint.folder)
+    def __init__(self, endpoint: Endpoint, interrupter: Interrupter) -> None:
+        self._server, self._interrupter = Server(endpoint.url, "source", endpoint.folder), interrupter
         self._schemas: Sequence[str] = endpoint.options.schemas
+
+    @contextmanager
+    def _connection(self) -> Iterator[sa.Connection]:
+        self._interrupter.check()
+        with self._server.errors(), self._server.connect() as connection:
+            try:
+                with self._interrupter.cancelling(partial(cancel, connection.connection.driver_connection)):
+                    yield connection
+            finally:
+                # A late cancellation would hit its next user.
+                if self._interrupter.interrupted:
+                    connection.invalidate()
 
     def identity(self) -> str:
         """No way to ask is common to all systems, so it is the address."""
@@ -32,7 +46,7 @@ class Database:
 
     def tables(self, only: TableName | None = None) -> list[Table]:
         found = []
-        with self._server.connect() as connection, self._server.errors(), warnings.catch_warnings():
+        with self._connection() as connection, warnings.catch_warnings():
             warnings.simplefilter("ignore", sa.exc.SAWarning)  # About types that it does not know, which are text.
             inspector, names = sa.inspect(connection), [only.name] if only else None
             default = inspector.default_schema_name or _DEFAULT_SCHEMA
@@ -63,7 +77,7 @@ class Database:
         columns = [known[name] for name in names]
         query = sa.select(*(self._selected(table, column) for column in columns)).select_from(self._relation(table))
         try:
-            with self._server.connect() as connection, self._server.errors():
+            with self._connection() as connection:
                 streaming = connection.execution_options(stream_results=True)
                 with closing(streaming.execute(query if where is None else query.where(where))) as result:
                     for piece in fetch_pieces(result):
@@ -79,7 +93,7 @@ class Database:
             column.type.kind, sa.DateTime
         )
         query = sa.select(sa.func.max(sa.column(column.name, typed)), sa.func.current_timestamp())
-        with self._server.connect() as connection, self._server.errors():
+        with self._connection() as connection:
             greatest, now = connection.execute(query.select_from(self._relation(table))).one()
         return greatest, now
 
@@ -88,7 +102,7 @@ class Database:
         for need in needs:
             query: Any = sa.select(*map(sa.column, need.columns)).select_from(self._relation(need.table))
             try:
-                with self._server.connect() as connection, self._server.errors():
+                with self._connection() as connection:
                     connection.execute(query.where(sa.text("1 = 0"))).close()
             except TableError as error:
                 name = str(need.table.name)
@@ -96,6 +110,7 @@ class Database:
         return problems
 
     def close(self) -> None:
+        self._interrupter.interrupt()
         self._server.close()
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from tailrace.drivers.copies import CopySource
+from tailrace.drivers.interrupts import Interrupter
 from tailrace.drivers.polling import Cursor, Found, PollingSource
 from tailrace.model.batch import Op, Rows
 from tailrace.model.connector import Endpoint
@@ -28,7 +29,7 @@ def create(endpoint: Endpoint) -> Source:
 class ComparingSource(CopySource):
     def __init__(self, endpoint: Endpoint) -> None:
         super().__init__(endpoint)
-        self._database = Database(endpoint)
+        self._database = Database(endpoint, self.interrupter)
 
     def identity(self) -> str:
         return self._database.identity()
@@ -53,7 +54,7 @@ class CursorSource(PollingSource):
     def __init__(self, endpoint: Endpoint) -> None:
         self._options: GenericOptions = endpoint.options
         super().__init__(self._options.poll)
-        self._database = Database(endpoint)
+        self._database = Database(endpoint, Interrupter())
 
     def identity(self) -> str:
         return f"{self._database.identity()} by cursor"

@@ -4,6 +4,7 @@ Their values are not used: they are partial, may be diffs, and lack SystemModsta
 """
 
 import logging
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
@@ -22,6 +23,7 @@ class Events(Hints):
     ) -> None:
         self._client, self._address, self._reread, self.bookmark = client, address, reread, bookmark
         self._subscription = Subscription(client, address, bytes.fromhex(bookmark or ""))
+        self._lock, self._closed = threading.Lock(), False
 
     def waiting(self) -> bool:
         return self._subscription.waiting()
@@ -37,8 +39,10 @@ class Events(Hints):
         except Expired:
             log.warning("Salesforce no longer has the change events that the task missed, so every object is loaded.")
             stale = set(wanted)
-            self._subscription.close()
-            self._subscription = Subscription(self._client, self._address, b"")
+            with self._lock:
+                self._subscription.close()
+                if not self._closed:
+                    self._subscription = Subscription(self._client, self._address, b"")
         for name, polled in wanted.items():
             try:
                 if name in ids and name not in stale:
@@ -50,4 +54,6 @@ class Events(Hints):
         self.bookmark = self._subscription.replay_id.hex()
 
     def close(self) -> None:
-        self._subscription.close()
+        with self._lock:
+            self._closed = True
+            self._subscription.close()

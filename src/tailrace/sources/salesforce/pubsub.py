@@ -77,8 +77,20 @@ class Subscription:
         start = {"replay_preset": CUSTOM, "replay_id": replay_id} if replay_id else {}
         self._requests.put(MESSAGES["FetchRequest"](topic_name=TOPIC, num_requested=_CREDIT, **start))
         subscribe = self._method(self._channel.stream_stream, "Subscribe", "FetchRequest", "FetchResponse")
-        self._call = subscribe(iter(self._requests.get, None), metadata=self._metadata)
-        threading.Thread(target=self._receive, name="salesforce events", daemon=True).start()
+        self._threads: queue.SimpleQueue[threading.Thread] = queue.SimpleQueue()
+        self._closing, self._closed, self._maker = threading.Lock(), False, threading.current_thread()
+        self._call = subscribe(self._send(), metadata=self._metadata)
+        self._call.add_done_callback(self._note_thread)
+        self._receiver = threading.Thread(target=self._receive, name="salesforce events", daemon=True)
+        self._receiver.start()
+
+    def _note_thread(self, _call: object = None) -> None:
+        """gRPC starts a thread to send and one to end the call, and shows them only by calling us from them."""
+        self._threads.put(threading.current_thread())
+
+    def _send(self) -> Iterator[Any]:
+        self._note_thread()
+        yield from iter(self._requests.get, None)
 
     def _method(self, kind: Any, name: str, request: str, response: str) -> Any:
         return kind(f"/{SERVICE}/{name}", MESSAGES[request].SerializeToString, MESSAGES[response].FromString)
@@ -137,5 +149,10 @@ class Subscription:
         return Transient(message)
 
     def close(self) -> None:
-        self._requests.put(None)
-        self._channel.close()
+        with self._closing:
+            if not self._closed:
+                self._closed = True
+                self._requests.put(None)
+                self._channel.close()
+                for thread in {self._receiver, self._threads.get(), self._threads.get()} - {self._maker}:
+                    thread.join()

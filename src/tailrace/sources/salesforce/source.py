@@ -3,6 +3,7 @@
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from weakref import WeakSet
 
 from tailrace.drivers.polling import Cursor, Found, Hints, Polled, PollingSource
 from tailrace.model.batch import Rows
@@ -36,6 +37,7 @@ class SalesforceSource(PollingSource):
         super().__init__(self._options.poll)
         self._client = Client(endpoint)
         self._objects = Objects(self._client, self._options.objects)
+        self._listening: WeakSet[Hints] = WeakSet()
 
     def identity(self) -> str:
         return f"salesforce:{self._client.login().org}"
@@ -119,7 +121,8 @@ class SalesforceSource(PollingSource):
             with self._object(polled.table) as found:
                 yield from records.reread(self._client, found, polled.columns, ids)
 
-        return Events(self._client, self._options.pubsub, bookmark, reread)
+        self._listening.add(events := Events(self._client, self._options.pubsub, bookmark, reread))
+        return events
 
     def health(self, captured: Position) -> LogHealth:
         """Makes no API call, as alerts ask often."""
@@ -133,3 +136,5 @@ class SalesforceSource(PollingSource):
 
     def close(self) -> None:
         self._client.close()
+        for events in list(self._listening):
+            events.close()
