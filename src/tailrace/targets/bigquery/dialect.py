@@ -1,5 +1,7 @@
 """BigQuery as a target."""
 
+import json
+import time
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +12,7 @@ from google.cloud import bigquery
 from google.oauth2 import service_account
 
 from tailrace.model.connector import Endpoint
-from tailrace.model.errors import UsageError
+from tailrace.model.errors import Transient, UsageError
 from tailrace.model.schema import Kind, TableName, Type
 from tailrace.targets.bigquery.jobs import RETRY, Jobs, errors
 from tailrace.targets.warehouse.address import Address
@@ -18,6 +20,9 @@ from tailrace.targets.warehouse.connection import Connection
 from tailrace.targets.warehouse.dialect import Warehouse
 from tailrace.targets.warehouse.target import WarehouseTarget
 from tailrace.targets.warehouse.types import USUAL, Types
+
+_PAUSES = (2, 4, 8, 16, 32)
+"""Seconds. A table takes five loads in ten seconds."""
 
 
 def create_target(endpoint: Endpoint) -> WarehouseTarget:
@@ -50,7 +55,8 @@ class BigQuery(Warehouse):
         longest_binary=10 << 20,
         others={"NUMERIC": Type(Kind.DECIMAL, 38, 9), "BIGNUMERIC": Type(Kind.DECIMAL, 76, 38)},
     )
-    most_tables = 96
+    most_tables = 96  # Of 100, with the control tables.
+    most_files = 500  # Of 1,500 a day, with those that fail.
     name_bytes = 300
     bad_in_table = r"[^\w -]"
     bad_in_column = r"""[\x00-\x1f!"$()*,./;?@\[\\\]^`{}~]|(?i:^_(TABLE_|FILE_|PARTITION|ROW_TIMESTAMP|_ROOT__))"""
@@ -69,8 +75,8 @@ class BigQuery(Warehouse):
         elif options.credentials_file:
             path = self._folder / options.credentials_file
             try:
-                credentials = service_account.Credentials.from_service_account_file(str(path))
-            except (OSError, ValueError, AttributeError) as error:
+                credentials = service_account.Credentials.from_service_account_info(json.loads(path.read_bytes()))
+            except (OSError, ValueError, TypeError, AttributeError) as error:
                 reason = error.strerror if isinstance(error, OSError) else "it is not a service account's key, in JSON"
                 raise UsageError(f"Cannot read {path}: {reason}.", "Check `credentials_file`.") from error
         where = {"api_endpoint": options.endpoint} if options.endpoint else None
@@ -80,19 +86,39 @@ class BigQuery(Warehouse):
     def connect(self) -> Connection:
         return Jobs(self._client)
 
+    def close(self) -> None:
+        super().close()
+        if client := vars(self).get("_client"):
+            client.close()
+
     def upload(self, stage: TableName, file: Path) -> None:
+        """Waits out the rate limit, since an error would start a table's whole load again."""
+        for pause in _PAUSES:
+            try:
+                return self._load(stage, file, f"{file.stem}_{pause}")
+            except Transient as error:
+                if "Exceeded rate limits" not in error.message:
+                    raise
+            time.sleep(pause)
+        self._load(stage, file, file.stem)
+
+    def _load(self, stage: TableName, file: Path, job_id: str) -> None:
         client = self._client
         with errors(), file.open("rb") as rows:
             table = client.get_table(".".join([self._project, *self.place(stage)]), retry=RETRY)
             # Without the schema, it would take a time without a zone for one in UTC.
             config = bigquery.LoadJobConfig(
-                source_format="PARQUET", schema=table.schema, write_disposition="WRITE_APPEND"
+                source_format="PARQUET",
+                schema=table.schema,
+                write_disposition="WRITE_APPEND",
+                create_disposition="CREATE_NEVER",
+                decimal_target_types=["NUMERIC", "BIGNUMERIC"],
             )
             try:
-                job = client.load_table_from_file(rows, table, job_id=file.stem, job_config=config)
+                job = client.load_table_from_file(rows, table, job_id=job_id, job_config=config)
             except faults.Conflict:
                 # The client repeated a request whose reply was lost.
-                job = client.get_job(file.stem, retry=RETRY)
+                job = client.get_job(job_id, retry=RETRY)
             job.result()
 
     def has_schema(self, spelled: str) -> bool:

@@ -1,7 +1,7 @@
 """BigQuery has no connections, only jobs."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from google.api_core import exceptions as faults
@@ -9,13 +9,14 @@ from google.auth import exceptions as refusals
 from google.cloud import bigquery
 
 from tailrace.model.errors import TableError, TailraceError, Transient
-from tailrace.targets.warehouse.connection import PAGE_ROWS, Connection, Page
+from tailrace.targets.warehouse.connection import Connection, Page
 
 RETRY = bigquery.DEFAULT_RETRY.with_timeout(30)
 """Of one request. The engine retries for longer, and says so."""
 
 _FENCED = "tailrace: another copy has taken over"
-_SCRIPT_CHARACTERS = 1_000_000
+_PAGE_ROWS = 20_000
+_SCRIPT_BYTES = 1_000_000
 _PASSING = re.compile(r"(?i)concurrent update|could not serialize|too many DML|rate ?limit|backendError|internalError")
 
 
@@ -44,14 +45,14 @@ class Jobs(Connection):
 
     def __init__(self, client: bigquery.Client) -> None:
         self._client = client
-        self._script: list[str] | None = None
+        self._script: list[str] = []
 
     def _submit(self, statement: str, dry: bool = False) -> bigquery.QueryJob:
         # The client repeats a request under the same job id, and is not to start a second job.
         return self._client.query(statement, bigquery.QueryJobConfig(dry_run=dry), retry=RETRY, job_retry=None)
 
     def run(self, statement: str) -> int:
-        if self._script is not None:
+        if self.in_transaction:
             self._script.append(statement)
             return 0
         with errors():
@@ -61,12 +62,9 @@ class Jobs(Connection):
 
     def pages(self, query: str) -> Iterator[Page]:
         with errors():
-            for page in self._submit(query).result(page_size=PAGE_ROWS, job_retry=None).pages:
+            for page in self._submit(query).result(page_size=_PAGE_ROWS, job_retry=None).pages:
                 if rows := [tuple(row) for row in page]:
                     yield rows
-
-    def begin(self, statements: Sequence[str]) -> None:
-        self._script = list(statements)
 
     def step(self, statement: str) -> None:
         with errors():
@@ -74,12 +72,10 @@ class Jobs(Connection):
         self.run(statement)
 
     def commit_if(self, update: str) -> bool:
-        statements, self._script = self._script or [], None
+        statements, self._script, self.in_transaction = self._script, [], False
         script = ";\n".join([*statements, update, f"ASSERT @@row_count > 0 AS '{_FENCED}'", "COMMIT TRANSACTION"])
-        if len(script) > _SCRIPT_CHARACTERS:
-            message = (
-                f"The cycle's statements are longer than the {_SCRIPT_CHARACTERS:,} characters that BigQuery takes."
-            )
+        if len(script.encode()) > _SCRIPT_BYTES:
+            message = f"The cycle's statements are longer than the {_SCRIPT_BYTES:,} bytes that BigQuery takes."
             raise TailraceError(message, "Divide the tables between targets, each with its own `tables`.")
         try:
             self.run(script)
@@ -90,4 +86,4 @@ class Jobs(Connection):
         return True
 
     def close(self) -> None:
-        self._script = None
+        """A script that was not sent has done nothing."""

@@ -15,9 +15,9 @@ from tailrace.model.connector import Endpoint
 from tailrace.model.errors import TableError, TailraceError, Transient
 from tailrace.model.schema import BOOL, TEXT, Kind, TableName, Type
 from tailrace.targets.doris.stream_load import StreamLoad
+from tailrace.targets.sql.records import STATUS
 from tailrace.targets.warehouse.address import Address
 from tailrace.targets.warehouse.connection import Connection, DriverConnection
-from tailrace.targets.warehouse.control import STATUS
 from tailrace.targets.warehouse.dialect import Upsert, Warehouse
 from tailrace.targets.warehouse.target import WarehouseTarget
 from tailrace.targets.warehouse.types import DATE, DECIMAL, TIMESTAMP, USUAL, Types
@@ -35,6 +35,8 @@ _SETTINGS = {
     "enable_unicode_name_support": "true",
     "group_commit": "'off_mode'",
 }
+_PARTIAL = "/* partial update */ "
+"""Marks a statement, as it may be run from a journal, and only the session can ask for a partial update."""
 # Doris gives nearly every error the same number.
 _PASSING = re.compile(
     r"(?i)time ?out|not alive|no (available|queryable|alive)|MEM_(LIMIT|ALLOC)|rpc|too many|try again"
@@ -56,10 +58,22 @@ class _Connection(DriverConnection):
     def cursor(self) -> Any:
         return self.driver.cursor(SSCursor)
 
+    def run(self, statement: str) -> int:
+        if not statement.startswith(_PARTIAL):
+            return super().run(statement)
+        # Before version 3.1, a strict partial update refuses new keys. After an error this connection is closed.
+        super().run("SET enable_unique_key_partial_update = true, enable_insert_strict = false")
+        changed = super().run(statement.removeprefix(_PARTIAL))
+        super().run("SET enable_unique_key_partial_update = false, enable_insert_strict = true")
+        return changed
+
     def changed(self, cursor: Any) -> int:
         # The next cycle must see what this one wrote.
-        if re.search(rb"status'?:\s*'?COMMITTED", cursor._result.message or b""):
+        load = re.search(rb"status'?:\s*'?(\w+)", cursor._result.message or b"")
+        if load and load[1] == b"COMMITTED":
             raise Transient("Doris has committed a write, but does not show it yet.")
+        if load and cursor.warning_count:
+            raise TableError(f"Doris left out {cursor.warning_count} rows, for example for want of a partition.")
         return super().changed(cursor)
 
 
@@ -85,7 +99,7 @@ class Doris(Warehouse):
         lengths_in_bytes=True,
         finite=True,
     )
-    transactional, merges, stores_by_key = False, False, True
+    transactional, stores_by_key = False, True
     window, heartbeat = 10.0, 60.0
     longest_key, name_bytes = 65533, 64
     bad_in_table, bad_in_column = r"[^\w-]", r"[\x00-\x1f`\\]|(?i:^__DORIS_)"
@@ -122,7 +136,7 @@ class Doris(Warehouse):
 
     def _backends(self) -> list[str]:
         try:
-            with self.pool.borrow() as connection, self._errors():
+            with self.borrow() as connection, self._errors():
                 assert isinstance(connection, _Connection)
                 cursor = connection.driver.cursor(DictCursor)
                 cursor.execute("SHOW BACKENDS")
@@ -137,11 +151,14 @@ class Doris(Warehouse):
     def key_fault(self, name: TableName, key: Sequence[str]) -> str | None:
         definition = self.query(f"SHOW CREATE TABLE {self.table(name)}")[0][1]
         found = re.search(r"\bUNIQUE KEY ?\(((?:`[^`]*`,? ?)+)\)", definition)
-        if not found or set(re.findall("`([^`]*)`", found[1].lower())) != set(map(self.fold, key)):
+        if not found or set(re.findall("`([^`]*)`", found[1].lower())) != set(map(self.caseless, key)):
             return f"does not have UNIQUE KEY({', '.join(key)})"
         if not re.search(r'(?i)"function_column.sequence_type" ?= ?"bigint"', definition):
             return 'does not have the property "function_column.sequence_type" = "bigint"'
-        return None
+        # Doris would take a partial update for a whole one, and so erase the user's columns.
+        if not re.search(r'"enable_unique_key_merge_on_write" ?= ?"true"', definition):
+            return 'does not have the property "enable_unique_key_merge_on_write" = "true"'
+        return "has cluster keys" if re.search(r"(?m)^(CLUSTER|ORDER) BY ?\(", definition) else None
 
     def quote(self, spelled: str) -> str:
         return mysql.quote(spelled)
@@ -152,7 +169,7 @@ class Doris(Warehouse):
     def upsert(self, rows: Upsert) -> str:
         """The sequence makes a statement of an earlier cycle lose, whenever it arrives."""
         values = {**rows.values, _DELETE_SIGN: "1 - s.op", _SEQUENCE: str(rows.sequence)}
-        return super().insert(rows.relation, values, f"({rows.source}) s")
+        return _PARTIAL * rows.partial + super().insert(rows.relation, values, f"({rows.source}) s")
 
     def insert(self, relation: str, values: Mapping[str, str], rest: str) -> str:
         return super().insert(relation, {**values, _SEQUENCE: "0"}, rest)

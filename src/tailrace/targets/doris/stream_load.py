@@ -43,6 +43,10 @@ class StreamLoad:
                         f"Stream Load to {self._front} failed: {error}", "Check the target's `http`."
                     ) from error
                 continue
+            except RuntimeError as error:
+                if not self._client.is_closed:
+                    raise
+                raise Transient("The connection to Doris was closed.") from error
             if answer.get("ExistingJobStatus") != "RUNNING" or time.monotonic() > deadline:
                 return _judge(answer)
             time.sleep(0.5)

@@ -6,18 +6,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import psycopg
 import pyarrow as pa
 
+from tailrace.drivers.dbapi import fetch_pieces
 from tailrace.drivers.storage import Storage
 from tailrace.model.connector import Endpoint
 from tailrace.model.errors import TailraceError, Transient, UsageError
 from tailrace.model.schema import TEXT, TIMESTAMPTZ, Kind, TableName, Type
 from tailrace.targets.warehouse.address import Address
 from tailrace.targets.warehouse.bucket import lodged
-from tailrace.targets.warehouse.connection import PAGE_ROWS, Connection, DriverConnection, Page, by_sqlstate
+from tailrace.targets.warehouse.connection import Connection, DriverConnection, Page, by_sqlstate
 from tailrace.targets.warehouse.dialect import Warehouse
 from tailrace.targets.warehouse.target import WarehouseTarget
 from tailrace.targets.warehouse.types import BINARY, DECIMAL, TIMESTAMP, USUAL, Types
@@ -47,8 +49,7 @@ def _errors() -> Iterator[None]:
 class _Connection(DriverConnection):
     def pages(self, query: str) -> Iterator[Page]:
         with _errors(), closing(self.cursor()) as cursor, closing(cursor.stream(query)) as rows:
-            while page := list(islice(rows, PAGE_ROWS)):
-                yield page
+            yield from fetch_pieces(SimpleNamespace(fetchmany=lambda count: list(islice(rows, count))))
 
 
 class Redshift(Warehouse):

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import snowflake.connector
+from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.rsa import RSAPrivateKey
 from snowflake.connector import errors as faults
 
 from tailrace.model.connector import Endpoint
@@ -70,12 +72,18 @@ class Snowflake(Warehouse):
 
     def _private_key(self) -> bytes:
         path, passphrase = self._folder / self._options.private_key_file, self._options.private_key_passphrase
+        fix = "Check `private_key_file` and `private_key_passphrase`."
         try:
             key = serialization.load_pem_private_key(path.read_bytes(), passphrase.encode() if passphrase else None)
-        except (OSError, ValueError, TypeError) as error:
-            reason = error.strerror if isinstance(error, OSError) else "it is not PEM, or the passphrase is wrong"
-            fix = "Check `private_key_file` and `private_key_passphrase`."
+        except (OSError, ValueError, TypeError, UnsupportedAlgorithm) as error:
+            reason = (
+                error.strerror if isinstance(error, OSError) else "it is not PEM in ASCII, or the passphrase is wrong"
+            )
+            if isinstance(error, TypeError):
+                reason = "it has no passphrase, and one is given" if passphrase else "it needs a passphrase"
             raise UsageError(f"Cannot read the private key {path}: {reason}.", fix) from error
+        if not isinstance(key, RSAPrivateKey):
+            raise UsageError(f"The private key {path} is not an RSA key.", fix)
         return key.private_bytes(
             serialization.Encoding.DER, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
         )
@@ -138,7 +146,7 @@ class Snowflake(Warehouse):
         if name is None:
             fix = "Add ?warehouse=NAME to the URL, and grant the role USAGE on it."
             return Problem("The Snowflake session has no warehouse.", fix)
-        with self.pool.borrow() as connection, self._errors():
+        with self.borrow() as connection, self._errors():
             assert isinstance(connection, DriverConnection)
             cursor = connection.driver.cursor(snowflake.connector.DictCursor)
             cursor.execute(f"SHOW WAREHOUSES LIKE {self.text(name)}")
@@ -158,7 +166,7 @@ class Snowflake(Warehouse):
         """Plain lower-case names go up, as they do in a query that does not quote them."""
         return name.upper() if re.fullmatch(r"[a-z_][a-z0-9_$]*", name) else name
 
-    def fold(self, spelled: str) -> str:
+    def caseless(self, spelled: str) -> str:
         return spelled
 
     def same(self, left: str, right: str, type_: Type) -> str:

@@ -3,7 +3,7 @@
 import secrets
 from dataclasses import replace
 
-from tailrace.model.destination import DELETED, Evolution, Mode
+from tailrace.model.destination import DELETED, Destination, Evolution, Mode
 from tailrace.model.errors import BadRow, TableError
 from tailrace.model.schema import TableName
 from tailrace.targets.sql.catalog import Catalog, column_problems, name_problems, refuse
@@ -12,6 +12,7 @@ from tailrace.targets.sql.layout import (
     INDEX_MARK,
     alters,
     create_statements,
+    keeps_columns,
     key_statements,
     keys_of,
     outcome,
@@ -37,6 +38,30 @@ def adapt(
     return stored
 
 
+def misfit(name: TableName, reason: str) -> TableError:
+    fix = f"Rename or drop that table on the target, then run `tailrace reload TASK {name}`."
+    return TableError(f"{name}: {reason}", fix)
+
+
+def refuse_losses(evolution: Evolution) -> None:
+    old, new = evolution.old or evolution.new, evolution.new
+    if old.mode is not new.mode and old.mode.keeps_history:
+        raise misfit(new.name, f"it was written in {old.mode} mode, and {new.mode} would lose that.")
+    if old.origin_column not in (None, new.origin_column):
+        raise misfit(new.name, f"it is shared by its column {old.origin_column}, which must stay.")
+
+
+def others_write(table: Destination, name: str) -> bool:
+    """Other tasks may go on using this column, so it is copied and not renamed."""
+    return bool(table.origin_column) and name not in table.key
+
+
+def first_values(evolution: Evolution, task: str) -> dict[str, str | None]:
+    """What the task's rows get in columns that are new."""
+    marks = {DELETED: "f"} if evolution.new.mode is Mode.SOFT_DELETE else {}
+    return {**marks, **evolution.added, evolution.new.origin_column or "": task}
+
+
 class _Alterer:
     """Goes by the table as it is now, so that whatever was already done is not done again."""
 
@@ -46,10 +71,10 @@ class _Alterer:
         self._dialect, self._session, self._evolution, self._task = dialect, session, evolution, task
         self._old, self._new = evolution.old, evolution.new
         self._replacing = replacing and self._new.mode is Mode.MIRROR
-        self._keep = evolution.keep or bool(self._new.origin_column)
+        self._keep = keeps_columns(evolution)
 
     def run(self) -> None:
-        self._refuse_losses()
+        refuse_losses(self._evolution)
         wanted = outcome(self._dialect, self._evolution, self._read().stored)
         copies = self._rename()
         fills = self._add(wanted)
@@ -65,8 +90,8 @@ class _Alterer:
                 table, retyped, [] if self._keep else [c for c in dropped if c.name not in copies.values()]
             )
         except BadRow as error:
-            message = f"{self._new.name}: the rows on the target do not fit its new layout: {error.message}"
-            raise TableError(message, self._set_aside) from error
+            message = f"the rows on the target do not fit its new layout: {error.message}"
+            raise misfit(self._new.name, message) from error
         table = self._read()
         loosened = [name for name, column in wanted.items() if column.nullable]
         for name in loosened + [column.name for column in dropped] if self._dialect.not_null else ():
@@ -80,21 +105,6 @@ class _Alterer:
     def _do(self, statements: list[str]) -> None:
         if statements:
             self._session.query(*statements)
-
-    @property
-    def _set_aside(self) -> str:
-        return f"Rename or drop that table on the target, then run `tailrace reload TASK {self._new.name}`."
-
-    def _refuse_losses(self) -> None:
-        old, new = self._old, self._new
-        if old.mode is not new.mode and old.mode in (Mode.HISTORY, Mode.CHANGES):
-            raise TableError(
-                f"{new.name} was written in {old.mode} mode, and {new.mode} would lose that.", self._set_aside
-            )
-        if old.origin_column not in (None, new.origin_column):
-            raise TableError(
-                f"{new.name} is shared by its column {old.origin_column}, which must stay.", self._set_aside
-            )
 
     def _read(self) -> SqlTable:
         fold, name = self._dialect.fold_table, self._new.name
@@ -115,8 +125,7 @@ class _Alterer:
             source, taken = self._find(table, old.name), self._find(table, new.name)
             if source is None or old.name == new.name or source.name == new.name:
                 continue
-            shared = self._old.origin_column and old.name not in self._old.key
-            if taken is source or not (taken or shared):
+            if taken is source or not (taken or others_write(self._old, old.name)):
                 self._do(self._dialect.rename_column(self._new.name, source, new.name))
             else:
                 copies[new.name] = old.name
@@ -126,8 +135,7 @@ class _Alterer:
         """Returns the values that the task's rows are still to get."""
         table, dialect, fills = self._read(), self._dialect, {}
         known = {new.name for _, new in self._evolution.pairs}
-        values: dict[str, str | None] = {DELETED: "f"} if self._new.mode is Mode.SOFT_DELETE else {}
-        values = {**values, **self._evolution.added, self._new.origin_column or "": self._task}
+        values = first_values(self._evolution, self._task)
         for name, column in wanted.items():
             text, found = values.get(name) if name not in known else None, self._find(table, name)
             if found is None:

@@ -82,12 +82,15 @@ def alters(evolution: Evolution) -> bool:
     return evolution.old is not None and (evolution.old.all_columns != evolution.new.all_columns or evolution.rekeyed)
 
 
+def keeps_columns(evolution: Evolution) -> bool:
+    """In a shared table, other tasks still need what this one no longer does."""
+    return evolution.keep or bool(evolution.new.origin_column)
+
+
 def outcome(dialect: Dialect, evolution: Evolution, stored: Stored | None) -> dict[str, StoredColumn]:
     """Each column of the destination as it will be once the table has been created or altered."""
     before = {new.name: old for old, new in evolution.pairs}
-    # Other tasks still need what this one no longer does.
-    keep = evolution.keep or bool(evolution.new.origin_column)
-    result = {}
+    keep, result = keeps_columns(evolution), {}
     for new in evolution.new.all_columns:
         old, wanted = before.get(new.name), planned(dialect, evolution.new, new)
         names = [dialect.fold(column.name) for column in (new, old) if column]

@@ -17,7 +17,7 @@ from tailrace.targets.sql.table import SqlTable
 Faults = Mapping[int, tuple[str | None, str]]
 """By row: the column at fault, if it is known, and why."""
 
-_FIX = "Mend the row or the target's column, or set `on_bad_row: quarantine` or `convert` in the task file."
+BAD_ROW_FIX = "Mend the row or the target's column, or set `on_bad_row: quarantine` or `convert` in the task file."
 
 
 def mask_of(rows: Iterable[int], length: int) -> Mask:
@@ -81,6 +81,15 @@ class Screen:
         faults = {row: fault for row, fault in faults.items() if counts is None or counts[row]}
         return converted, self.reject(rows, faults)
 
+    def respell(self, rows: Rows, names: Sequence[str], read_back: Callable[[Rows], Rows]) -> Rows:
+        """See `View.respell`. `read_back` is given only cells that fit."""
+        rows, unfit = self.convert(rows, names)
+        masks, null = {name: mask_of(found, len(rows)) for name, found in unfit.items()}, pa.scalar(None, pa.string())
+        fit = rows.with_cells({name: pc.if_else(mask, null, rows.cells[name]) for name, mask in masks.items()})
+        cells = dict(read_back(fit).cells)
+        cells |= {name: pc.if_else(mask, rows.cells[name], cells[name]) for name, mask in masks.items()}
+        return Rows(len(rows), {**rows.cells, **cells}, rows.missing)
+
     def findable(self, rows: Rows) -> tuple[Rows, Mask]:
         """Old images as they were stored, and which of them can have been stored at all."""
         converted, unfit = self.convert(rows, self._table.key or self._table.names)
@@ -91,7 +100,7 @@ class Screen:
             key, image = rows.row(row, self._identity), rows.row(row, self._table.names)
             rejection = Rejection(str(self._table.destination.name), key, column, reason, image)
             if not self.isolate:
-                raise BadRow(str(rejection), _FIX)
+                raise BadRow(str(rejection), BAD_ROW_FIX)
             self.written.rejected.append(rejection)
         return mask_of(faults, len(rows))
 
@@ -103,7 +112,7 @@ class Screen:
             try:
                 return action(rows), np.zeros(len(rows), np.bool_)
             except BadRow as error:
-                raise BadRow(f"{self._table.destination.name}: {error.message}", _FIX) from error
+                raise BadRow(f"{self._table.destination.name}: {error.message}", BAD_ROW_FIX) from error
         counts: list[int] = []
         errors = bisect(self._session, np.arange(len(rows)), lambda which: counts.append(action(rows.take(which))))
         return sum(counts), self.reject(rows, {row: (None, error.message) for row, error in errors.items()})

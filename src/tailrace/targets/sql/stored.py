@@ -2,9 +2,23 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from tailrace.model.schema import TableName, Type
+
+
+class Naming(Protocol):
+    """What a `Dialect` and a warehouse both say about names and constants."""
+
+    title: str
+    name_bytes: int | None
+    row_id: tuple[str, ...]
+    has_schemas: bool
+
+    def fold(self, name: str) -> str: ...
+    def fold_table(self, name: TableName) -> TableName: ...
+    def table(self, name: TableName) -> str: ...
+    def literal(self, value: object) -> str: ...
 
 
 @dataclass(frozen=True)

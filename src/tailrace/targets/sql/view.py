@@ -4,16 +4,13 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 
-import pyarrow as pa
-import pyarrow.compute as pc
-
 from tailrace.model.batch import Rows
 from tailrace.model.destination import Conversion, Destination
 from tailrace.model.errors import BadRow
 from tailrace.model.schema import TEXT, Column, Kind, TableName
 from tailrace.model.target import View
 from tailrace.targets.sql.dialect import Dialect, StoredColumn
-from tailrace.targets.sql.screen import Screen, mask_of
+from tailrace.targets.sql.screen import Screen
 from tailrace.targets.sql.table import SqlTable
 
 _ONE_SPELLING = (Kind.BOOL, Kind.INT, Kind.BINARY, Kind.DATE, Kind.UUID)
@@ -65,13 +62,9 @@ class SqlView(View):
         with self._dialect.session(write=False) as session:
             if self._dialect.begin_reading:
                 session.query(*self._dialect.begin_reading)
-            rows, unfit = Screen(session, table, thorough).convert(rows, names)
-            masks = {name: mask_of(found, len(rows)) for name, found in unfit.items()}
-            null = pa.scalar(None, pa.string())
-            fit = rows.with_cells({name: pc.if_else(mask, null, rows.cells[name]) for name, mask in masks.items()})
-            cells = dict(table.read_back(session, fit, names).cells)
-        cells |= {name: pc.if_else(mask, rows.cells[name], cells[name]) for name, mask in masks.items()}
-        return Rows(len(rows), {**rows.cells, **cells}, rows.missing)
+            return Screen(session, table, thorough).respell(
+                rows, names, lambda fit: table.read_back(session, fit, names)
+            )
 
     def close(self) -> None:
         self._stack.close()

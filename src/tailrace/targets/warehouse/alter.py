@@ -8,8 +8,9 @@ from tailrace.model.batch import Rows
 from tailrace.model.destination import DELETED, VALID_TO, Destination, Evolution, Mode
 from tailrace.model.errors import TableError
 from tailrace.model.schema import Kind, TableName, Type
+from tailrace.targets.sql.alter import first_values, misfit, others_write, refuse_losses
 from tailrace.targets.sql.catalog import refuse
-from tailrace.targets.sql.layout import alters
+from tailrace.targets.sql.layout import alters, keeps_columns
 from tailrace.targets.warehouse.dialect import Listed, Listing, Warehouse
 from tailrace.targets.warehouse.layout import (
     ROW,
@@ -43,7 +44,7 @@ def outcome(
     remade = replacing and _replaceable(evolution) and (evolution.rekeyed or bool(evolution.retyped))
     for new in columns_of(warehouse, evolution.new):
         old, wanted = before.get(new.name, new), types.stored(new.type)
-        found = listing.get(warehouse.known_as(new.name)) or listing.get(warehouse.known_as(old.name))
+        found = listing.get(warehouse.fold(new.name)) or listing.get(warehouse.fold(old.name))
         keyed = wanted.kind is Kind.TEXT and new.name in unique_key(warehouse, evolution.new)
         result[new.name] = Type(Kind.TEXT, warehouse.longest_key) if keyed else wanted, True
         if found and found.type and not remade:
@@ -58,10 +59,9 @@ class Alterer:
     def __init__(self, warehouse: Warehouse, evolution: Evolution, task: str) -> None:
         self._warehouse, self._evolution, self._task, self._new = warehouse, evolution, task, evolution.new
         self._name, self._relation = evolution.new.name, warehouse.table(evolution.new.name)
-        digest = hashlib.sha256(repr(warehouse.folded(self._name)).encode()).hexdigest()[:16]
+        digest = hashlib.sha256(repr(warehouse.fold_table(self._name)).encode()).hexdigest()[:16]
         self._spare = TableName(self._name.schema, f"tailrace_rebuild_{digest}")
-        self._keep = evolution.keep or bool(evolution.new.origin_column)
-        self._set_aside = f"Rename or drop that table on the target, then run `tailrace reload TASK {self._name}`."
+        self._keep = keeps_columns(evolution)
 
     def run(self, fill: Callable[[Destination, Listing], None] | None = None) -> bool:
         """With `fill`, a mirror whose key or types change is made again from a load. Returns whether it was."""
@@ -79,7 +79,7 @@ class Alterer:
             warehouse.run(warehouse.drop_table(self._spare))
         listing, remade = found.get(self._name) or found[self._spare], False
         if alters(evolution):
-            self._refuse_losses()
+            refuse_losses(evolution)
             if remade := bool(fill and _replaceable(evolution) and (evolution.rekeyed or evolution.retyped)):
                 self._rebuild(listing, outcome(warehouse, evolution, listing, True), fill)
             else:
@@ -92,23 +92,13 @@ class Alterer:
         return self._warehouse.listing(self._name) or {}
 
     def _find(self, listing: Listing, name: str) -> Listed | None:
-        return listing.get(self._warehouse.known_as(name))
-
-    def _refuse_losses(self) -> None:
-        old, new = self._evolution.old, self._new
-        assert old
-        if old.mode is not new.mode and old.mode.keeps_history:
-            message = f"{new.name} was written in {old.mode} mode, and {new.mode} would lose that."
-            raise TableError(message, self._set_aside)
-        if old.origin_column not in (None, new.origin_column):
-            message = f"{new.name} is shared by its column {old.origin_column}, which must stay."
-            raise TableError(message, self._set_aside)
+        return listing.get(self._warehouse.fold(name))
 
     def _alter(self, listing: Listing) -> None:
         warehouse, evolution = self._warehouse, self._evolution
         wanted = outcome(warehouse, evolution, listing, replacing=False)
         retyped = self._retyped(listing, wanted)
-        rebuilds = retyped or (evolution.rekeyed and (warehouse.stores_by_key or ROW in wanted))
+        rebuilds = retyped or (evolution.rekeyed and warehouse.stores_by_key)
         if rebuilds and evolution.old and evolution.old.origin_column:
             message = f"{self._name} would have to be made again, and other tasks may be writing to it."
             raise TableError(message, "Stop them, alter the table yourself, then reload it.")
@@ -124,8 +114,8 @@ class Alterer:
                 warehouse.run(f"{warehouse.alter_table(self._name)} DROP COLUMN {warehouse.quote(found.name)}")
 
     def _is_ours(self, column: Listed) -> bool:
-        ours = (self._warehouse.known_as(each.name) for each in columns_of(self._warehouse, self._new))
-        return self._warehouse.fold(column.name) in ours
+        ours = (self._warehouse.fold(each.name) for each in columns_of(self._warehouse, self._new))
+        return self._warehouse.caseless(column.name) in ours
 
     def _retyped(self, listing: Listing, wanted: Mapping[str, tuple[Type, bool]]) -> bool:
         types, due = self._warehouse.types, False
@@ -133,8 +123,7 @@ class Alterer:
             found, type_ = self._find(listing, new.name) or self._find(listing, old.name), wanted[new.name][0]
             if found and found.type and types.meant(found.type, new.type) != type_:
                 if not _casts(types.meant(found.type, old.type), type_):
-                    message = f"{self._name}: column {new.name} cannot go from {old.type} to {new.type} in place."
-                    raise TableError(message, self._set_aside)
+                    raise misfit(self._name, f"column {new.name} cannot go from {old.type} to {new.type} in place.")
                 due = True
         return due
 
@@ -145,7 +134,7 @@ class Alterer:
             source, taken = self._find(listing, old.name), self._find(listing, new.name)
             if source is None or source is taken:
                 continue
-            if taken or (before and before.origin_column and old.name not in before.key):
+            if taken or (before and others_write(before, old.name)):
                 copies[new.name] = warehouse.quote(source.name)
             else:
                 warehouse.run(warehouse.rename_column(self._name, source.name, warehouse.spell(new.name)))
@@ -154,8 +143,7 @@ class Alterer:
     def _add(self, listing: Listing, wanted: Mapping[str, tuple[Type, bool]], copies: Mapping[str, str]) -> None:
         warehouse, new = self._warehouse, self._new
         known = {column.name for _, column in self._evolution.pairs}
-        texts: dict[str, str | None] = {DELETED: "f", **self._evolution.added, new.origin_column or "": self._task}
-        fills, marks = {}, dict(copies)
+        texts, fills, marks = first_values(self._evolution, self._task), {}, dict(copies)
         for name, (type_, _) in wanted.items():
             found, text = self._find(listing, name), texts.get(name)
             if name in known or name not in [column.name for column in new.all_columns]:
@@ -197,7 +185,7 @@ class Alterer:
         rows = f"SELECT 1 AS one FROM {self._relation} WHERE {self._scope(live=new.mode is Mode.HISTORY)}"
         faults = " OR ".join(["COUNT(*) > 1", *(f"{name} IS NULL" for name in key)])
         if self._warehouse.any(f"{rows} GROUP BY {', '.join(key)} HAVING {faults}"):
-            raise TableError(f"{self._name}: the rows on the target do not fit its new key.", self._set_aside)
+            raise misfit(self._name, "the rows on the target do not fit its new key.")
 
     def _rebuild(
         self,
@@ -209,10 +197,9 @@ class Alterer:
         warehouse, evolution = self._warehouse, self._evolution
         columns = {warehouse.spell(name): type_ for name, (type_, _) in wanted.items()}
         gone = [old for old, _ in evolution.pairs] + ([] if self._keep else evolution.dropped)
+        left_out = {warehouse.fold(column.name) for column in gone} | {ROW if warehouse.stores_by_key else ""}
         for key, found in listing.items():
-            if not self._is_ours(found) and key not in [
-                warehouse.known_as(name) for name in (ROW, *(c.name for c in gone))
-            ]:
+            if not self._is_ours(found) and key not in left_out:
                 if found.type is None:
                     message = f"{self._name} has to be made again, which its column {found.name} would not survive."
                     raise TableError(message, "Alter the table yourself, then reload it.")

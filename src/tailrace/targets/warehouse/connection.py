@@ -1,13 +1,16 @@
 """Connections to a warehouse. Each statement commits by itself, unless a transaction was begun."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from typing import Any
 
+from tailrace.drivers.dbapi import fetch_pieces
 from tailrace.model.errors import BadRow, TableError, TailraceError, Transient
 
-PAGE_ROWS = 20_000
+_IDLE_SECONDS = 120
+"""Cycles are minutes apart, and gateways drop quiet connections. To find one dead would start every load again."""
 
 Page = Sequence[Sequence[Any]]
 
@@ -18,6 +21,16 @@ def by_sqlstate(state: str | None, message: str) -> TailraceError:
 
 
 class Connection(ABC):
+    in_transaction = False
+    idle_since: float | None = None
+    """None unless its last borrower ended well, so that none is reused in an unknown state."""
+
+    def alive(self) -> bool:
+        return time.monotonic() - (self.idle_since or 0) < _IDLE_SECONDS
+
+    def reset(self) -> bool:
+        return self.idle_since is not None and not self.in_transaction
+
     @abstractmethod
     def run(self, statement: str) -> int:
         """Returns how many rows an UPDATE changed."""
@@ -30,6 +43,7 @@ class Connection(ABC):
         """Rolls back, and never raises."""
 
     def begin(self, statements: Sequence[str]) -> None:
+        self.in_transaction = True
         for statement in statements:
             self.run(statement)
 
@@ -41,6 +55,7 @@ class Connection(ABC):
         """Commits the transaction only if this last statement changes a row."""
         changed = self.run(update) > 0
         self.run("COMMIT" if changed else "ROLLBACK")
+        self.in_transaction = False
         return changed
 
 
@@ -48,7 +63,7 @@ class DriverConnection(Connection):
     """Of any driver that follows Python's database API."""
 
     def __init__(self, driver: Any, errors: Callable[[], AbstractContextManager[object]]) -> None:
-        self.driver, self._errors, self._began = driver, errors, False
+        self.driver, self._errors = driver, errors
 
     def cursor(self) -> Any:
         return self.driver.cursor()
@@ -64,50 +79,12 @@ class DriverConnection(Connection):
     def pages(self, query: str) -> Iterator[Page]:
         with self._errors(), closing(self.cursor()) as cursor:
             cursor.execute(query)
-            while page := cursor.fetchmany(PAGE_ROWS):
-                yield page
-
-    def begin(self, statements: Sequence[str]) -> None:
-        self._began = True
-        super().begin(statements)
-
-    def commit_if(self, update: str) -> bool:
-        changed = super().commit_if(update)
-        self._began = False
-        return changed
+            yield from fetch_pieces(cursor)
 
     def close(self) -> None:
         # Some drivers commit on closing, and some servers keep a lost session's locks for minutes.
         with suppress(Exception):
-            if self._began:
+            if self.in_transaction:
                 self.run("ROLLBACK")
         with suppress(Exception):
             self.driver.close()
-
-
-class Pool:
-    """A connection on which anything failed is closed, so that none is reused in an unknown state."""
-
-    def __init__(self, connect: Callable[[], Connection]) -> None:
-        self._connect = connect
-        self._idle: list[Connection] = []
-
-    @contextmanager
-    def borrow(self) -> Iterator[Connection]:
-        try:
-            connection = self._idle.pop()
-        except IndexError:
-            connection = self._connect()
-        try:
-            yield connection
-        except BaseException as error:
-            connection.close()
-            if isinstance(error, Transient):
-                self.close()
-            raise
-        self._idle.append(connection)
-
-    def close(self) -> None:
-        idle, self._idle = self._idle, []
-        for connection in idle:
-            connection.close()

@@ -68,8 +68,8 @@ class WarehouseCycle(Cycle):
 
         def fill(spare: Destination, listing: Listing) -> None:
             draft = self._new_draft(spare, listing)
-            layer = Layer(draft.loaded(loader.shadow, time), removes=False)
-            self._warehouse.run(*(text for _, text in self._control.statements([(draft.table, layer)])))
+            self._warehouse.run(*draft.table.publish(Layer(draft.loaded(loader.shadow, time), removes=False), 0))
+            self._control.require_owner()  # That can have taken hours.
 
         self._control.require_owner()
         self._views.lose(table.name)
@@ -85,13 +85,13 @@ class WarehouseCycle(Cycle):
                 draft.join(loader.shadow, time)
 
     def _sealed(self) -> list[Change]:
-        changes = [(draft.table, layer) for draft in self._drafts.values() for layer in draft.seal()]
+        changes: list[Change] = [(draft.table, layers) for draft in self._drafts.values() if (layers := draft.seal())]
         self._drafts = {}
         return changes
 
     def _transact(self, changes: Sequence[Change]) -> Connection:
         if self._transaction is None:
-            self._transaction = self._stack.enter_context(self._warehouse.pool.borrow())
+            self._transaction = self._stack.enter_context(self._warehouse.borrow())
             self._transaction.begin(self._warehouse.begin(self._control.status))
         for _, statement in self._control.statements(changes):
             self._transaction.run(statement)
@@ -131,7 +131,7 @@ class WarehouseCycle(Cycle):
                     yield
                 except BaseException:
                     # Before any other connection looks at what the transaction has locked.
-                    self._roll_back()
+                    self._release()
                     raise
         except TableError as error:
             raise TailraceError(f"The target refused the commit. {error.message}", error.fix) from error
@@ -156,21 +156,20 @@ class WarehouseCycle(Cycle):
             elif warehouse.transactional:
                 committed = self._transact(changes).commit_if(control.advance(checkpoint, self._epoch))
             else:
-                control.journal(control.statements(changes), checkpoint, self._epoch, self._stages)
+                control.journal(changes, checkpoint, self._epoch, self._stages)
                 committed = True
             if not committed:
                 raise Fenced
-            self._transaction = None
-            self._stack.close()
+            self._release()
             self._stages.drop()
 
-    def _roll_back(self) -> None:
-        """The pool closes a connection that is given back with an error."""
-        self._transaction, error = None, TailraceError("The cycle was called off.")
-        self._stack.__exit__(TailraceError, error, None)
+    def _release(self) -> None:
+        """The pool closes a connection whose transaction is still open."""
+        self._transaction = None
+        self._stack.close()
 
     def abort(self) -> None:
-        self._roll_back()
+        self._release()
         for draft in self._drafts.values():
             with suppress(Exception):
                 draft.close()

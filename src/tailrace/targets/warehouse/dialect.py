@@ -1,9 +1,11 @@
 """What differs between warehouses."""
 
 import re
+import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -11,9 +13,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from tailrace.model.errors import Problem, TableError
-from tailrace.model.schema import Kind, TableName, Type
-from tailrace.targets.warehouse.connection import Connection, Pool
+from tailrace.drivers.pool import Pool
+from tailrace.model.errors import Problem, TableError, Transient
+from tailrace.model.schema import TIMESTAMPTZ, Kind, TableName, Type
+from tailrace.targets.warehouse.connection import Connection
 from tailrace.targets.warehouse.types import Types, arrow_type
 
 CONTROL_SCHEMA = "tailrace"
@@ -30,7 +33,7 @@ class Listed:
 
 
 Listing = Mapping[str, Listed]
-"""A table's columns in order, by `Warehouse.fold` of their names."""
+"""A table's columns in order, by `Warehouse.caseless` of their names."""
 
 
 @dataclass(frozen=True)
@@ -46,25 +49,30 @@ class Upsert:
     key: Sequence[str]
     sequence: int
     """Greater than that of every earlier upsert."""
+    partial: bool
+    """The table has other columns, which must keep their values."""
 
 
 class Warehouse(ABC):
     title: str
     types: Types
     transactional = True
-    """One commit can span tables. If not, a cycle is journalled and rolled forward, and every row needs a key."""
+    """One commit can span tables. If not, a cycle is journalled and rolled forward, one statement for each table."""
     merges = True
     """Has an upsert that keeps the columns that it does not name. If not, rows are fetched and written whole."""
     stores_by_key = False
-    """A table's key is fixed when it is created."""
+    """Rows are written only by a unique key, which is fixed when their table is created."""
     aliases = True
     """DELETE and UPDATE can give their table an alias."""
     window, heartbeat = 300.0, 1800.0
     most_tables: int | None = None
     """That one transaction can change, beside the control tables."""
+    most_files: int | None = None
+    """That one table can be loaded from."""
     longest_key: int | None = None
     """Bytes in a text of the key, if fewer than in others."""
-    name_bytes = 255
+    name_bytes: int | None = 255
+    row_id: tuple[str, ...] = ()
     bad_in_table = bad_in_column = r"\x00"
     """Patterns that the warehouse allows in no such name."""
     type_columns = "data_type, character_maximum_length, numeric_precision, numeric_scale, datetime_precision"
@@ -76,7 +84,8 @@ class Warehouse(ABC):
 
     def __init__(self, home: str | None = None) -> None:
         """`home` is a schema that takes every table."""
-        self._home, self.pool = home, Pool(self.connect)
+        self._home, self.has_schemas = home, not home
+        self._pool = Pool(lambda: self.connect())
 
     @abstractmethod
     def connect(self) -> Connection: ...
@@ -97,16 +106,27 @@ class Warehouse(ABC):
         return None
 
     def close(self) -> None:
-        self.pool.close()
+        self._pool.close()
 
     # Running statements
 
+    @contextmanager
+    def borrow(self) -> Iterator[Connection]:
+        with self._pool.lend() as connection:
+            connection.idle_since = None
+            try:
+                yield connection
+            except Transient:
+                self._pool.close()
+                raise
+            connection.idle_since = time.monotonic()
+
     def run(self, *statements: str) -> int:
-        with self.pool.borrow() as connection:
+        with self.borrow() as connection:
             return [connection.run(statement) for statement in statements][-1]
 
     def query(self, query: str) -> list[tuple[Any, ...]]:
-        with self.pool.borrow() as connection:
+        with self.borrow() as connection:
             return [tuple(row) for page in connection.pages(query) for row in page]
 
     def any(self, query: str) -> bool:
@@ -114,7 +134,7 @@ class Warehouse(ABC):
 
     def select(self, query: str, types: Sequence[Type]) -> Iterator[pa.Table]:
         """In bounded memory, with columns named c0, c1 and so on."""
-        with self.pool.borrow() as connection:
+        with self.borrow() as connection:
             for page in connection.pages(query):
                 columns = map(self.array, zip(*page, strict=True), types)
                 yield pa.table({f"c{index}": column for index, column in enumerate(columns)})
@@ -131,18 +151,18 @@ class Warehouse(ABC):
         """The name that the warehouse gets for one of the task's."""
         return name
 
-    def fold(self, spelled: str) -> str:
+    def caseless(self, spelled: str) -> str:
         """Equal for two names that the warehouse may take for the same."""
         return spelled.lower()
 
-    def known_as(self, name: str) -> str:
-        return self.fold(self.spell(name))
+    def fold(self, name: str) -> str:
+        return self.caseless(self.spell(name))
 
     def place(self, name: TableName) -> TableName:
         return TableName(self.spell(self._home or name.schema), self.spell(name.name))
 
-    def folded(self, name: TableName) -> TableName:
-        return TableName(*map(self.fold, self.place(name)))
+    def fold_table(self, name: TableName) -> TableName:
+        return TableName(*map(self.caseless, self.place(name)))
 
     def quote(self, spelled: str) -> str:
         return '"' + spelled.replace('"', '""') + '"'
@@ -165,6 +185,8 @@ class Warehouse(ABC):
         return f"CAST({value} AS {self.types.name(type_)})"
 
     def literal(self, value: object) -> str:
+        if isinstance(value, datetime):
+            return self.constant(value, TIMESTAMPTZ)
         if isinstance(value, bool):
             return self.truth(value)
         if value is None or isinstance(value, int):
@@ -278,7 +300,7 @@ class Warehouse(ABC):
         return "information_schema.columns"
 
     def _folded(self, column: str) -> str:
-        return f"LOWER({column})" if self.fold("A") == "a" else column
+        return f"LOWER({column})" if self.caseless("A") == "a" else column
 
     def _is(self, what: str, spelled: str, column: str = "") -> str:
         return f"{self._folded(column or f'{what}_name')} = {self._folded(self.text(spelled))}"
@@ -291,7 +313,7 @@ class Warehouse(ABC):
                 f"WHERE {self._is('schema', schema, 'table_schema')} AND {condition} ORDER BY ordinal_position"
             ):
                 type_ = self.types.read(declared, sizes)
-                tables[table][self.fold(name)] = Listed(name, declared, type_, nullable != "NO")
+                tables[table][self.caseless(name)] = Listed(name, declared, type_, nullable != "NO")
         return tables
 
     def describe(self, names: Sequence[TableName]) -> dict[TableName, Listing]:
@@ -301,8 +323,8 @@ class Warehouse(ABC):
             here = {name: self.place(name).name for name in names if self.place(name).schema == schema}
             wanted = ", ".join(self._folded(self.text(spelled)) for spelled in here.values())
             tables = self._list(schema, f"{self._folded('table_name')} IN ({wanted})")
-            folded = {self.fold(table): listing for table, listing in tables.items()}
-            found |= {name: folded[key] for name, spelled in here.items() if (key := self.fold(spelled)) in folded}
+            folded = {self.caseless(table): listing for table, listing in tables.items()}
+            found |= {name: folded[key] for name, spelled in here.items() if (key := self.caseless(spelled)) in folded}
         return found
 
     def listing(self, name: TableName) -> Listing | None:

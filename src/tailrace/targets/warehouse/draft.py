@@ -1,13 +1,12 @@
 """What a cycle does to one table, as layers that are published in order at its commit."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
 
 from tailrace.model.batch import Batch, Op
 from tailrace.model.destination import DELETED, VALID_FROM, VALID_TO, Mode
-from tailrace.model.schema import Type
 from tailrace.model.target import Care, Written
 from tailrace.targets.warehouse.stages import Stage, Stages
 from tailrace.targets.warehouse.table import Layer, WarehouseTable
@@ -77,12 +76,9 @@ class Draft:
         """A layer's query that puts all of a load's rows."""
         table, width = self.table, len(self._destination.columns)
         stamps = self._stamps({Mode.SOFT_DELETE: (DELETED, False), Mode.HISTORY: (VALID_FROM, _moment(time))})
-        values = [*table.cells("s")[:width], *(self._null(type_) for type_ in table.types[width:])]
+        values = [*table.cells("s")[:width], *table.nulls(width)]
         named = {table.unique[0]: f"s.c{width}"} if table.numbered else {}
         return f"{table.select(1, values, stamps | named)} FROM {shadow.relation} s"
-
-    def _null(self, type_: Type) -> str:
-        return self._warehouse.constant(None, type_)
 
     def _replace(self, shadow: Stage | None, time: int) -> None:
         """Ends the live rows, and puts the shadow's. Where there is a key, a row that is in both is left as it is."""
@@ -106,14 +102,7 @@ class Draft:
             put.append(f"{table.select(1, row, stamps)} {ending}")
         if not whole and (destination.mode is Mode.MIRROR or not table.unique):
             put.append(f"{table.select(0, row)} {ending}")
-        self._layers.append(Layer(self._settle(put), whole=whole))
-
-    def _settle(self, queries: Sequence[str]) -> str:
-        """A layer must not read the table that it changes."""
-        stage = self._stages.create(self.table.types)
-        for query in queries:
-            self._warehouse.run(f"INSERT INTO {stage.relation} {query}")
-        return stage.query
+        self._layers.append(Layer(self._stages.settle(table.types, *put), whole=whole))
 
 
 def _moment(micros: int) -> datetime:

@@ -1,16 +1,16 @@
 """The columns and key that a destination gets on a warehouse, and whether a table there suits it."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from tailrace.model.destination import Destination, Mode
 from tailrace.model.errors import Problem
-from tailrace.model.schema import TEXT, Column, Kind, TableName, Type
+from tailrace.model.schema import TEXT, Column, Kind, Type
+from tailrace.targets.sql import catalog
 from tailrace.targets.warehouse.dialect import Listing, Warehouse
 
 ROW = "_row"
-"""Tells rows apart where a statement may have to be run again, and nothing else does."""
+"""The key of a table that has none, on a warehouse that writes rows only by key."""
 
 
 def unique_key(warehouse: Warehouse, table: Destination) -> tuple[str, ...]:
@@ -20,7 +20,9 @@ def unique_key(warehouse: Warehouse, table: Destination) -> tuple[str, ...]:
         return (*table.key, *origin)
     if warehouse.transactional:
         return ()
-    return ("_seq", *origin) if table.mode is Mode.CHANGES else (ROW,)
+    if table.mode is Mode.CHANGES:
+        return ("_seq", *origin)
+    return (ROW,) if warehouse.stores_by_key else ()
 
 
 def columns_of(warehouse: Warehouse, table: Destination) -> tuple[Column, ...]:
@@ -34,20 +36,16 @@ def planned(warehouse: Warehouse, table: Destination) -> tuple[dict[str, Type], 
 
 
 def name_problems(warehouse: Warehouse, table: Destination) -> list[Problem]:
-    title, messages, seen = warehouse.title, [], dict[str, str]()
-    names = [column.name for column in columns_of(warehouse, table)]
+    title, columns = warehouse.title, columns_of(warehouse, table)
+    problems = catalog.name_problems(
+        warehouse, replace(table, columns=table.columns + columns[len(table.all_columns) :])
+    )
     rules = [(part, warehouse.bad_in_table) for part in warehouse.place(table.name)]
-    for name, pattern in rules + [(name, warehouse.bad_in_column) for name in names]:
-        if len(name.encode()) > warehouse.name_bytes:
-            messages.append(f"the name {name} is longer than the {warehouse.name_bytes} bytes that {title} keeps")
-        elif found := re.search(pattern, name):
-            messages.append(f"{title} does not allow {found[0]!r} in the name {name}")
-    for name in names:
-        if (key := warehouse.known_as(name)) in seen:
-            messages.append(f"{title} cannot tell column {name} from column {seen[key]}")
-        seen[key] = name
-    fix = "Give it another name with `as` or `rename` in the task file."
-    problems = [Problem(f"{table.name}: {message}.", fix, table=str(table.name)) for message in messages]
+    for name, pattern in rules + [(column.name, warehouse.bad_in_column) for column in columns]:
+        if found := re.search(pattern, name):
+            message = f"{table.name}: {title} does not allow {found[0]!r} in the name {name}."
+            fix = "Give it another name with `as` or `rename` in the task file."
+            problems.append(Problem(message, fix, table=str(table.name)))
     for column in table.columns if warehouse.stores_by_key else ():
         if column.name in unique_key(warehouse, table) and column.type.kind is Kind.FLOAT:
             message = f"{table.name}: {title} cannot have the floating-point column {column.name} in a key."
@@ -55,25 +53,11 @@ def name_problems(warehouse: Warehouse, table: Destination) -> list[Problem]:
     return problems
 
 
-def twin_problems(warehouse: Warehouse, names: Sequence[TableName], owned: Iterable[TableName]) -> list[Problem]:
-    """A table that is already written keeps its name."""
-    taken, groups = set(owned), defaultdict(set)
-    for name in (*names, *taken):
-        groups[warehouse.folded(name)].add(name)
-    fix = "Give one of them another name with `as` in the task file."
-    return [
-        Problem(f"{name} and {min(group - {name})} would be one table on {warehouse.title}.", fix, table=str(name))
-        for group in groups.values()
-        if len(group) > 1
-        for name in sorted(group - taken)
-    ]
-
-
 def column_problems(warehouse: Warehouse, table: Destination, listing: Listing) -> list[Problem]:
     """What keeps a table that exists from holding the destination's rows exactly."""
     problems, where, types = [], str(table.name), warehouse.types
     for column in columns_of(warehouse, table):
-        found, wanted = listing.get(warehouse.known_as(column.name)), types.stored(column.type)
+        found, wanted = listing.get(warehouse.fold(column.name)), types.stored(column.type)
         if found is None:
             statement = warehouse.add_column(table.name, warehouse.spell(column.name), wanted)
             message = f"{where} on the target has no column {column.name}."

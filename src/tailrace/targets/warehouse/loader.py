@@ -70,7 +70,7 @@ class WarehouseLoader(Loader):
         key = [f"c{table.names.index(name)}" for name in table.key]
         groups = ", ".join(self._warehouse.grouping(cell, self.types[int(cell[1:])]) for cell in key)
         if key and self._warehouse.any(
-            f"SELECT 1 AS one FROM {self.shadow.relation} GROUP BY {groups} HAVING COUNT(*) > 1"
+            f"SELECT 1 AS one FROM {self.shadow.relation} s GROUP BY {groups} HAVING COUNT(*) > 1"
         ):
             message = f"{table.name}: duplicate key: two rows have the same ({', '.join(table.key)}) on the target"
             raise BadRow(message, "Give the key a type on the target that keeps the source's values apart.")

@@ -2,7 +2,8 @@
 
 import secrets
 import tempfile
-from collections.abc import Iterable, Sequence
+import threading
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import pyarrow as pa
@@ -21,25 +22,42 @@ def cells(width: int, alias: str = "") -> list[str]:
 
 
 class Stage:
-    def __init__(self, warehouse: Warehouse, name: TableName, types: Sequence[Type]) -> None:
-        self._warehouse, self.name, self.relation = warehouse, name, warehouse.table(name)
+    def __init__(self, warehouse: Warehouse, new_name: Callable[[], TableName], types: Sequence[Type]) -> None:
+        self._warehouse, self._new_name = warehouse, new_name
         self._columns = dict(zip(map(warehouse.spell, ["op", *cells(len(types))]), [BIGINT, *types], strict=True))
-        self.query = f"SELECT {', '.join(['op', *cells(len(types))])} FROM {self.relation}"
+        self._head = f"SELECT {', '.join(['op', *cells(len(types))])}"
+        self._files, self._lock = 0, threading.Lock()
+        self.name = self._create()
+        self._tables = [self.name]
 
-    def create(self) -> None:
-        self._warehouse.run(self._warehouse.create_stage(self.name, self._columns))
+    def _create(self) -> TableName:
+        self._warehouse.run(self._warehouse.create_stage(name := self._new_name(), self._columns))
+        return name
+
+    @property
+    def relation(self) -> str:
+        first, *more = map(self._warehouse.table, self._tables)
+        return f"({' UNION ALL '.join(f'{self._head} FROM {table}' for table in (first, *more))})" if more else first
+
+    @property
+    def query(self) -> str:
+        return f"{self._head} FROM {self.relation} staged"
 
     def upload(self, parts: Sequence[pa.Table]) -> None:
         schema = pa.schema({name: self._warehouse.types.on_the_wire(type_) for name, type_ in self._columns.items()})
         rows = pa.concat_tables(part.rename_columns(schema.names).cast(schema) for part in parts)
+        with self._lock:
+            if self._files == self._warehouse.most_files:
+                self._tables, self._files = [*self._tables, self._create()], 0
+            self._files, name = self._files + 1, self._tables[-1]
         with tempfile.TemporaryDirectory(prefix="tailrace-") as folder:
-            file = Path(folder, f"{self.name.name}_{secrets.token_hex(6)}.parquet")
+            file = Path(folder, f"{name.name}_{secrets.token_hex(6)}.parquet")
             pq.write_table(rows, file, compression="snappy", store_schema=False)
-            self._warehouse.upload(self.name, file)
+            self._warehouse.upload(name, file)
 
     def require(self, count: int) -> None:
         """Bulk paths can skip rows, or load a file twice after a lost reply, and still report success."""
-        ((found,),) = self._warehouse.query(f"SELECT COUNT(*) FROM {self.relation}")
+        ((found,),) = self._warehouse.query(f"SELECT COUNT(*) FROM {self.relation} s")
         if found != count:
             raise Transient(f"{self._warehouse.title} shows {found:,} of {count:,} rows that were just staged.")
 
@@ -51,12 +69,19 @@ class Stages:
         self._warehouse, self._prefix = warehouse, prefix
         self.names: list[TableName] = []
 
-    def create(self, types: Sequence[Type]) -> Stage:
+    def _new_name(self) -> TableName:
         # A new table each time: BigQuery counts loads by table, and a stale writer's statements must fail.
         self.names.append(name := TableName(CONTROL_SCHEMA, self._prefix + secrets.token_hex(6)))
-        stage = Stage(self._warehouse, name, types)
-        stage.create()
-        return stage
+        return name
+
+    def create(self, types: Sequence[Type]) -> Stage:
+        return Stage(self._warehouse, self._new_name, types)
+
+    def settle(self, types: Sequence[Type], *queries: str) -> str:
+        """A query for the rows that these give now, as a layer must not read the table that it changes."""
+        stage = self.create(types)
+        self._warehouse.run(*(f"INSERT INTO {stage.relation} {query}" for query in queries))
+        return stage.query
 
     def put(self, types: Sequence[Type], parts: Iterable[pa.Table]) -> Stage:
         stage, count = self.create(types), 0

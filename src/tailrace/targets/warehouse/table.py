@@ -1,6 +1,6 @@
 """The statements that read one table of a warehouse, and publish layers of changes to it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tailrace.model.destination import DELETED, VALID_TO, Destination, Mode
@@ -9,7 +9,7 @@ from tailrace.model.schema import Kind, Type
 from tailrace.targets.sql.catalog import refuse
 from tailrace.targets.warehouse.dialect import Listing, Upsert, Warehouse
 from tailrace.targets.warehouse.layout import ROW, column_problems, columns_of, unique_key
-from tailrace.targets.warehouse.stages import cells
+from tailrace.targets.warehouse.stages import Stages, cells
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class WarehouseTable:
         refuse(column_problems(warehouse, table, listing))
         self.warehouse, self.destination, self.task = warehouse, table, task
         self.relation = warehouse.table(table.name)
-        ours = {warehouse.known_as(column.name): column for column in columns_of(warehouse, table)}
+        ours = {warehouse.fold(column.name): column for column in columns_of(warehouse, table)}
         self.places = {column.name: place for place, column in enumerate(ours.values())}
         self.unique = [self.places[name] for name in unique_key(warehouse, table)]
         self.numbered = ROW in self.places and ROW not in table.names
@@ -44,6 +44,7 @@ class WarehouseTable:
         rewritten = table.mode is not Mode.CHANGES and not (self.unique and warehouse.merges)
         carried = [*ours, *(key for key in listing if key not in ours and rewritten)]
         self.columns = [listing[key] for key in carried]
+        self._partial = len(carried) < len(listing)
         self.types: list[Type] = []
         for key, found in zip(carried, self.columns, strict=True):
             if found.type is None:
@@ -53,6 +54,9 @@ class WarehouseTable:
 
     def cells(self, alias: str) -> list[str]:
         return cells(len(self.types), alias)
+
+    def nulls(self, start: int) -> list[str]:
+        return [self.warehouse.constant(None, type_) for type_ in self.types[start:]]
 
     def _stored(self, alias: str) -> list[str]:
         return [f"{alias}.{self.warehouse.quote(column.name)}" for column in self.columns]
@@ -85,11 +89,14 @@ class WarehouseTable:
         match = self.match(row, self.cells("s"), self.unique or self.identity)
         return f"EXISTS (SELECT 1 FROM ({layer.query}) s WHERE {match}{'' if self.unique else ' AND s.op = 0'})"
 
+    def _rows(self, where: Callable[[Sequence[str]], str]) -> str:
+        values = ", ".join(f"{value} AS c{place}" for place, value in enumerate(self._stored("t")))
+        return f"SELECT {values} FROM {self.relation} t WHERE {where(self._stored('t'))}"
+
     def current(self, layers: Sequence[Layer] = ()) -> str:
         """A query for the live rows as they will be once these layers are published."""
-        stored, row = self._stored("t"), self.cells("t")
-        values = ", ".join(f"{value} AS c{place}" for place, value in enumerate(stored))
-        query, head = f"SELECT {values} FROM {self.relation} t WHERE {self.live(stored)}", f"SELECT {', '.join(row)}"
+        row = self.cells("t")
+        query, head = self._rows(self.live), f"SELECT {', '.join(row)}"
         for layer in layers:
             put = f"{head} FROM ({layer.query}) t WHERE t.op = 1 AND {self.live(row)}"
             kept = f"{head} FROM ({query}) t WHERE NOT {self._displaces(layer, row)}"
@@ -108,14 +115,43 @@ class WarehouseTable:
         order = f"PARTITION BY {', '.join(row[p] for p in self.identity)} ORDER BY {row[self.places['_seq']]} DESC"
         return f"{head} FROM ({head}, ROW_NUMBER() OVER ({order}) AS nth {rest}) t WHERE t.nth = 1"
 
+    def repeatable(self, layers: Sequence[Layer], stages: Stages) -> Layer:
+        """For a journal: one layer that does what these do, and is harmless to publish again."""
+        row, ours = self.cells("t"), len(self.places)
+        if self.unique:
+            query = layers[0].query
+            for layer in layers[1:]:
+                kept = f"SELECT t.op, {', '.join(row)} FROM ({query}) t WHERE NOT {self._displaces(layer, row)}"
+                query = f"{kept} UNION ALL {layer.query}"
+            return Layer(query)
+        # Without a key, it takes away every copy of each value that it touches, and puts as many as there are to be.
+        head, live = f"SELECT {', '.join(row)}", self.current()
+        put = [f"{head} FROM ({layer.query}) t WHERE t.op = 1" for layer in layers]
+        gone = [
+            live if layer.whole else f"{head} FROM ({live}) t WHERE {self._displaces(layer, row)}"
+            for layer in layers
+            if layer.whole or layer.removes
+        ]
+        distinct = f"SELECT DISTINCT {', '.join(row[:ours])} FROM ({' UNION ALL '.join(put + gone)}) t"
+        touched = stages.settle(self.types, f"{self.select(0, [*row[:ours], *self.nulls(ours)])} FROM ({distinct}) t")
+        final = self.current(layers)
+        if self.destination.mode is not Mode.MIRROR:
+            every = " UNION ALL ".join([self._rows(self.own), *put])
+            final += f" UNION ALL {head} FROM ({every}) t WHERE NOT ({self.live(row)})"
+        among = f"EXISTS (SELECT 1 FROM ({touched}) s WHERE {self.match(row, self.cells('s'), range(ours))})"
+        copies = stages.settle(self.types, f"{self.select(1, row)} FROM ({final}) t WHERE {among}")
+        return Layer(f"{touched} UNION ALL {copies}")
+
     def publish(self, layer: Layer, sequence: int) -> list[str]:
-        """With a unique key, these are harmless to repeat."""
         warehouse, staged = self.warehouse, self.cells("s")
         names = [warehouse.quote(column.name) for column in self.columns]
         values = dict(zip(names, staged, strict=True))
-        if self.unique:
-            match, key = self.match(self._stored("t"), staged, self.unique), [names[place] for place in self.unique]
-            if upsert := warehouse.upsert(Upsert(self.relation, layer.query, match, values, key, sequence)):
+        if self.unique or not warehouse.transactional:
+            match = self.match(self._stored("t"), staged, self.unique or range(len(self.places)))
+            match, key = (match, [names[p] for p in self.unique]) if self.unique else (f"s.op = 0 AND {match}", names)
+            if upsert := warehouse.upsert(
+                Upsert(self.relation, layer.query, match, values, key, sequence, self._partial)
+            ):
                 return [upsert]
         insert = warehouse.insert(self.relation, values, f"({layer.query}) s WHERE s.op = 1")
         if not (self.unique or layer.removes or layer.whole):

@@ -1,8 +1,6 @@
 """The target contract, for any warehouse."""
 
 import secrets
-import time
-from collections import defaultdict
 from collections.abc import Sequence
 
 from tailrace.model.checkpoint import Checkpoint, CycleRecord, Quarantined
@@ -11,13 +9,13 @@ from tailrace.model.destination import Destination, Evolution, Mode
 from tailrace.model.errors import Problem, TableError, TailraceError
 from tailrace.model.schema import TableName
 from tailrace.model.target import Cycle, Loader, Occupancy, Target, View
-from tailrace.targets.sql.catalog import refuse
+from tailrace.targets.sql.catalog import refuse, twin_problems
 from tailrace.targets.sql.layout import alters
 from tailrace.targets.warehouse.alter import Alterer
 from tailrace.targets.warehouse.control import Control
 from tailrace.targets.warehouse.cycle import WarehouseCycle
 from tailrace.targets.warehouse.dialect import Warehouse
-from tailrace.targets.warehouse.layout import column_problems, key_problems, name_problems, twin_problems
+from tailrace.targets.warehouse.layout import column_problems, key_problems, name_problems
 from tailrace.targets.warehouse.loader import WarehouseLoader
 from tailrace.targets.warehouse.view import Views
 from tailrace.targets.warehouse.workbench import Workshop
@@ -44,7 +42,7 @@ class WarehouseTarget(Target):
             message = f"{warehouse.title} can commit {warehouse.most_tables} tables at once, and not {len(tables)}."
             problems.append(Problem(message, "Divide them between targets, each with its own `tables`."))
         listings = warehouse.describe(names)
-        owned = {name for name, task, _ in self._control.writers() if task == self._task}
+        owned = {name for name, task, _ in self._control.writers(warehouse) if task == self._task}
         for table in tables:
             problems += name_problems(warehouse, table)
             # A table that the task already writes is altered to suit.
@@ -53,21 +51,17 @@ class WarehouseTarget(Target):
         return problems + twin_problems(warehouse, names, owned)
 
     def occupancy(self, tables: Sequence[Destination]) -> dict[TableName, Occupancy]:
-        warehouse, result, writers = self.warehouse, {}, defaultdict(list)
-        listings = warehouse.describe([table.name for table in tables])
-        for name, task, shares in self._control.writers():
-            if task != self._task:
-                writers[warehouse.folded(name)].append((task, shares))
+        warehouse, result = self.warehouse, {}
+        listings, rivals = warehouse.describe([table.name for table in tables]), self._control.rivals(warehouse, tables)
         for table in (table for table in tables if table.name in listings):
             origin, rows = table.origin_column, f"SELECT 1 AS one FROM {warehouse.table(table.name)}"
-            if origin and warehouse.known_as(origin) in listings[table.name]:
+            if origin and warehouse.fold(origin) in listings[table.name]:
                 rows += f" WHERE {warehouse.column(origin)} = {warehouse.text(self._task)}"
-            others = (task for task, shares in writers[warehouse.folded(table.name)] if not (shares and origin))
-            result[table.name] = Occupancy(warehouse.any(rows), min(others, default=None))
+            result[table.name] = Occupancy(warehouse.any(rows), rivals[table.name])
         return result
 
     def peek(self) -> Checkpoint:
-        return self._control.checkpoint()
+        return self._control.checkpoint(self.warehouse)
 
     def open(self, owner: str, again: bool) -> Checkpoint:
         warehouse, control = self.warehouse, self._control
@@ -79,7 +73,7 @@ class WarehouseTarget(Target):
             for name in leftovers:
                 control.require_owner()
                 warehouse.run(warehouse.drop_table(name))
-            return control.checkpoint()
+            return control.checkpoint(warehouse)
         except TableError as error:
             fix = "The user must be able to create and drop tables in the control schema, `tailrace`."
             raise TailraceError(error.message, error.fix or fix) from error
@@ -107,10 +101,10 @@ class WarehouseTarget(Target):
         return WarehouseCycle(self.warehouse, self._control, self._workshop, self._views, self._task, cycle_id)
 
     def cycles(self, limit: int, through: int | None = None, pending: bool = False) -> list[CycleRecord]:
-        return self._control.cycles(limit, through, pending)
+        return self._control.cycles(self.warehouse, limit, through, pending)
 
     def forget(self) -> None:
-        if self._control.knows_task():
+        if self._control.knows_task(self.warehouse):
             owner = self._control.owner
             last = self.open(owner or secrets.token_hex(16), again=owner is not None)
             cycle = self.begin(last.cycle_id)
@@ -123,16 +117,10 @@ class WarehouseTarget(Target):
         return self._views.open()
 
     def exceptions(self, limit: int) -> list[Quarantined]:
-        return self._control.exceptions(limit)
+        return self._control.exceptions(self.warehouse, limit)
 
     def obstacle(self) -> Problem | None:
         return self.warehouse.obstacle()
-
-    def round_trip(self) -> float | None:
-        with self.warehouse.pool.borrow() as connection:
-            started = time.monotonic()
-            list(connection.pages("SELECT 1"))
-            return time.monotonic() - started
 
     def close(self) -> None:
         self.warehouse.close()

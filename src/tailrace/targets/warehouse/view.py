@@ -1,6 +1,7 @@
 """Reads a warehouse as of one commit, by undoing what later cycles did: few warehouses can hold a snapshot open."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import chain
 
 import pyarrow as pa
@@ -12,7 +13,6 @@ from tailrace.model.destination import Destination
 from tailrace.model.errors import Transient
 from tailrace.model.schema import TableName
 from tailrace.model.target import View
-from tailrace.targets.sql.screen import mask_of
 from tailrace.targets.warehouse.dialect import Warehouse
 from tailrace.targets.warehouse.table import WarehouseTable
 from tailrace.targets.warehouse.workbench import screen, spelled
@@ -75,13 +75,10 @@ class WarehouseView(View):
             return rows
         names = [name for name in table.names if name in rows.cells]
         judge = screen(table, found.types, [True] * len(found.types), self._warehouse.types, isolate=True)
-        rows, unfit = judge.convert(rows, names)
         types = {name: typed.type_name(found.types[found.places[name]]) for name in names}
-        stored = typed.respell(rows, {name: type_ for name, type_ in types.items() if type_ != "VARCHAR"})
-        kept = {
-            name: pc.if_else(mask_of(at, len(rows)), rows.cells[name], stored.cells[name]) for name, at in unfit.items()
-        }
-        return stored.with_cells(kept)
+        return judge.respell(
+            rows, names, partial(typed.respell, types={n: t for n, t in types.items() if t != "VARCHAR"})
+        )
 
     def close(self) -> None:
         self._on_close(self)

@@ -21,13 +21,12 @@ from tailrace.targets.duckdb.dialect import DuckDBDialect
 from tailrace.targets.duckdb.session import DuckDBSession
 from tailrace.targets.sql.dialect import Index, Stored, StoredColumn
 from tailrace.targets.sql.merge import Merge
-from tailrace.targets.sql.screen import Screen
+from tailrace.targets.sql.screen import BAD_ROW_FIX, Screen
 from tailrace.targets.sql.table import SqlTable
 from tailrace.targets.warehouse.table import WarehouseTable
 from tailrace.targets.warehouse.types import Types
 
 _MEMORY = "512MB"
-_FIX = "Mend the row or the target's column, or set `on_bad_row: quarantine` or `convert` in the task file."
 
 
 class _Dialect(DuckDBDialect):
@@ -172,7 +171,7 @@ class Workbench:
         thorough = replace(care, isolate=True, overwrite=care.isolate and care.overwrite)
         written = Merge(self._session, self._local, thorough, self._cycle_id).write(batch)
         if written.rejected and not care.isolate:
-            raise BadRow(str(written.rejected[0]), _FIX)
+            raise BadRow(str(written.rejected[0]), BAD_ROW_FIX)
         return written
 
     def outcome(self) -> tuple[Iterator[pa.Table], bool] | None:
