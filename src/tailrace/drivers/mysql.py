@@ -1,5 +1,6 @@
 """Connections to MySQL and MariaDB, and their errors."""
 
+import select
 import socket
 import ssl
 import threading
@@ -42,13 +43,14 @@ _REFUSALS = {
     2059: "Use an account that logs in with caching_sha2_password or mysql_native_password.",
 }
 _DISK_FULL = (3, 1021, 1114)
-# Too many connections, shutdown, network, locks, a killed query, a read-only server, a changed definition.
+# Too many connections or statements, shutdown, network, locks, a killed query, a read-only server, a changed table.
 _TRANSIENT = {1040, 1047, 1053, 1152, 1158, 1159, 1160, 1161, 1203, 1205, 1213, 1226, 1290, 1317, 1412, 1792, 1836}
-_TRANSIENT |= {1927, 2002, 2003, 2006, 2013, 2014, 2055, 3101, 3169, 3572, 4031, *_DISK_FULL}
+_TRANSIENT |= {1461, 1927, 2002, 2003, 2006, 2013, 2014, 2055, 3101, 3169, 3572, 4031, *_DISK_FULL}
 _BAD_ROW = {1048, 1062, 1216, 1217, 1263, 1264, 1265, 1292, 1300, 1364, 1366, 1367, 1406, 1416, 1451, 1452, 1526}
 _BAD_ROW |= {1586, 1690, 3140, 3157, 3819, 3854, 3988, 4025}
 _TABLE = {1005, 1050, 1051, 1054, 1059, 1060, 1063, 1067, 1069, 1070, 1071, 1074, 1091, 1103, 1115, 1117, 1118, 1138}
 _TABLE |= {1142, 1143, 1146, 1166, 1167, 1170, 1171, 1194, 1267, 1273, 1291, 1347, 1425, 1426, 1553, 1644, 1832, 1932}
+_BULK_OPERATIONS = (1 << 2).to_bytes(4, "little")  # One of the capabilities that only MariaDB has.
 
 
 class Connection(pymysql.Connection):  # type: ignore[type-arg,unused-ignore]
@@ -58,6 +60,9 @@ class Connection(pymysql.Connection):  # type: ignore[type-arg,unused-ignore]
     server_version: str
     server_capabilities: int
     insists_on_tls = False
+    executes_in_bulk = False
+    """The server takes many rows of parameters for a prepared statement at once."""
+    _logging_in = False
 
     @property
     def engine(self) -> str:
@@ -73,6 +78,20 @@ class Connection(pymysql.Connection):  # type: ignore[type-arg,unused-ignore]
             cursor.execute(statement, parameters)
             return list(cursor.fetchall())
 
+    def send(self, command: int, payload: bytes) -> None:
+        """The caller reads the reply."""
+        self._execute_command(command, payload)  # type: ignore[attr-defined]
+
+    def alive(self) -> bool:
+        # A server speaks to an idle connection only to say goodbye.
+        watcher = select.poll()
+        watcher.register(self._sock, select.POLLIN)
+        return not watcher.poll(0)
+
+    def reset(self) -> bool:
+        """For a pool whose borrowers begin no transaction and change no setting."""
+        return self.open
+
     def close(self) -> None:
         """May be called twice."""
         with suppress(pymysql.Error, OSError):
@@ -85,7 +104,19 @@ class Connection(pymysql.Connection):  # type: ignore[type-arg,unused-ignore]
                 raise pymysql.OperationalError(2026, "the server does not offer TLS")
             self.ssl = False
             self.client_flag &= ~CLIENT.SSL
-        super()._request_authentication()  # type: ignore[misc]
+        self._logging_in = True
+        try:
+            super()._request_authentication()  # type: ignore[misc]
+        finally:
+            self._logging_in = False
+
+    def write_packet(self, payload: bytes) -> None:
+        # The driver cannot ask for MariaDB's own capabilities. They go in the last of the bytes that it leaves blank,
+        # and each side shows that it knows of them by clearing its lowest flag.
+        if self._logging_in and payload[9:32] == bytes(23) and not self.server_capabilities & CLIENT.LONG_PASSWORD:
+            payload = bytes([payload[0] & ~CLIENT.LONG_PASSWORD]) + payload[1:28] + _BULK_OPERATIONS + payload[32:]
+            self.executes_in_bulk = self.engine == "mariadb"
+        super().write_packet(payload)
 
 
 def quote(*names: str) -> str:
@@ -190,8 +221,12 @@ class Server:
         with self._lock:
             self._connections.add(connection)
         settings = _ENGINE_SETTINGS[connection.engine] | self._settings
-        with self.errors():
-            connection.run("SET " + ", ".join(f"SESSION {name} = {value}" for name, value in settings.items()))
+        try:
+            with self.errors():
+                connection.run("SET " + ", ".join(f"SESSION {name} = {value}" for name, value in settings.items()))
+        except BaseException:
+            connection.close()
+            raise
         return connection
 
     def interrupt(self) -> None:

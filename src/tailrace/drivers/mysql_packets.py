@@ -48,7 +48,7 @@ class Packets:
     """Sends a command and reads its reply. The connection is good again only once all of that has been read."""
 
     def __init__(self, connection: Connection, command: int, payload: bytes) -> None:
-        connection._execute_command(command, payload)  # type: ignore[attr-defined]
+        connection.send(command, payload)
         self._socket = connection._sock
         self._data = bytearray()
         self._ends = [0]

@@ -10,4 +10,10 @@ CONNECTOR = Connector(
     tested_against="real MySQL 8.4",
     extra="mysql",
 )
-MARIADB = replace(CONNECTOR, title="MariaDB", tested_against="real MariaDB 10.11", extra="mariadb")
+MARIADB = replace(
+    CONNECTOR,
+    title="MariaDB",
+    method="bulk inserts and staged merge",
+    tested_against="real MariaDB 10.11",
+    extra="mariadb",
+)

@@ -4,14 +4,15 @@ LOAD DATA LOCAL is off by default in MySQL 8, and turns every error into a warni
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tailrace.drivers.mysql import Connection
 from tailrace.drivers.mysql_text import joined
-from tailrace.drivers.mysql_types import family
 from tailrace.model.errors import BadRow
 from tailrace.model.schema import Kind
 from tailrace.targets.mysql.documents import with_decimals
@@ -21,28 +22,69 @@ _STATEMENT_BYTES = 1 << 20
 _BACKSLASH, _QUOTE = b"\\'"
 
 
-def _bytes(values: pa.Array) -> np.ndarray:
+class Outcome(NamedTuple):
+    """Of one request."""
+
+    rows: int
+    warnings: int
+
+
+def insert(
+    connection: Connection, head: str, columns: Sequence[StoredColumn], arrays: Sequence[pa.Array], limit: int
+) -> Generator[Outcome, None, None]:
+    """Pauses after each request. `head` ends with VALUES, and `limit` is the server's max_allowed_packet."""
+    cells = pc.binary_join_element_wise(*map(constants, arrays, columns), pa.scalar(",", pa.string()))
+    prefix = head.encode()
+    for piece in pieces(joined("(", cells, "),"), _STATEMENT_BYTES, len(prefix), limit):
+        with connection.cursor() as cursor:
+            count = cursor.execute(prefix + piece[:-1])  # type: ignore[call-overload,unused-ignore]
+            yield Outcome(count, cursor.warning_count)
+
+
+def pieces(rows: pa.Array, size: int, overhead: int, limit: int) -> Iterator[memoryview]:
+    """The bytes of whole rows, about `size` at a time."""
+    _, offsets, data = rows.buffers()
+    bounds, text, start = np.frombuffer(offsets, np.int32, len(rows) + 1), memoryview(data or b""), 0
+    room = limit - overhead - 16
+    while start < len(rows):
+        end = max(int(np.searchsorted(bounds, int(bounds[start]) + min(size, room), "right")) - 1, start + 1)
+        if (taken := int(bounds[end] - bounds[start])) > room:
+            raise BadRow(f"the row takes {taken:,} bytes to send; raise the target's max_allowed_packet from {limit:,}")
+        yield text[bounds[start] : bounds[end]]
+        start = end
+
+
+def contents(values: pa.Array) -> np.ndarray:
+    """The bytes of all the values."""
     _, offsets, data = values.buffers()
     bounds = np.frombuffer(offsets, np.int32, len(values) + 1, 4 * values.offset)
     return np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]]
 
 
-def constants(values: pa.Array, column: StoredColumn) -> pa.Array:
-    """Whatever a value holds, it stays between its quotes."""
-    opening, closing = "'", "'"
+def acceptable(values: pa.Array, column: StoredColumn) -> pa.Array:
+    """Canonical text as the server spells it, and bytes as bare hexadecimal digits."""
     match column.type.kind:
         case Kind.BOOL:
-            values = pc.replace_substring(pc.replace_substring(values, "t", "1"), "f", "0")
+            return pc.replace_substring(pc.replace_substring(values, "t", "1"), "f", "0")
         case Kind.TIMESTAMPTZ:
-            values = pc.replace_substring(values, "+00", "")
+            return pc.replace_substring(values, "+00", "")
         case Kind.BINARY:
-            opening, values = "X'", pc.replace_substring_regex(values, r"^\\x", "")
+            return pc.ascii_ltrim(values, "\\x")
         case Kind.FLOAT if column.type.precision == 32:
             # The server reads a double first, and finds the largest float's shortest spelling out of range.
-            values = values.cast(pa.float32()).cast(pa.float64()).cast(pa.string())
-        case _ if family(column.type) in ("bit", "year"):
-            opening, closing = "CAST('", "' AS UNSIGNED)"  # As text they would be bytes, and '0' the year 2000.
-    given, data = values, _bytes(values)
+            return values.cast(pa.float32()).cast(pa.float64()).cast(pa.string())
+    return values
+
+
+def constants(values: pa.Array, column: StoredColumn) -> pa.Array:
+    """Whatever a value holds, it stays between its quotes."""
+    opening, closing = "X'" if column.type.kind is Kind.BINARY else "'", "'"
+    given = values = acceptable(values, column)
+    data = contents(values)
+    if column.declared.startswith(("bit", "year")):
+        opening, closing = "CAST('", "' AS UNSIGNED)"  # As text they would be bytes, and '0' the year 2000.
+        if pc.any(pc.starts_with(values, "-")).as_py():
+            raise BadRow(f"column {column.name} cannot hold a negative number")
     if (data == _BACKSLASH).any():
         values = pc.replace_substring(values, "\\", "\\\\")
     if (data == _QUOTE).any():
@@ -56,20 +98,3 @@ def error_values(values: pa.Array, column: StoredColumn) -> int:
     if not column.declared.startswith("enum(") or "" in re.findall(r"'((?:[^']|'')*)'", column.declared):
         return 0
     return int(pc.sum(pc.equal(pc.binary_length(values), 0), min_count=0).as_py())
-
-
-def statements(head: str, columns: Sequence[StoredColumn], arrays: Sequence[pa.Array], limit: int) -> Iterator[bytes]:
-    """`head` ends with VALUES, and `limit` is the server's max_allowed_packet."""
-    cells = pc.binary_join_element_wise(*map(constants, arrays, columns), pa.scalar(",", pa.string()))
-    rows = joined("(", cells, "),")
-    _, offsets, data = rows.buffers()
-    bounds, text, start = np.frombuffer(offsets, np.int32, len(rows) + 1), memoryview(data or b""), 0
-    prefix = head.encode()
-    room = limit - len(prefix) - 16
-    while start < len(rows):
-        reach = int(bounds[start]) + min(_STATEMENT_BYTES, room)
-        end = max(int(np.searchsorted(bounds, reach, "right")) - 1, start + 1)
-        if (size := int(bounds[end] - bounds[start])) > room:
-            raise BadRow(f"the row takes {size:,} bytes as SQL; raise the target's max_allowed_packet from {limit:,}")
-        yield prefix + text[bounds[start] : bounds[end] - 1]
-        start = end

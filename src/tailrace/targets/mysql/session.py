@@ -1,9 +1,9 @@
 """One connection to a MySQL or MariaDB target."""
 
 import hashlib
-import select
+import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,12 +14,11 @@ from pymysql.constants import CLIENT, SERVER_STATUS
 
 from tailrace.drivers.mysql import Server, error_code, literal, quote
 from tailrace.drivers.mysql_rows import RowReader
-from tailrace.drivers.mysql_types import family
 from tailrace.model.batch import Rows
 from tailrace.model.destination import Destination
 from tailrace.model.errors import BadRow, Problem, TableError, TailraceError, Transient
 from tailrace.model.schema import Column, Kind, TableName, Type
-from tailrace.targets.mysql import documents, inserts
+from tailrace.targets.mysql import bulk, documents, inserts
 from tailrace.targets.mysql.catalog import TRIGGERS_FIX, MySQLCatalog, triggers_message
 from tailrace.targets.mysql.types import Types, is_native, plain
 from tailrace.targets.sql.dialect import Outputs, Session, Stored, StoredColumn
@@ -28,6 +27,7 @@ from tailrace.targets.sql.stage import Stage
 
 STAGE = "tailrace_stage"
 PARAMETER = "\0"
+_SMALLEST_PACKET = 1024
 SETTINGS = {
     # Strict, yet taking the zero and invalid dates that a MySQL source can hold.
     "sql_mode": "'STRICT_ALL_TABLES,ALLOW_INVALID_DATES,NO_AUTO_VALUE_ON_ZERO,NO_ENGINE_SUBSTITUTION'",
@@ -40,8 +40,11 @@ SETTINGS = {
     "lock_wait_timeout": "5",
 }
 _CHANGED_VALUE = (1264, 1265, 1292, 1300, 1366, 1406)
-# These pad, trim or reinterpret a value with no warning.
-_FICKLE = ("char", "binary", "enum", "set", "year", "time", "inet4", "inet6")
+# These pad, trim, round or reinterpret a value with no warning.
+_FICKLE = re.compile(r"(char|binary|enum|set|year|time|inet4|inet6)\b|(float|double)\(")
+_FOREIGN_KEYS = """
+SELECT 1 FROM information_schema.key_column_usage WHERE referenced_table_name IS NOT NULL
+AND ((table_schema, table_name) = ({0}) OR (referenced_table_schema, referenced_table_name) = ({0})) LIMIT 1"""
 
 
 def lock_name(*parts: str) -> str:
@@ -63,7 +66,7 @@ class MySQLSession(Session):
     def __init__(self, server: Server, reader: RowReader, writer_lock: str, types: Types | None) -> None:
         self._server, self._reader, self._writer_lock = server, reader, writer_lock
         self.connection = server.connect(client_flag=CLIENT.FOUND_ROWS)
-        self._spoilt = False
+        self._spoilt, self._packet = False, _SMALLEST_PACKET
         try:
             engine = self.connection.engine
             if self.connection.version < ((10, 6) if engine == "mariadb" else (8, 0)):
@@ -84,10 +87,7 @@ class MySQLSession(Session):
         self._catalog = MySQLCatalog(self.query, types, server.database, bool(ignores_case))
 
     def alive(self) -> bool:
-        # A server speaks to an idle connection only to say goodbye.
-        watcher = select.poll()
-        watcher.register(self.connection._sock, select.POLLIN)
-        return not watcher.poll(0)
+        return self.connection.alive()
 
     def reset(self) -> bool:
         if not self._spoilt:
@@ -102,6 +102,10 @@ class MySQLSession(Session):
         self.connection.close()
 
     def query(self, *statements: str) -> list[tuple[Any, ...]]:
+        # The server would hang up, which looks like a fault that passes.
+        if (size := max(len(statement.encode()) for statement in statements)) >= self._packet - 1:
+            message = f"A statement for the target, such as one that quarantines a large row, takes {size:,} bytes."
+            raise TailraceError(message, f"Raise the target's max_allowed_packet from {self._packet:,}.")
         with self._server.errors():
             return [self.connection.run(statement) for statement in statements][-1]
 
@@ -111,16 +115,23 @@ class MySQLSession(Session):
 
     def _insert(self, relation: str, names: str, columns: Sequence[StoredColumn], arrays: Sequence[pa.Array]) -> None:
         # An ENUM's error value can only be written leniently, with exactly one warning each.
-        blanks, warnings = sum(map(inserts.error_values, arrays, columns)), 0
+        blanks, rows, warnings = sum(map(inserts.error_values, arrays, columns)), 0, 0
         head = f"INSERT {'IGNORE ' * bool(blanks)}INTO {relation} {names} VALUES "
-        for statement in inserts.statements(head, columns, arrays, self._packet):
-            with self._server.errors(), self.connection.cursor() as cursor:
-                cursor.execute(statement)  # type: ignore[call-overload,unused-ignore]
-                warnings += cursor.warning_count
-                # Even in strict mode, some values are rounded or cut with only a note.
-                for _, code, message in self.connection.run("SHOW WARNINGS")[::-1] if cursor.warning_count else ():
-                    if (warnings > blanks) if blanks else (code in _CHANGED_VALUE):
-                        raise BadRow(message)
+        insert = bulk.insert if self.connection.executes_in_bulk else inserts.insert
+        with self._server.errors(), closing(insert(self.connection, head, columns, arrays, self._packet)) as outcomes:
+            for outcome in outcomes:
+                rows, warnings = rows + outcome.rows, warnings + outcome.warnings
+                if outcome.warnings and warnings > blanks:
+                    self._judge_warnings(outcome.warnings, lenient=bool(blanks))
+        if rows != len(arrays[0]):
+            raise BadRow(f"the target stored {rows:,} of {len(arrays[0]):,} rows")
+
+    def _judge_warnings(self, count: int, lenient: bool) -> None:
+        """Even in strict mode, some values are rounded or cut with only a note. The server lists only the first few."""
+        listed = self.connection.run("SHOW WARNINGS")
+        faults = [message for _, code, message in listed if lenient or code in _CHANGED_VALUE]
+        if faults or len(listed) < count:
+            raise BadRow(faults[-1] if faults else "the target warned of it, and max_error_count hides why")
 
     def append(self, table: Stored, columns: Sequence[StoredColumn], arrays: Sequence[pa.Array]) -> None:
         self._insert(table.relation, f"({', '.join(quote(column.name) for column in columns)})", columns, arrays)
@@ -166,7 +177,7 @@ class MySQLSession(Session):
         if values.null_count == len(values) or (native and not thorough):
             return {}
         wrong = np.zeros(len(values), np.bool_) if native else misfits(values, column.type)
-        fickle = not native and family(column.type) in _FICKLE
+        fickle = not native and _FICKLE.match(column.declared)
         if fickle or (thorough and column.declared != self.types.name(Type(Kind.TEXT))):
             wrong |= refused(
                 self, f"SELECT c0 AS v0, c1 AS v1 FROM {STAGE}", values, wrong, column, _itself if fickle else None
@@ -206,6 +217,20 @@ class MySQLSession(Session):
     def prepare(self, table: Stored, searches: int, indexed: bool) -> None:
         if table.triggers:
             raise TableError(triggers_message(table.name), TRIGGERS_FIX)
+
+    def imitate(self, table: TableName, successor: TableName) -> bool:
+        # A copy has no triggers or foreign keys, and other tables' keys would stay with the table that is set aside.
+        keys = _FOREIGN_KEYS.format(f"{literal(self._server.database)}, {literal(table.name)}")
+        if self.query(keys) or any(stored.triggers for stored in self.describe([table])):
+            return False
+        self.query(f"CREATE TABLE {quote(successor.name)} LIKE {quote(table.name)}")
+        return True
+
+    def swap(self, table: TableName, successor: TableName, aside: str) -> None:
+        name = quote(table.name)
+        # The table may have been dropped by hand while the task was stopped.
+        away = f"{name} TO {quote(aside)}, " if self.glance(table) else ""
+        self.query(f"RENAME TABLE {away}{quote(successor.name)} TO {name}")
 
     def lock(self, name: str) -> None:
         """Held until the session is given back, as DDL commits."""
