@@ -107,6 +107,19 @@ def test_cascade(sites, example):
         assert_equal(a, c)
 
 
+@pytest.mark.heavy
+@pytest.mark.parametrize("sites", [MariaDBServer], indirect=True)
+def test_mysql_databases_of_one_name_are_told_apart(sites, example, cleanup, monkeypatch):
+    a = sites[0]
+    c = cleanup.enter_context(MariaDBServer()).create_database(a.name)
+    c.sql(ITEMS.partition(";")[0])
+    monkeypatch.setenv("C_URL", c.url)
+    catch_up(example("cascade/a-to-b.yaml"), example("cascade/b-to-c.yaml"))
+    assert_equal(a, c)
+    with pytest.raises(tailrace.TailraceError, match="two-way"):
+        tailrace.run({"name": "back", "source": sites[1].url, "target": a.url}, until_caught_up=True)
+
+
 @pytest.fixture
 def pair(example):
     return example("two-way/a-to-b.yaml"), example("two-way/b-to-a.yaml")
@@ -125,6 +138,8 @@ class TestTwoWay:
             catch_up(pair[1])
         for task in pair:
             set_rule(task, "source_wins")
+        with pytest.raises(tailrace.TailraceError, match=r"(?s)two-way.*the other task with it first"):
+            catch_up(pair[1])
         catch_up(*pair)
         sites[0].sql("DELETE FROM items")
         with pytest.raises(tailrace.TailraceError, match="one source_wins and the other target_wins"):

@@ -75,6 +75,11 @@ class Binlog:
         if reason := self._discontinuity(place, thoroughly):
             raise Gap(f"There is a gap in the source's binlog after {place}: {reason}.")
 
+    def try_reading(self, place: Place) -> None:
+        """Like `require`, and asks the server too: only it can tell whose transactions MariaDB's numbers count."""
+        self.require(place, thoroughly=True)
+        Dump(self._server, place.file, place.offset, place.gtids).close()
+
     def _discontinuity(self, place: Place, thoroughly: bool) -> str:
         # In this order, so that a transaction that commits meanwhile is in one or the other.
         committing, committed, files = self.committing(), self.committed(), self.files()

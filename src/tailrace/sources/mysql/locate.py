@@ -42,7 +42,7 @@ def locate(server: Server, binlog: Binlog, start: str | datetime) -> Place:
         found = scan(lambda place: place.file == in_file[1], lambda t: _in_file(t.place) >= number)
         exact = _in_file(found) == number
     else:
-        return _after_gtids(server, binlog, head, start)
+        return _after_gtids(binlog, head, start)
     if not exact:
         raise TailraceError(f"{start} is not between two transactions of the source's binlog, which ends at {head}.")
     return found
@@ -52,7 +52,7 @@ def _in_file(place: Place) -> int:
     return number_in_file(place.file, place.offset)
 
 
-def _after_gtids(server: Server, binlog: Binlog, head: Place, text: str) -> Place:
+def _after_gtids(binlog: Binlog, head: Place, text: str) -> Place:
     place = None
     with suppress(ValueError):
         gtids = read_gtids(binlog.engine, text)
@@ -62,8 +62,7 @@ def _after_gtids(server: Server, binlog: Binlog, head: Place, text: str) -> Plac
     if head.gtids is None:
         raise TailraceError("The source's gtid_mode is not ON.", "Give a file and an offset, as binlog.000012:3456.")
     try:
-        binlog.require(place, thoroughly=True)
-        Dump(server, place.file, place.offset, place.gtids).close()
+        binlog.try_reading(place)
     except Gap as error:
         raise TailraceError(error.message, f"The binlog ends at {head}.") from error
     return place

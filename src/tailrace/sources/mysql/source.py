@@ -7,10 +7,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from datetime import datetime
 
-from tailrace.drivers.mysql import Connection, Server
+from tailrace.drivers.mysql import Server
 from tailrace.drivers.mysql_rows import RowReader
+from tailrace.drivers.pool import Pool
 from tailrace.model.connector import Endpoint
-from tailrace.model.errors import Problem
+from tailrace.model.errors import Gap, Problem
 from tailrace.model.position import Position
 from tailrace.model.schema import Alteration, Table, TableName
 from tailrace.model.source import LogHealth, Need, Snapshot, Source, Stream
@@ -30,35 +31,28 @@ class MySQLSource(Source):
         self._server = Server(endpoint.url, "source")
         self._reader = RowReader(self._server)
         self._lock = "tailrace_" + hashlib.sha256(f"{endpoint.task}\0{self._server.database}".encode()).hexdigest()[:24]
-        self._idle: list[Connection] = []
+        self._pool = Pool(self._server.connect)
         self._wanted: frozenset[TableName] | None = None
         self._absences: dict[TableName, str] = {}
         self._sizes: dict[str, int] = {}
 
     @contextmanager
     def _binlog(self) -> Iterator[Binlog]:
-        try:
-            connection = self._idle.pop()
-        except IndexError:
-            connection = self._server.connect()
-        try:
-            with self._server.errors():
-                yield Binlog(self._server, connection)
-        except BaseException:
-            # Whatever ended this connection has probably ended the others.
-            self._close_idle(connection)
-            raise
-        self._idle.append(connection)
-
-    def _close_idle(self, *others: Connection) -> None:
-        idle, self._idle = self._idle, []
-        for connection in (*idle, *others):
-            connection.close()
+        with self._pool.lend() as connection, self._server.errors():
+            yield Binlog(self._server, connection)
 
     def identity(self) -> str:
         """Servers that replicate each other share no name, so `changes` tells another server by its log."""
         with self._binlog() as binlog:
             return f"{binlog.engine}:{self._server.database}"
+
+    def recognises(self, position: Position) -> bool:
+        try:
+            with self._binlog() as binlog:
+                binlog.try_reading(Place.of(position))
+        except Gap:
+            return False
+        return True
 
     def _catalog(self) -> Catalog:
         with self._binlog() as binlog:
@@ -119,5 +113,5 @@ class MySQLSource(Source):
         return []
 
     def close(self) -> None:
-        self._close_idle()
+        self._pool.close()
         self._server.interrupt()

@@ -6,6 +6,7 @@ from contextlib import suppress
 from tailrace.model.batch import Rows
 from tailrace.model.destination import Destination
 from tailrace.model.errors import BadRow, Transient
+from tailrace.model.position import Position
 from tailrace.model.schema import TableName
 from tailrace.model.target import Cycle
 from tailrace.model.two_way import CONFLICTS, MESSAGES
@@ -52,11 +53,12 @@ class TwoWayTarget(SqlTarget):
                 session.query("COMMIT")
             return str(session.query(query)[0][0])
 
-    def feeders(self) -> dict[TableName, str]:
+    def feeders(self) -> dict[TableName, tuple[str, Position]]:
         dialect = self._dialect
         with dialect.session(write=False) as session:
             if not (writers := self._control.writers(session)):
                 return {}
-            columns = ", ".join(map(dialect.quote, ("task", "source")))
-            sources = dict(session.query(f"SELECT {columns} FROM {dialect.table(self._control.status_name)}"))
-        return {name: sources[task] for name, task, _ in writers if sources.get(task)}
+            columns = ", ".join(map(dialect.quote, ("task", "source", "position", "resume")))
+            rows = session.query(f"SELECT {columns} FROM {dialect.table(self._control.status_name)}")
+        sources = {task: (source, Position(mark, resume)) for task, source, mark, resume in rows if mark}
+        return {name: sources[task] for name, task, _ in writers if task in sources}
