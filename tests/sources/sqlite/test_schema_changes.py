@@ -97,6 +97,15 @@ def test_a_table_that_cannot_be_logged_is_refused_by_name(app, ddl, reason):
     assert app.sql("SELECT DISTINCT tbl_name FROM sqlite_master WHERE type = 'trigger'") == [("u",)]
 
 
+def test_only_a_virtual_tables_own_shadows_are_left_out(app):
+    app.script(
+        """CREATE TABLE notes_content (body); CREATE TABLE notes_stat (n); CREATE TABLE own_parent (n);
+           CREATE VIRTUAL TABLE notes USING fts5 (body, content = 'notes_content');
+           CREATE VIRTUAL TABLE own USING "FTS5" (content)"""
+    )
+    assert [table.id for table in app.source.tables()] == ["notes", "notes_content", "notes_stat", "own", "own_parent"]
+
+
 def test_an_index_on_the_applications_own_function(app):
     app.connection.create_function("own", 1, str.lower, deterministic=True)
     app.start("CREATE TABLE t (a); CREATE UNIQUE INDEX i ON t (own(a)); INSERT INTO t VALUES ('x')")

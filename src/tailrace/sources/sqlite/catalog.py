@@ -9,10 +9,14 @@ from sqlite3 import Connection
 from typing import NamedTuple
 
 from tailrace.model.schema import BIGINT, BOOL, TEXT, Column, Kind, Type
-from tailrace.sources.sqlite.ddl import default_value, split_list, words
+from tailrace.sources.sqlite.ddl import default_value, module_of, split_list, words
 
 _ROWID_NAMES = ("rowid", "_rowid_", "oid")
-_SHADOWS = "config content data docsize idx node parent rowid segdir segments stat"
+_SHADOWS = {
+    "fts5": "config content data docsize idx",
+    **dict.fromkeys(("fts3", "fts4"), "content docsize segdir segments stat"),
+    **dict.fromkeys(("rtree", "rtree_i32", "geopoly"), "node parent rowid"),
+}
 
 
 class Entry(NamedTuple):
@@ -71,13 +75,20 @@ def read_structures(connection: Connection, as_text: Sequence[str], only: str | 
         # A trigger keeps its table's name as it was typed, and SQLite ignores only ASCII case.
         groups.setdefault(table.encode().lower(), []).append(Entry(*entry))
     tables = {entry.name: (entry, group) for group in groups.values() for entry in group if entry.type == "table"}
-    virtual = [name for name, (entry, _) in tables.items() if not entry.root]
-    shadows = {f"{name}_{suffix}" for name in virtual for suffix in _SHADOWS.split()}
+    shadows = {shadow for entry, _ in tables.values() if not entry.root for shadow in _shadows(entry)}
     return [
         _structure(connection, *tables[name], as_text)
         for name in sorted(tables)
         if not name.startswith(("sqlite_", "tailrace_")) and name not in shadows
     ]
+
+
+def _shadows(virtual: Entry) -> list[str]:
+    """The tables that its module keeps for it. One that is told where its content lies keeps none of that."""
+    module, arguments = module_of(virtual.sql)
+    elsewhere = any(re.match(r"(?i)\s*content\s*=", argument) for argument in arguments)
+    kept = (suffix for suffix in _SHADOWS.get(module, "").split() if not (elsewhere and suffix == "content"))
+    return [f"{virtual.name}_{suffix}" for suffix in kept]
 
 
 def _structure(connection: Connection, table: Entry, group: list[Entry], as_text: Sequence[str]) -> Structure:

@@ -5,11 +5,12 @@ Nothing here opens the file except through SQLite: closing any other descriptor 
 
 import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from sqlite3 import Connection
 
+from tailrace.drivers.pool import Pool
 from tailrace.model.errors import TailraceError, Transient
 
 BUSY_SECONDS = 2.0
@@ -37,14 +38,14 @@ def connect(uri: str) -> Connection:
 class Database:
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
-        self._idle: list[tuple[int, Connection]] = []
+        self._pool = Pool(partial(_Session, self))
 
     def connect(self) -> Connection:
-        self._inode()
+        self.inode()
         with self.errors():
             return connect(f"{self.path.as_uri()}?mode=rw")
 
-    def _inode(self) -> int:
+    def inode(self) -> int:
         fix = "Check the path in its URL: sqlite:///relative (to the task file) or sqlite:////absolute."
         try:
             return self.path.stat().st_ino
@@ -54,29 +55,13 @@ class Database:
     @contextmanager
     def transaction(self, write: bool = False, patience: float = BUSY_SECONDS) -> Iterator[Connection]:
         """Keep it short: unless the file is in WAL mode, even a reader holds up the application's commits."""
-        inode = self._inode()
-        connection = self._take(inode)
-        try:
-            with self.errors():
-                connection.execute(f"PRAGMA busy_timeout = {round(patience * 1000)}")
-                connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
-                yield connection
-                connection.execute("COMMIT")
-        except BaseException:
-            connection.rollback()
-            connection.close()
-            raise
-        self._idle.append((inode, connection))
-
-    def _take(self, inode: int) -> Connection:
-        while True:
-            try:
-                opened, connection = self._idle.pop()
-            except IndexError:
-                return self.connect()
-            if opened == inode:
-                return connection
-            connection.close()  # It would go on reading a file that has been replaced.
+        with self._pool.lend() as session, self.errors():
+            connection, session.finished = session.connection, False
+            connection.execute(f"PRAGMA busy_timeout = {round(patience * 1000)}")
+            connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+            yield connection
+            connection.execute("COMMIT")
+            session.finished = True
 
     @contextmanager
     def errors(self) -> Iterator[None]:
@@ -100,5 +85,26 @@ class Database:
             raise TailraceError(f"The source {self.path} reports: {error}.", fixes.get(code, "")) from error
 
     def close(self) -> None:
-        while self._idle:
-            self._idle.pop()[1].close()
+        self._pool.close()
+
+
+class _Session:
+    def __init__(self, database: Database) -> None:
+        self._database, self._inode = database, database.inode()
+        self.connection = database.connect()
+        self.finished = True
+
+    def alive(self) -> bool:
+        """It would go on reading a file that has been replaced."""
+        with suppress(TailraceError):
+            return self._database.inode() == self._inode
+        return False
+
+    def reset(self) -> bool:
+        """After an error, a statement that was left unfinished may still hold a lock."""
+        return self.finished
+
+    def close(self) -> None:
+        with suppress(sqlite3.Error):
+            self.connection.rollback()
+        self.connection.close()

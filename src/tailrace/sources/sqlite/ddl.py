@@ -49,6 +49,14 @@ def split_list(sql: str) -> tuple[list[str], str]:
     return terms, "".join(condition).strip()[len("where") :].strip()
 
 
+def module_of(sql: str) -> tuple[str, list[str]]:
+    """Of a CREATE VIRTUAL TABLE: its module in lower case, and the module's arguments."""
+    tokens = [token for token in _tokens(sql) if not token.isspace()]
+    if "(" not in tokens:
+        return _unquoted(tokens[-1]).lower(), []
+    return _unquoted(tokens[tokens.index("(") - 1]).lower(), split_list(sql)[0]
+
+
 def default_value(sql: str) -> str:
     """As an expression. In DEFAULT, a lone name is a string."""
     if len(_tokens(sql)) == 1 and not re.match(r"[xX]?'|[0-9.]", sql) and sql.lower() not in _CONSTANTS:
