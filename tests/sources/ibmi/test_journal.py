@@ -1,7 +1,9 @@
 """What is particular to journals, on the simulator."""
 
 import json
+import sqlite3
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -11,10 +13,11 @@ import pytest
 import tailrace
 from tailrace.conformance.follower import Follower, load, needs, publish, replay
 from tailrace.model.batch import Op
-from tailrace.model.errors import BadRow, Gap, TailraceError
+from tailrace.model.errors import BadRow, Gap, TailraceError, UsageError
 from tailrace.sources.ibmi.catalog import field_of
-from tailrace.sources.ibmi.session import connection_string
+from tailrace.sources.ibmi.session import Session, connection_string, library_of
 from tests.sources.ibmi.simulator.columns import Col
+from tests.sources.ibmi.simulator.system import Work
 
 DATA = Path(__file__).parents[4] / "shared/data/mainframe"
 published = pytest.mark.skipif(not DATA.is_dir(), reason=f"{DATA} is absent.")
@@ -178,6 +181,30 @@ def test_keys_that_collide_inside_a_statement_make_the_table_stale(system, items
     assert Op.STALE in ops(follower.catch_up())
 
 
+@pytest.mark.parametrize("held", [0, 1 << 20])
+def test_a_rollback_that_was_ended_early_leaves_its_changes_to_a_load(system, items, start, monkeypatch, held):
+    monkeypatch.setattr("tailrace.sources.ibmi.stream.HELD_BYTES", held)
+    system.create("others", COLUMNS, ["ID"])
+    source, (table, _), follower = start()
+    work = Work(system, controlled=True)
+    work.insert("items", [(1, "stays"), (2, "too")])
+    work.end("CN")
+    assert ops(follower.catch_up()) == [Op.STALE]
+    assert load(source.snapshot(), table) == {("1", "stays"): 1, ("2", "too"): 1}
+
+
+def test_no_start_before_an_alteration(system, items, start):
+    source, tables, _ = start()
+    before = source.head()
+    with system.begin() as work:
+        work.truncate("items")
+    assert source.locate(before.mark, tables, None) == before
+    system.alter("items", [Col("ID", "NUMERIC", 4, 0), COLUMNS[1]])
+    with pytest.raises(UsageError, match=r"SHOP\.items was altered at"):
+        source.locate(before.mark, source.tables(), None)
+    assert source.locate(source.head().mark, source.tables(), None) == source.head()
+
+
 def test_a_restart_between_the_images_of_an_update(system, items, start):
     with system.step():
         system.write("JRN", "R", "UB", "items", 1, data=bytes(26))
@@ -252,6 +279,45 @@ def test_blanks_in_a_number_follow_the_policy(system, start, policy, value):
         assert load(source.snapshot(), table) == replay(table, Counter(), follower.catch_up()) == {("1", value): 1}
 
 
+def test_blanks_in_a_key_are_never_replaced(system, start):
+    system.create("items", [Col("ID", "DECIMAL", 5, 0)], ["ID"])
+    source, (table,), follower = start(bad_numbers="zero")
+    system.directly.insert("items", [(0,), (b"\x40\x40\x40",)])
+    assert ops(follower.catch_up()) == [Op.INSERT, Op.STALE]
+    with pytest.raises(BadRow, match="record 2, column ID"):
+        load(source.snapshot(), table)
+
+
+@pytest.mark.parametrize(("column", "said"), [(" ", "has row permissions"), ("BODY", "BODY of SHOP.items has a mask")])
+def test_what_a_load_might_not_see_is_refused(system, items, open_source, column, said):
+    source = open_source(system.url)
+    earlier = source.tables()
+    with system.step():
+        system.sql("INSERT INTO SYSCONTROLS VALUES ('SHOP', 'items', ?, 'Y'), ('SHOP', 'items', 'ID', 'N')", column)
+    (problem,) = source.check(needs(source, "items"))
+    assert said in problem.message and not problem.warning
+    assert source.tables() != earlier
+
+
+def test_a_library_name_is_never_cut_at_a_hash():
+    assert library_of("ibmi://u:p@h/PAY%231") == "PAY#1"
+    with pytest.raises(UsageError, match="%23 for #"):
+        library_of("ibmi://u:p@h/PAY#1")
+
+
+def test_a_connection_that_is_closed_while_busy_ends_with_its_call(system, items):
+    system.directly.insert("items", [(1, "a")])
+    session = Session(system.url)
+    pieces = session.pieces('SELECT RRN(T) FROM "SHOP"."items" T', 1)
+    next(pieces)
+    database = session._connection.database
+    with ThreadPoolExecutor() as other:
+        other.submit(session.close).result()
+    assert list(pieces) == []
+    with pytest.raises(sqlite3.ProgrammingError, match="closed"):
+        database.execute("SELECT 1")
+
+
 def test_check_prints_the_missing_commands(system, open_source):
     system.create("bare", [*COLUMNS, Col("NOTES", "CLOB")], journal=None)
     source = open_source(system.url)
@@ -273,7 +339,7 @@ def test_health_shows_the_receivers(system, items, start):
     system.switch()
     facts = source.health(follower.position).facts
     assert (facts["SHOP/JRN: reading"][:11], facts["SHOP/JRN: attached"][:11]) == ("SHOP/RCV999", "SHOP/RCV998")
-    assert facts["SHOP/JRN: behind"] == "1 receivers, 2 entries"
+    assert facts["SHOP/JRN: behind"] == "receivers: 1, entries: 2"
     system.purge()
     lost = source.health(follower.position)
     assert lost.headroom_seconds == 0 and "RCV999" in lost.obstacle.message

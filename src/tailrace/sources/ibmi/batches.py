@@ -9,7 +9,6 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
-from tailrace.formats.numbers import Policy
 from tailrace.model.batch import Batch, Mask, Op, Rows
 from tailrace.sources.ibmi.catalog import RRN, File
 from tailrace.sources.ibmi.fields import Decoder, Field
@@ -25,7 +24,6 @@ class Captured:
 
     file: File
     columns: tuple[str, ...]
-    policy: Policy
     replaced: Counter[str] = field(compare=False)
 
     @cached_property
@@ -34,7 +32,7 @@ class Captured:
         return [found for found in self.file.fields if found.name in wanted and found.readable]
 
     def decoder(self, numbered: Sequence[int]) -> Decoder:
-        return Decoder(str(self.file.name), self.policy, self.replaced, numbered)
+        return Decoder(str(self.file.name), self.replaced, numbered)
 
     def images(self, decoder: Decoder, entries: Sequence[Entry | None]) -> dict[str, pa.Array]:
         length = self.file.length

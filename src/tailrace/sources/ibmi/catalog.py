@@ -53,7 +53,8 @@ class File:
     journal: Name | None = None
     both: bool = True
     settings: Settings | None = None
-    lenient: str = "fail"
+    filtered: bool = False
+    """A row permission may hide rows from SELECT."""
 
     @property
     def object(self) -> str:
@@ -66,13 +67,11 @@ class File:
 
     @cached_property
     def table(self) -> Table:
-        columns = [
-            Column(f.name, f.type, f.nullable or (self.lenient == "null" and f.data_type in ("DECIMAL", "NUMERIC")))
-            for f in self.fields
-        ]
+        columns = [Column(f.name, f.type, f.nullable or f.policy == "null") for f in self.fields]
         key = self.primary_key if self.both else (RRN,)
         sound = self.settings and [self.settings.active, self.settings.minimized, self.settings.cached]
         layout = [(f.name, f.data_type, f.offset, f.size, f.digits, f.scale, f.ccsid, f.format) for f in self.fields]
+        policies, hidden = [f.policy for f in self.fields], [self.filtered, *(f.name for f in self.fields if f.masked)]
         return Table(
             id=str(self.system),
             name=self.name,
@@ -81,8 +80,13 @@ class File:
             primary_key=key,
             whole_before=self.both,
             inexact=not self.both,
-            signature=hashlib.sha256(repr((layout, self.both, self.lenient)).encode()).hexdigest()[:16],
-            fingerprint={"altered": self.altered, "journal": str(self.journal or ""), "settings": sound},
+            signature=hashlib.sha256(repr((layout, self.both, policies)).encode()).hexdigest()[:16],
+            fingerprint={
+                "altered": self.altered,
+                "journal": str(self.journal or ""),
+                "settings": sound,
+                "hidden": hidden,
+            },
         )
 
 
@@ -134,19 +138,29 @@ def read_files(
             " FROM QSYS2.SYSTABLES WHERE {} AND TABLE_TYPE IN ('T', 'P') AND FILE_TYPE = 'D' ORDER BY 1, 2"
         )
     )
-    for schema, name, *facts in rows(
-        f"SELECT TABLE_SCHEMA, TABLE_NAME, {', '.join(COLUMN_FACTS)} FROM QSYS2.SYSCOLUMNS2"
-        " WHERE {} ORDER BY ORDINAL_POSITION"
-    ):
-        table, field = TableName(schema, name), field_of(dict(zip(COLUMN_FACTS, facts, strict=True)))
-        ccsid = next((ccsid for text, ccsid in options.ccsids.items() if is_meant(text, table, field)), field.ccsid)
-        fields[table].append(replace(field, ccsid=ccsid))
     for schema, name, column in rows(
         "SELECT TABLE_SCHEMA, TABLE_NAME, COLUMN_NAME FROM QSYS2.SYSKEYCST K WHERE {} AND EXISTS (SELECT 1 FROM"
         " QSYS2.SYSCST C WHERE C.CONSTRAINT_SCHEMA = K.CONSTRAINT_SCHEMA AND C.CONSTRAINT_NAME = K.CONSTRAINT_NAME"
         " AND C.CONSTRAINT_TYPE = 'PRIMARY KEY') ORDER BY ORDINAL_POSITION"
     ):
         keys[TableName(schema, name)].append(column)
+    # A row permission has no column.
+    controls = {
+        (schema, name, column or "")
+        for schema, name, column in rows(
+            "SELECT TABLE_SCHEMA, TABLE_NAME, COLUMN_NAME FROM QSYS2.SYSCONTROLS WHERE {} AND ENABLE = 'Y'"
+        )
+    }
+    for schema, name, *facts in rows(
+        f"SELECT TABLE_SCHEMA, TABLE_NAME, {', '.join(COLUMN_FACTS)} FROM QSYS2.SYSCOLUMNS2"
+        " WHERE {} ORDER BY ORDINAL_POSITION"
+    ):
+        table, field = TableName(schema, name), field_of(dict(zip(COLUMN_FACTS, facts, strict=True)))
+        ccsid = next((ccsid for text, ccsid in options.ccsids.items() if is_meant(text, table, field)), field.ccsid)
+        # Replacing a key's value could make two rows one.
+        if field.data_type in ("DECIMAL", "NUMERIC") and field.name not in keys[table]:
+            field = replace(field, policy=options.bad_numbers)
+        fields[table].append(replace(field, ccsid=ccsid, masked=(*table, field.name) in controls))
     journaled = _journaled(session, sorted({table[2] for table in tables}))
     settings = {journal: _settings(session, journal) for journal in {journal for journal, _ in journaled.values()}}
     files = []
@@ -154,7 +168,7 @@ def read_files(
         table, system = TableName(schema, name), Name(library, system_name)
         journal, both = journaled.get(system, (None, True))
         file = File(table, system, tuple(fields[table]), tuple(keys[table]), str(altered), journal, both)
-        files.append(replace(file, settings=settings[journal] if journal else None, lenient=options.bad_numbers))
+        files.append(replace(file, settings=settings[journal] if journal else None, filtered=(*table, "") in controls))
     return [file for file in files if file.fields]
 
 

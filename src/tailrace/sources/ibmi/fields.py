@@ -39,6 +39,9 @@ class Field:
     nullable: bool = False
     encoded: bool = False
     """A field procedure changes what is stored."""
+    masked: bool = False
+    """A column mask may change what SELECT shows."""
+    policy: numbers.Policy = "fail"
 
     @property
     def readable(self) -> bool:
@@ -102,9 +105,9 @@ class Field:
 class Decoder:
     """Applies `bad_numbers`, and notes the rows that are still bad."""
 
-    def __init__(self, table: str, policy: numbers.Policy, replaced: Counter[str], numbered: Sequence[int]) -> None:
+    def __init__(self, table: str, replaced: Counter[str], numbered: Sequence[int]) -> None:
         """`numbered` has the rows' record numbers; `replaced` counts by column."""
-        self._table, self._policy, self._replaced, self._numbered = table, policy, replaced, numbered
+        self._table, self._replaced, self._numbered = table, replaced, numbered
         self.bad: Mask = np.zeros(len(numbered), np.bool_)
         self.reason = ""
 
@@ -154,12 +157,12 @@ class Decoder:
             what = f"text in CCSID {field.ccsid}" if field.type == TEXT else field.data_type
             found = shown(block[row, : None if lengths is None else lengths[row]])
             reason = f"column {field.name}: {found} is no valid {what}"
-            if self._policy == "fail" or field.data_type not in ("DECIMAL", "NUMERIC"):
+            if field.policy == "fail":
                 self.refuse(invalid, reason)
             else:
                 if (column := f"{self._table}.{field.name}") not in self._replaced:
                     message = "%s, record %s, %s. Such values become %s."
-                    log.warning(message, self._table, self._numbered[row], reason, self._policy)
+                    log.warning(message, self._table, self._numbered[row], reason, field.policy)
                 self._replaced[column] += int(invalid.sum())
-                values = numbers.replaced(values, invalid, self._policy, field.scale)
+                values = numbers.replaced(values, invalid, field.policy, field.scale)
         return nulled(values, null)

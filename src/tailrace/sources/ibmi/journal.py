@@ -284,7 +284,7 @@ class Journal:
         """The transactions open at `end`, given those open at `start`."""
         cycles = set(known)
         balance = "SUM(CASE WHEN JOURNAL_ENTRY_TYPE = 'SC' THEN 1 ELSE -1 END)"
-        rest = "WHERE JOURNAL_CODE = 'C' AND JOURNAL_ENTRY_TYPE IN ('SC', 'CM', 'RB')"
+        rest = "WHERE JOURNAL_CODE = 'C' AND JOURNAL_ENTRY_TYPE IN ('SC', 'CM', 'RB', 'CN')"
         rest += f" GROUP BY COMMIT_CYCLE HAVING {balance} <> 0"
         for nth, receiver in enumerate(self.chain(self.receiver(start.receiver, start.attached_at))):
             first, final = receiver.first if nth else start.sequence + 1, receiver.name == end.receiver

@@ -13,9 +13,9 @@ INSERTS = ("PT", "PX")
 _HARMLESS = {
     "R": {"IL"},
     # Opens, closes, saves, forces, attributes, and the bookkeeping around a clear or a reorganization.
-    "F": {"OP", "CL", "DE", "CH", "CE", "MS", "SS", "FD", "EP", "JP", "JC", "CB", "IU", "C1"},
+    "F": {"OP", "CL", "DE", "CH", "CE", "MS", "SS", "FD", "EP", "JP", "JC", "CB", "IU", "IT"},
     # Saves, authority, constraints, triggers, access paths and attributes.
-    "D": {"DH", "DW", "GC", "GO", "GT", "GV", "AC", "DC", "TC", "TD", "TG", "TQ", "ID", "DJ", "LF", "ZB"},
+    "D": {"DH", "DW", "GC", "GO", "GT", "GV", "RV", "AC", "DC", "TC", "TD", "TG", "ID", "DJ", "LF", "ZB"},
 }
 _RENUMBERING = ("RG", "RM")
 _CLEAR_AT, _CLEARS = 108, (b"\xf8", b"\xf3")
@@ -38,6 +38,16 @@ def renumbers(entry: Entry) -> bool:
     return entry.code == "F" and entry.type in _RENUMBERING
 
 
+def clears(entry: Entry) -> bool:
+    fast = entry.type == "CG" and bool(entry.cycle) and entry.data[_CLEAR_AT : _CLEAR_AT + 1] in _CLEARS
+    return fast or entry.type == "CR"
+
+
+def abandoned(entries: Iterable[Entry], end: Entry) -> list[Entry]:
+    """A rollback that was ended early leaves some of its changes in place. `end` says so, here for each file."""
+    return [end._replace(object=name) for name in dict.fromkeys(entry.object for entry in entries)]
+
+
 def savepoint_of(entry: Entry) -> int:
     """The sequence number that a rollback to a savepoint goes back to."""
     return int(entry.data[:20].decode("cp037"))
@@ -48,10 +58,7 @@ def changes(entries: Iterable[Entry], before: dict[tuple[str, int], Entry]) -> I
     for entry in entries:
         kind = entry.type
         if entry.code != "R":
-            cleared = kind == "CR" or (
-                kind == "CG" and entry.cycle and entry.data[_CLEAR_AT : _CLEAR_AT + 1] in _CLEARS
-            )
-            yield Change(Op.TRUNCATE if cleared else Op.STALE, None, None, entry)
+            yield Change(Op.TRUNCATE if clears(entry) else Op.STALE, None, None, entry)
         elif kind in INSERTS:
             yield Change(Op.INSERT, None, entry, entry)
         elif kind in BEFORE_IMAGES:

@@ -58,8 +58,14 @@ def journal_problems(need: Need, file: File, usual: Name | None) -> Iterator[Pro
 
 def column_problems(need: Need, file: File) -> Iterator[Problem]:
     name = str(file.name)
+    if file.filtered:
+        message = f"{name} has row permissions, which may hide rows from a load and do not apply to its journal."
+        yield Problem(message, "List it under `exclude`.", table=name)
     for field in (field for field in file.fields if field.name in (*need.columns, *file.table.key)):
         where = f"Column {field.name} of {name}"
+        if field.masked:
+            message = f"{where} has a mask, which may change what a load sees and does not apply to its journal."
+            yield Problem(message, "List it under the table's `exclude`.", table=name)
         if not field.readable or (field.data_type == "DATE" and field.format not in DATE_FORMATS):
             what = "has a field procedure" if field.encoded else f"is a {field.data_type}"
             message = f"{where} {what}, which Tailrace cannot read from a journal."

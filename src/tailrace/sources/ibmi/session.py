@@ -6,15 +6,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import Any
-from urllib.parse import parse_qsl, unquote, urlsplit
 
+from tailrace.drivers.dbapi import Address
 from tailrace.model.errors import TailraceError, Transient, UsageError
 
 DRIVER = "IBM i Access ODBC Driver"
 _FIXED = {"NAM": "0", "CMT": "0", "TRANSLATE": "0"}
 """SQL naming, no locks, and bytes left as bytes."""
 _PASSING = re.compile(r"^(08|HYT|57|40)")
-_EXAMPLE = "Write ibmi://user:password@host/LIBRARY."
+_EXAMPLE = "Write ibmi://user:password@host/LIBRARY, with %23 for # and %40 for @ in a name or password."
 
 Row = Sequence[Any]
 
@@ -23,29 +23,27 @@ class Refused(TailraceError):
     """The system did not run a statement, and trying again would not help."""
 
 
-def quote(name: str) -> str:
-    return '"' + name.replace('"', '""') + '"'
-
-
 def marks(values: Sequence[object]) -> str:
     return ", ".join("?" * len(values))
 
 
+def address_of(url: str) -> Address:
+    with suppress(UsageError):
+        if not (address := Address.of(url, "source")).port:
+            return address
+    raise UsageError("An ibmi:// URL needs a host and a library, and takes no port.", _EXAMPLE)
+
+
 def library_of(url: str) -> str:
-    return unquote(urlsplit(url).path.strip("/"))
+    return address_of(url).database.rstrip("/")
 
 
 def connection_string(url: str) -> str:
     """The URL's query holds further ODBC keywords."""
-    try:
-        parts = urlsplit(url)
-        if not parts.hostname or parts.port:
-            raise ValueError
-    except ValueError:
-        raise UsageError("An ibmi:// URL needs a host, and takes no port.", _EXAMPLE) from None
-    keywords = {"DRIVER": DRIVER, "SYSTEM": parts.hostname, "SSL": "1", "CCSID": "1208"}
-    keywords |= {"UID": unquote(parts.username or ""), "PWD": unquote(parts.password or "")}
-    keywords |= {name.upper(): value for name, value in parse_qsl(parts.query)} | _FIXED
+    address = address_of(url)
+    keywords = {"DRIVER": DRIVER, "SYSTEM": address.host, "SSL": "1", "CCSID": "1208"}
+    keywords |= {"UID": address.user, "PWD": address.password}
+    keywords |= {name.upper(): value for name, value in address.options.items() if value} | _FIXED
     if odd := [name for name in keywords if not re.fullmatch(r"\w+", name)]:
         raise UsageError(f"{odd[0]!r} is not an ODBC keyword.", _EXAMPLE)
 
@@ -65,7 +63,7 @@ class Session:
             raise UsageError(f"pyodbc cannot be loaded: {error}.", f"Install unixODBC and the {DRIVER}.") from None
         self._odbc, self._url, self._string = pyodbc, url, connection_string(url)
         self._connection: Any = None
-        self._lock = threading.RLock()
+        self._lock, self._closed = threading.RLock(), False
 
     def another(self) -> "Session":
         return Session(self._url)
@@ -82,8 +80,17 @@ class Session:
                 yield rows
 
     @contextmanager
+    def _turn(self) -> Iterator[None]:
+        try:
+            with self._lock:
+                yield
+        finally:
+            if self._closed:
+                self._disconnect()
+
+    @contextmanager
     def _cursor(self) -> Iterator[Any]:
-        with self._lock:
+        with self._turn():
             try:
                 self._connection = self._connection or self._odbc.connect(self._string, autocommit=True, timeout=20)
                 cursor = self._connection.cursor()
@@ -101,13 +108,17 @@ class Session:
                         f"Db2 for i refused to sign on: {text}", "Check the user and password."
                     ) from None
                 if _PASSING.match(state):
-                    self.close()
+                    self._disconnect()
                     raise Transient(f"Db2 for i: {text}") from None
                 fix = "See the authorities and the releases in docs/ibm-i.md."
                 raise Refused(f"Db2 for i refused a statement: {text}", fix) from None
 
     def close(self) -> None:
-        """A call that is running in another thread is left to end, as the driver cannot be interrupted safely."""
+        """A call in another thread disconnects when it ends, as the driver cannot be interrupted safely."""
+        self._closed = True
+        self._disconnect()
+
+    def _disconnect(self) -> None:
         if self._lock.acquire(blocking=False):
             connection, self._connection = self._connection, None
             self._lock.release()

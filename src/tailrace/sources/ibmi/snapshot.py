@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
+from tailrace.drivers.dbapi import quote
 from tailrace.model.batch import Rows
 from tailrace.model.errors import BadRow, Gap, Stale, TableError
 from tailrace.model.position import Position
@@ -17,7 +18,7 @@ from tailrace.sources.ibmi.batches import Captured
 from tailrace.sources.ibmi.catalog import RRN, File, Name, count_members
 from tailrace.sources.ibmi.fields import Decoder
 from tailrace.sources.ibmi.journal import Entry, Journal, Point, Wanted
-from tailrace.sources.ibmi.session import Refused, Session, quote
+from tailrace.sources.ibmi.session import Refused, Session
 
 _FIX = "Correct the row, or set the source's `bad_numbers` or `ccsids`, or `exclude` the column."
 
@@ -89,8 +90,7 @@ class JournalSnapshot(Snapshot):
         given = np.zeros(0, np.bool_)
         size = min(max(CHUNK_BYTES // 2 // file.length, 20), 20_000)
         what = ", ".join(["RRN(T)", *(field.selected(f"T.{quote(field.name)}") for field in fields)])
-        source = f"{quote(file.name.schema)}.{quote(file.name.name)}"
-        for piece in reader.pieces(f"SELECT {what} FROM {source} T FOR READ ONLY WITH NC", size):
+        for piece in reader.pieces(f"SELECT {what} FROM {quote(*file.name)} T FOR READ ONLY WITH NC", size):
             # The journal is written ahead of the file, so it now has every change that these rows show.
             undo.catch_up()
             if rows := [row for row in piece if int(row[0]) not in undo.images]:

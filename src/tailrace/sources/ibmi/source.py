@@ -13,11 +13,11 @@ from tailrace.model.errors import Gap, Problem, Stale, Transient, UsageError
 from tailrace.model.position import Position
 from tailrace.model.schema import Table
 from tailrace.model.source import LogHealth, Need, Snapshot, Source, Stream
-from tailrace.sources.ibmi import IbmiOptions, readiness
+from tailrace.sources.ibmi import IbmiOptions, meaning, readiness
 from tailrace.sources.ibmi.batches import Captured
 from tailrace.sources.ibmi.catalog import File, Name, count_members, is_meant, read_files
 from tailrace.sources.ibmi.clock import Clock
-from tailrace.sources.ibmi.journal import CLOCK_FORMAT, Journal, Point
+from tailrace.sources.ibmi.journal import CLOCK_FORMAT, Journal, Point, Wanted
 from tailrace.sources.ibmi.positions import NOWHERE, points_of, position_of
 from tailrace.sources.ibmi.session import Refused, Session, library_of
 from tailrace.sources.ibmi.snapshot import JournalSnapshot
@@ -33,9 +33,7 @@ class IbmiSource(Source):
     def __init__(self, endpoint: Endpoint) -> None:
         self._options: IbmiOptions = endpoint.options
         self._session = Session(endpoint.url)
-        self._libraries = list(filter(None, [library_of(endpoint.url), *self._options.libraries]))
-        if not self._libraries:
-            raise UsageError("The ibmi:// URL names no library.", "Write ibmi://user:password@host/LIBRARY.")
+        self._libraries = [library_of(endpoint.url), *self._options.libraries]
         self._clock = Clock(self._options.time_zone, self._options.poll)
         self._interest, self._prepared = Interest(), False
         self._replaced = Counter[str]()
@@ -55,7 +53,7 @@ class IbmiSource(Source):
         return self._journals.setdefault(name, Journal(self._session, name))
 
     def _captured(self, file: File, columns: Sequence[str]) -> Captured:
-        return Captured(file, tuple(columns), self._options.bad_numbers, self._replaced)
+        return Captured(file, tuple(columns), self._replaced)
 
     def tables(self) -> list[Table]:
         return [file.table for file in self._files().values()]
@@ -191,6 +189,7 @@ class IbmiSource(Source):
             if not (point := journal.before(moment)) or moment > now + timedelta(hours=1):
                 raise UsageError(f"The receivers of {journal.name} do not hold {start}.", "Run without --from.")
             points[journal.name] = journal.through(point, mark)
+            _require_unaltered(journal, points[journal.name], [files[table.id] for table in tables])
         reached = (self._journal(name).mark(point.clock, point.sequence) for name, point in points.items())
         return position_of(max(reached, default=NOWHERE), points)
 
@@ -224,8 +223,8 @@ class IbmiSource(Source):
                 obstacle = Problem(f"The receiver {point.receiver}, or a later one, is gone.", fix)
                 continue
             unread = sum(r.last - r.first + 1 for r in kept[place:]) - (point.sequence - kept[place].first + 1)
-            facts[f"{name}: behind"] = f"{len(kept) - 1 - place} receivers, {max(unread, 0):,} entries"
-            facts[f"{name}: retention"] = f"{place} older receivers are kept, from {kept[0].attached_at:%Y-%m-%d %H:%M}"
+            facts[f"{name}: behind"] = f"receivers: {len(kept) - 1 - place}, entries: {max(unread, 0):,}"
+            facts[f"{name}: retention"] = f"from {kept[0].attached_at:%Y-%m-%d %H:%M}, older receivers: {place}"
             if kept[0].previous:  # Receivers do get deleted, presumably once they are as old as the oldest.
                 margins.append(max(((point.clock if unread > 0 else now) - kept[0].attached_at).total_seconds(), 0))
         if len(points) > 1 and self._clock.repeats(now):
@@ -241,3 +240,13 @@ class IbmiSource(Source):
 
     def close(self) -> None:
         self._session.close()
+
+
+def _require_unaltered(journal: Journal, start: Point, files: Sequence[File]) -> None:
+    """Entries are decoded by today's catalog, which can differ from theirs at the same record length."""
+    named = {file.object: file.name for file in files}
+    where = "JOURNAL_CODE = 'D' AND JOURNAL_ENTRY_TYPE = 'CG'"
+    for _, entries in journal.scan(start, None, Wanted(files), where, sparse=True):
+        for entry in (entry for entry in entries if meaning.matters(entry) and not meaning.clears(entry)):
+            message = f"{named[entry.object]} was altered at {entry.time}, so its earlier entries cannot be decoded."
+            raise UsageError(message, "Start after that, or run without --from.")

@@ -203,7 +203,7 @@ class JournalStream(Stream):
     def _take(self, cursor: _Cursor) -> Iterator[Chunk]:
         # Only if it is a commit can it need a chunk to itself, and what came before must first get its position.
         ahead = cursor.queue[0]
-        commits = ahead.code == "C" and ahead.type == "CM"
+        commits = ahead.code == "C" and ahead.type in ("CM", "CN")
         if commits and self._size:
             held = cursor.open.get(ahead.cycle)
             if held is None or self._size + len(held) * (cursor.wanted.width + _OVERHEAD) >= CHUNK_BYTES // 2:
@@ -215,6 +215,8 @@ class JournalStream(Stream):
             committed = (
                 meaning.transaction(cursor.journal, entry.cycle, cursor.point, cursor.wanted) if held is None else held
             )
+            if entry.type == "CN":
+                committed = meaning.abandoned(committed, entry)
         elif entry.code == "C":
             self._control(cursor, entry)
         elif entry.object in self._gatherers and meaning.matters(entry):
