@@ -1,7 +1,9 @@
+import csv
 import gzip
 import io
 import json
 import os
+import random
 import time
 from datetime import UTC, date, datetime
 from decimal import Decimal
@@ -24,10 +26,12 @@ ROWS = [{"id": "007", "name": "Año, 1"}, {"id": "2", "name": None}, {"id": "3",
     "content",
     [
         CLEAN.encode("utf-8-sig"),
-        CLEAN.encode("utf-16"),
+        CLEAN.replace("id,name", '"id","name"').encode("utf-8-sig"),
+        CLEAN.rstrip() + "\x1a",
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
         CLEAN.rstrip(),
+        'id, name\n007, "Año, 1"\n2, \n3, ""\n',
         CLEAN.replace("id,name", " ID , Name "),
         f"\n,\n{CLEAN},\n\n  \n,,,\n",
         CLEAN.replace("\n", ",\n"),
@@ -35,29 +39,77 @@ ROWS = [{"id": "007", "name": "Año, 1"}, {"id": "2", "name": None}, {"id": "3",
         'id\tname\n007\tAño, 1\n2\t\n3\t""\n',
     ],
 )
-def test_csv_as_people_save_it(read, content):
+@pytest.mark.parametrize("block", [16, 1 << 20])
+def test_csv_as_people_save_it(read, monkeypatch, content, block):
+    monkeypatch.setattr("tailrace.sources.files.delimited._BLOCK", block)
     assert read("t.csv", content, key="Id") == {"t": ROWS}
+
+
+def test_random_csv_reads_back_wherever_it_is_cut(read, monkeypatch):
+    monkeypatch.setattr("tailrace.sources.files.delimited._BLOCK", 61)
+    chance, file = random.Random(1), io.StringIO()
+    rows = [[str(id_), "".join(chance.choices('a,;"\r\n ñ', k=chance.randint(1, 40)))] for id_ in range(300)]
+    csv.writer(file).writerows([["id", 'two\n"lines", one name'], *rows])
+    assert read("t.csv", file.getvalue())["t"] == [{"id": id_, 'two "lines", one name': text} for id_, text in rows]
+
+
+@pytest.mark.parametrize(("header", "options"), [("a,b", {}), ("a, b", {"delimiter": ","})])
+def test_values_keep_their_blanks_unless_the_header_is_spaced_too(read, header, options):
+    assert read("t.csv", f'{header}\n 1, "x" \n', **options)["t"] == [{"a": " 1", "b": ' "x" '}]
+
+
+def test_a_quote_inside_a_bare_value_is_text(read):
+    assert read("t.csv", 'id,size 5"\n1,a\n2,7" disk\n')["t"] == [
+        {"id": "1", 'size 5"': "a"},
+        {"id": "2", 'size 5"': '7" disk'},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "said", "options"),
+    [
+        ("t.csv", "Report\na;b\n", "no title above it", {"delimiter": ","}),
+        ("t.json", '{"n": 1, "d": {"rows": [{"a": 1}]}}', "those in d.rows", {"record": "d.rows"}),
+        ("t.json", '{"a": {"0": 1, "1": 2}}', "single object", None),
+        ("t.xml", "<x><rows><r><a>1</a></r></rows></x>", "Set `record`", {"record": "r"}),
+    ],
+)
+def test_a_wrapper_or_title_is_not_taken_for_the_rows(read, name, content, said, options):
+    with pytest.raises(TableError, match=said):
+        read(name, content)
+    if options:
+        assert read(name, content, **options)["t"] in ([{"a": "1"}], [{"report": "a;b"}])
+
+
+def test_one_line_of_json_is_a_row(read):
+    assert read("t.jsonl", '{"a": [{"b": 1}]}')["t"] == [{"a": '[{"b": 1}]'}]
 
 
 def test_compression_and_encodings(read):
     assert read("t.csv.gz", gzip.compress(CLEAN.encode("cp1252"), mtime=0), encoding="windows-1252") == {"t": ROWS}
+    assert read("t.csv.gz", gzip.compress(CLEAN.encode("utf-16"), mtime=0), encoding="utf-16") == {"t": ROWS}
 
 
 @pytest.mark.parametrize(
     ("name", "content", "said"),
     [
         ("t.csv", CLEAN.encode("cp1252"), "set `encoding`"),
-        ("t.csv", "id,name\n1,a\n2\n", "Row 3 has 1 fields"),
-        ("t.csv", 'id,name\n1,"a\n2,b\n', "inside a quoted value"),
+        ("t.csv", CLEAN.encode("utf-16"), "set `encoding`"),
+        ("t.csv", "id,name\r\n1,a\r\n\r\n2\r\n", "header has 2 fields, and line 4 has 1"),
+        ("t.csv", 'id,name\n1,"a\n2,b\n', "line 2, a quoted value is not closed"),
+        ("t.csv", 'id,name\n1,"a\n2,b\n3,"c"\n', "line 2, a quoted value is not closed"),
+        ("t.csv", 'id,name\n1,a\n2,"Big" Joe\n', "line 3, a quoted value"),
+        ("t.csv", 'id,name\n1,"a \\"b\\""\n', "not written twice"),
         ("t.csv", "id,ID\n1,2\n", "column id twice"),
         ("t.csv", "id,\n1,2\n", "Column 2 has values but no name"),
         ("t.csv", "id,name\n1,a\n2,b\n1,c\n", r"Rows 1 and 3 have the same key \(id=1\)"),
         ("t.csv", "nr,name\n1,a\n", "no column id"),
-        ("t.csv", b"PK\x03\x04....", "spreadsheet"),
+        ("t.csv", b"PK\x03\x04\x14\0\xb5", "spreadsheet"),
         ("t.csv.gz", gzip.compress(b"id\n" + b"1234567\n" * 999, mtime=0)[:-20], "cut short"),
         ("t.json", '[{"id": 1},\n{"id": 2}', "Line 2: expected , or ]"),
         ("t.jsonl", '{"id": 1}\n{"id": "', "Line 2: Unterminated"),
         ("t.json", '{"id": 1, "id": 2}', "'id' twice"),
+        ("t.json", '[{"id": 1, "": 2}]', "member with no name"),
         ("t.json", "[1]", "expected an object"),
         ("t.json", '{"id": "\\ud800"}', "not valid Unicode"),
         ("t.json", '{"id": ' + "[" * 100_000, "nested more than 100"),
@@ -121,6 +173,25 @@ def test_parquet(read):
         str(2**64 - 1),
     ]
     assert read("t.parquet", file.getvalue())["t"] == [dict(zip(columns, expected, strict=True))]
+
+
+def test_durations_are_not_cut(read):
+    pq.write_table(pa.table({"d": pa.array([None, 1500], pa.duration("ns"))}), file := io.BytesIO())
+    with pytest.raises(TableError, match="finer than a microsecond"):
+        read("t.parquet", file.getvalue())
+
+
+def test_int96_timestamps_are_neither_wrapped_nor_cut(read):
+    def saved(*columns):
+        pq.write_table(pa.table(columns, list("ab")[: len(columns)]), file := io.BytesIO(), **spark)
+        return file.getvalue()
+
+    spark = {"use_deprecated_int96_timestamps": True, "store_schema": False}
+    far, fine = pa.array([datetime(9999, 12, 31, 0, 0, 0, 1)]), pa.array([1_000_000_001], pa.timestamp("ns"))
+    assert read("t.parquet", saved(far))["t"] == [{"a": "9999-12-31 00:00:00.000001"}]
+    assert read("t.parquet", saved(fine))["t"] == [{"a": "1970-01-01 00:00:01.000000001"}]
+    with pytest.raises(TableError, match="INT96"):
+        read("t.parquet", saved(far, fine))
 
 
 def test_avro(read):

@@ -1,6 +1,5 @@
 """What every format's reader is given, and gives."""
 
-import codecs
 import io
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,32 +18,25 @@ MAX_ROW_BYTES = 16 << 20
 
 @dataclass(frozen=True)
 class Content:
+    path: str
     reading: Reading
     stream: Callable[[], Any]
     """Opens the file as an Arrow stream, decompressed."""
     seekable: Callable[[], Any]
     folder: Path
     """Relative paths start here."""
-    scratch: Path
 
     @contextmanager
     def text(self) -> Iterator[TextIO]:
-        """A byte order mark beats `encoding`. Line ends stay as they are."""
-        with io.BufferedReader(self.stream()) as raw:
-            start, encoding = raw.peek(4), self.reading.encoding
-            if start.startswith(codecs.BOM_UTF8):
-                encoding = "utf-8-sig"
-            elif start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-                encoding = "utf-16"
-            elif start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-                raise TableError("It is a spreadsheet or an archive, not text.", "Save it as CSV.")
+        """Line ends stay as they are."""
+        encoding = self.reading.encoding
+        with io.TextIOWrapper(self.stream(), "utf-8-sig" if encoding == "utf-8" else encoding, newline="") as text:
             try:
-                yield io.TextIOWrapper(raw, encoding, newline="")
+                yield text
             except UnicodeError as error:
-                fix = "Save it as UTF-8, or set `encoding`, such as windows-1252."
-                raise TableError(
-                    f"It is cut short, or not {encoding} text: {getattr(error, 'reason', error)}.", fix
-                ) from None
+                message = f"It is cut short, or not {encoding} text: {getattr(error, 'reason', error)}."
+                fix = "Save it as UTF-8 text (a spreadsheet as CSV), or set `encoding`, such as windows-1252 or utf-16."
+                raise TableError(message, fix) from None
 
 
 @dataclass(frozen=True)

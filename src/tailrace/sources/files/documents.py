@@ -17,6 +17,7 @@ MAX_DEPTH = 100
 _READ = 1 << 20
 _PIECE_ROWS = 10_000
 _SPACE = re.compile(r"[ \t\r\n\ufeff]*")
+_BY_LINE = re.compile(r"\.(jsonl|ndjson)(\.\w+)?$", re.IGNORECASE)
 _PLAIN = re.compile(r"-?\d{1,38}(\.\d{1,38})?([eE][-+]?\d\d?)?")
 
 Document = dict[str, Any]
@@ -95,6 +96,7 @@ class _Json:
             more = self.expect(",]") == ","
 
     def items_of(self, member: str) -> Iterator[Any]:
+        """`member` may lie in others, as in data.items."""
         self.expect("{")
         more, found = True, False
         while more:
@@ -103,6 +105,9 @@ class _Json:
             if name == member:
                 found = True
                 yield from self.items()
+            elif member.startswith(f"{name}."):
+                found = True
+                yield from self.items_of(member.removeprefix(f"{name}."))
             else:
                 self.value()
             more = self.expect(",}") == ","
@@ -110,16 +115,40 @@ class _Json:
             raise TableError(f"It has no member {member}, which `record` names.")
 
 
+def _rows_within(document: Document, depth: int = 0) -> str | None:
+    """The member, at any depth, that looks like a list of rows."""
+    for name, value in document.items():
+        if isinstance(value, list) and (not value or isinstance(value[0], dict | list)):
+            return name
+        if isinstance(value, dict) and depth < MAX_DEPTH and (inner := _rows_within(value, depth + 1)):
+            return f"{name}.{inner}"
+    return None
+
+
+def _refuse_wrapper(only: Document, what: str, fix: str) -> None:
+    """A file's only row may well be a wrapper around its real rows."""
+    if name := _rows_within(only):
+        raise TableError(f"It has a single {what}, and the rows may be those in {name:.200}.", fix)
+    if only and all(isinstance(value, dict | list) for value in only.values()):
+        raise TableError(f"It has a single {what}, and the rows may be nested in that.", fix)
+
+
 def _json_documents(content: Content) -> Iterator[Document]:
     with content.text() as text:
         source, member = _Json(text), content.reading.record
         if not source.peek():
             raise TableError("It is empty.")
+        first = not _BY_LINE.search(content.path)
         while start := source.peek():
             for value in source.items() if start == "[" else source.items_of(member) if member else [source.value()]:
                 if not isinstance(value, dict):
                     source.fail("expected an object")
+                if first and start == "{" and not member and not source.peek():
+                    _refuse_wrapper(
+                        value, "object", "Set `record` to the member that lists them. If it is a row, put it in [ ]."
+                    )
                 yield value
+            first = False
 
 
 class _Xml:
@@ -194,14 +223,17 @@ class _Xml:
 def _xml_documents(content: Content) -> Iterator[Document]:
     reader = _Xml(content.reading.record)
     with content.stream() as stream:
-        data = stream.read(_READ).lstrip(b" \t\r\n")
+        data, given = stream.read(_READ).lstrip(b" \t\r\n"), False
         while True:
             try:
                 reader.parser.Parse(data, not data)
             except (expat.ExpatError, ValueError, LookupError) as error:
                 raise TableError(f"It is cut short, or is not XML: {error}.") from None
-            yield from reader.done
-            reader.done.clear()
+            if given or len(reader.done) > 1 or not data:
+                if not given and len(reader.done) == 1 and not content.reading.record:
+                    _refuse_wrapper(reader.done[0], "element under its root", "Set `record` to the rows' element.")
+                yield from reader.done
+                reader.done, given = [], True
             if not data:
                 return
             data = stream.read(_READ)
@@ -266,6 +298,8 @@ def outlines(content: Content) -> dict[str, Outline]:
             (seen.get(name) or seen.setdefault(name, _Seen())).add(value)
         if len(seen) > MAX_COLUMNS:
             raise TableError(f"It has more than {MAX_COLUMNS:,} columns, the limit.")
+    if "" in seen:
+        raise TableError("A row has a member with no name.", "Name it, or leave it out of the export.")
     # Sorted, so that the order of the rows cannot change that of the columns.
     return {"": Outline(tuple(Column(name, seen[name].type) for name in sorted(seen)))}
 

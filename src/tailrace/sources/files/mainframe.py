@@ -11,7 +11,7 @@ from tailrace.formats.copybook import read_copybook, spelled
 from tailrace.formats.record_layout import Layout, Member, as_json
 from tailrace.formats.records import Piece, RecordReader
 from tailrace.model.batch import Rows
-from tailrace.model.errors import BadRow, UsageError
+from tailrace.model.errors import BadRow, Stale, UsageError
 from tailrace.model.names import suggest
 from tailrace.model.schema import Column, Kind, Type
 from tailrace.sources.files.content import Content, Outline
@@ -102,8 +102,10 @@ def outlines(content: Content) -> dict[str, Outline]:
 
 def read(content: Content, part: str, columns: tuple[Column, ...]) -> Iterator[Rows]:
     tables = _Tables(content)
-    choice = tables.parts.index(part)
+    choice = tables.parts.index(part) if part in tables.parts else -1
     fields, _ = tables.describe(choice)
+    if choice < 0 or any(c.name not in fields or fields[c.name].type != c.type for c in columns):
+        raise Stale(f"The copybook of {content.path} has changed.")
     latest: dict[str, pa.Array] = {}
     with content.stream() as stream:
         for piece in RecordReader(tables.layout).read(stream):

@@ -130,7 +130,7 @@ class FileSource(CopySource):
     def _content(self, found: Found) -> Content:
         files = self._storage.files
         stream, seekable = partial(files.open_input_stream, found.path), partial(files.open_input_file, found.path)
-        return Content(found.reading, stream, seekable, self._folder, self._log.folder)
+        return Content(found.path, found.reading, stream, seekable, self._folder)
 
     @contextmanager
     def _blaming(self, found: Found) -> Iterator[None]:

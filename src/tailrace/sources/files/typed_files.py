@@ -34,13 +34,38 @@ _AVRO = {
 _JSON = {b"json": b""}
 
 
+def _parquet(file: Any, unit: str) -> Any:
+    return pq.ParquetFile(file, pre_buffer=False, page_checksum_verification=True, coerce_int96_timestamp_unit=unit)
+
+
+def _int96_unit(file: Any) -> str:
+    """Spark's and Hive's timestamps. Arrow wraps them past 2262 as nanoseconds, and cuts them as microseconds."""
+    readers = _parquet(file, "ns"), _parquet(file, "us")
+    if not (names := [column.path for column in readers[0].schema if column.physical_type == "INT96"]):
+        return "us"
+    finer = wider = False
+    for fine, coarse in zip(
+        *(r.iter_batches(_PIECE_ROWS, columns=names, use_threads=False) for r in readers), strict=True
+    ):
+        finer |= not coarse.cast(fine.schema, safe=False).equals(fine)
+        try:
+            coarse.cast(fine.schema)
+        except pa.ArrowInvalid:
+            wider = True
+    if finer and wider:
+        raise TableError(
+            "Its INT96 timestamps have both nanoseconds and years outside 1678 to 2261.", "Write them as INT64."
+        )
+    return "ns" if finer else "us"
+
+
 @contextmanager
 def _opened(content: Content) -> Iterator[tuple[pa.Schema, Iterator[pa.RecordBatch]]]:
     name = str(content.reading.format).title()
     try:
         if name == "Parquet":
             with content.seekable() as file:
-                parquet = pq.ParquetFile(file, pre_buffer=False, page_checksum_verification=True)
+                parquet = _parquet(file, _int96_unit(file))
                 yield parquet.schema_arrow, parquet.iter_batches(_PIECE_ROWS, use_threads=False)
         else:
             with content.stream() as stream:
@@ -129,5 +154,8 @@ def read(content: Content, part: str, columns: tuple[Column, ...]) -> Iterator[R
         own = [column for column in columns if _own_type(schema.field(column.name))]
         usual = [column for column in columns if column not in own]
         for piece in pieces:
+            for name in (column.name for column in usual if piece[column.name].type == pa.duration("ns")):
+                if (piece[name].view(pa.int64()).fill_null(0).to_numpy() % 1000).any():
+                    raise TableError(f"Column {name} has durations finer than a microsecond.", "`exclude` it.")
             rows = typed.from_arrow(pa.table(piece), usual) if usual else Rows(piece.num_rows)
             yield rows.with_cells({column.name: _own_text(piece[column.name], column.type) for column in own})
