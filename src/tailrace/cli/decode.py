@@ -40,6 +40,7 @@ def command(
     count_field: Annotated[
         str | None, _option("The header's or trailer's count of records, to check.", "FIELD")
     ] = None,
+    count_all: Annotated[bool, typer.Option("--count-all", help="That count includes headers and trailers.")] = False,
     header_bytes: Annotated[int, _option("Bytes to skip at the start.", "N")] = 0,
     trailer_bytes: Annotated[int, _option("Bytes to skip at the end.", "N")] = 0,
     header_records: Annotated[int, _option("Records to skip at the start.", "N")] = 0,
@@ -64,12 +65,17 @@ def command(
         layout_field=layout_field,
         layouts={value: group for value, _, group in (text.rpartition("=") for text in layout or ())},
         count_field=count_field,
+        count_all=count_all,
         header_bytes=header_bytes,
         trailer_bytes=trailer_bytes,
         header_records=header_records,
         trailer_records=trailer_records,
     )
     described = Layout(read_copybook(copybook), options)
+    if str(output) == "-":
+        output = None
+    if output and not output.parent.is_dir():
+        raise UsageError(f"--output {output}: there is no folder {output.parent}.")
     if output and output.resolve() in (file.resolve(), copybook.resolve()):
         raise UsageError(f"--output would overwrite {output}, which is being read.")
     write = _parquet if output and output.suffix.lower() == ".parquet" else _json_lines

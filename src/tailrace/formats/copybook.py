@@ -1,13 +1,14 @@
 """Reads a COBOL copybook into a tree of items with their offsets."""
 
-import codecs
 import re
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 
 from tailrace.formats.copybook_picture import MAX_RECORD_BYTES, USAGES, Picture, read_picture
+from tailrace.formats.copybook_text import sentences
 from tailrace.model.errors import UsageError
 from tailrace.model.names import suggest
 
@@ -15,9 +16,8 @@ MAX_BYTES = 4 << 20
 MAX_ITEMS = 20_000
 MAX_NESTED_OCCURS = 7
 
-_TOKEN = re.compile(r"""\*>.*|\w?"[^"]*"?|\w?'[^']*'?|[^\s"']+""")
+_TEXT_FIX = "Save the copybook as UTF-8 or ASCII. From a mainframe, transfer it as text, not in binary."
 _NAME = re.compile(r"[\w:#@$(][\w:#@$()-]{0,99}")
-_LISTING = re.compile(r"\s*(EJECT|SKIP[123])\s*\.?\s*", re.IGNORECASE)
 _NOISE = {"IS", "ARE", "USAGE", "SIGN", "CHARACTER", "TIMES", "ON", "WHEN", "GLOBAL", "EXTERNAL", "LEFT", "RIGHT"}
 _NOISE |= {"JUST", "JUSTIFIED", "ZERO", "ZEROS", "ZEROES", "VOLATILE"}
 _WITH_NAMES = {"VALUE", "VALUES", "INDEXED", "ASCENDING", "DESCENDING"}
@@ -95,25 +95,18 @@ def read_copybook(path: Path) -> Item:
         raise UsageError(f"Cannot read the copybook {path}: {error.strerror}.") from None
     if len(content) > MAX_BYTES:
         raise UsageError(f"{path} is larger than {MAX_BYTES >> 20} MB, the limit for a copybook.")
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return parse_copybook(content.decode("utf-16", "replace"), str(path))
-    if content.count(0x40) > content.count(0x20) + len(content) // 10:
-        fix = "Transfer it as text, or convert it: dd conv=ascii cbs=80"
-        raise UsageError(f"The copybook {path} seems to be in EBCDIC.", fix)
-    try:
-        return parse_copybook(content.decode("utf-8-sig"), str(path))
-    except UnicodeDecodeError:
-        return parse_copybook(content.decode("latin-1"), str(path))
+    # Comments may be in any code page. Anywhere else, a byte that is not UTF-8 makes a word that is refused.
+    return parse_copybook(content.decode("utf-8-sig", "surrogateescape"), str(path))
 
 
 def parse_copybook(text: str, where: str = "The copybook") -> Item:
     """The record. Several 01 levels become its children, all over the same bytes."""
     try:
-        root = _tree(_sentences(text))
+        root = _tree(sentences(text))
         _place(root, 0, {}, 0)
         _link_counters(root)
     except _Fault as fault:
-        raise UsageError(f"{where}, {fault}.") from None
+        raise UsageError(f"{where}, {fault}.", _TEXT_FIX if re.search(r"\\(udc|x00)", str(fault)) else "") from None
     if not any(item.name and item.picture for item in root.walk()):
         raise UsageError(f"{where} describes no field.", "It should have lines such as `05 NAME PIC X(10).`")
     while len(root.children) == 1 and root.children[0].children and root.children[0].level == 1 and not root.level:
@@ -124,54 +117,12 @@ def parse_copybook(text: str, where: str = "The copybook") -> Item:
     return root
 
 
-def _code(text: str) -> Iterator[tuple[int, str]]:
-    """Numbered lines without comments. In fixed format, columns 1 to 6 and from 73 on hold no code."""
-    lines = [line.expandtabs(4).replace("\xa0", " ") for line in re.split(r"\r\n|\r|\n", text.rstrip("\x1a"))]
-    code = [
-        line for line in lines if line.strip() and not line.lstrip().startswith("*") and line[6:7] not in ("*", "/")
-    ]
-    fixed = not any(re.match(r" {0,5}\d\d? +[^\s\d]", line[:7]) or line[6:7] not in " -Dd" for line in code)
-    for number, line in enumerate(lines, 1):
-        if line.lstrip().startswith("*") or (fixed and line[6:7] in ("*", "/", "D", "d")):
-            continue
-        if not fixed and re.match(r"[\d ]{6}[*/]", line):
-            continue
-        # A line that an editor has pushed past column 72 still ends in its full stop, and no sequence number does.
-        overlong = re.search(r"\.\s*$", line[72:]) and not re.search(r"\.\s*$", line[:72])
-        kept = line[7 : None if overlong else 72] if fixed else line
-        if not _LISTING.fullmatch(kept):
-            yield number, "-" + kept.lstrip() if fixed and line[6:7] == "-" else " " + kept
-
-
-def _sentences(text: str) -> Iterator[tuple[int, list[str]]]:
-    joined: list[tuple[int, list[str]]] = []
-    for number, line in _code(text):
-        if line[0] == "-" and joined:
-            joined[-1][1][-1] = joined[-1][1][-1].rstrip()
-            joined[-1][1].append(line[2:] if line[1:2] in "\"'" else line[1:])
-        else:
-            joined.append((number, [line]))
-    words: list[str] = []
-    first = 0
-    for number, parts in joined:
-        for token in _TOKEN.findall("".join(parts)):
-            if token.startswith("*>"):
-                break
-            first, ends = first if words else number, token.endswith(".") and not set(token) & set("\"'")
-            if word := (token[:-1] if ends else token).rstrip(",;").upper().replace("COMPUTATIONAL", "COMP"):
-                words.append(word)
-            if ends and words:
-                yield first, words
-                words = []
-    if words:
-        yield first, words
-
-
 def _item(line: int, sentence: list[str]) -> Item | None:
     words, item = deque(sentence), Item("", line=line)
     level = words.popleft()
-    if level == "COPY":
-        raise _Fault(item, "COPY is not followed; put the copied text in its place")
+    if level in ("COPY", "++INCLUDE", "-INC") or sentence[:3] == ["EXEC", "SQL", "INCLUDE"]:
+        what = "COPY" if level == "COPY" else "INCLUDE"
+        raise _Fault(item, f"{what} is not followed; put the copied text in its place")
     if not re.fullmatch(r"[0-9]{1,2}", level) or int(level) not in (*range(1, 50), 66, 77, 88):
         raise _Fault(item, f"expected a level number from 01 to 49, 66, 77 or 88, and found {level[:40]!r}")
     item.level = 1 if level == "77" else int(level)
@@ -226,10 +177,10 @@ def _item(line: int, sentence: list[str]) -> Item | None:
     return item
 
 
-def _tree(sentences: Iterator[tuple[int, list[str]]]) -> Item:
+def _tree(entries: Iterator[tuple[int, list[str]]]) -> Item:
     root = parent = Item("", line=1)
-    for count, (line, words) in enumerate(sentences):
-        if count >= MAX_ITEMS:
+    for nth, (line, words) in enumerate(entries):
+        if nth >= MAX_ITEMS:
             raise _Fault(Item("", line=line), f"a copybook has at most {MAX_ITEMS:,} entries")
         if item := _item(line, words):
             while parent.parent and parent.level >= item.level:
@@ -272,7 +223,7 @@ def _place(item: Item, offset: int, inherited: dict[str, str], tables: int) -> N
                 if child.level != 1 and spelled(child.clauses["REDEFINES"]) not in (other.name for other in sharing):
                     raise _Fault(child, f"it redefines {child.clauses['REDEFINES'][:40]}, which is not just before it")
                 child.redefines, child.overlaid, sharing[0].overlaid = sharing[0], True, True
-            elif "REDEFINES" in child.clauses and child.level != 1:
+            elif "REDEFINES" in child.clauses and item.level:  # The first entry may redefine something of its program.
                 raise _Fault(child, f"it redefines {child.clauses['REDEFINES'][:40]}, which is not just before it")
             _place(child, child.redefines.offset if child.redefines else end, passed, tables)
             if child.redefines:
@@ -283,13 +234,19 @@ def _place(item: Item, offset: int, inherited: dict[str, str], tables: int) -> N
         item.size = end - offset
         if item.occurs:
             item.size += -item.size % max(map(_alignment, item.walk()))
-        names = Counter(child.name for child in item.children if child.name)
-        for child in (child for child in reversed(item.children) if names[child.name] > 1):
-            names[child.name] -= 1
-            child.name += f"_{names[child.name] + 1}"
+        _rename_repeats(item.children)
     item.varies = "DEPENDING" in item.clauses or any(child.varies for child in item.children)
     if item.offset + item.span > MAX_RECORD_BYTES:
         raise _Fault(item, f"the record would be longer than {MAX_RECORD_BYTES:,} bytes, the limit")
+
+
+def _rename_repeats(items: list[Item]) -> None:
+    taken, last = {item.name for item in items}, dict[str, int]()
+    for item in (item for item in items if item.name):
+        if (name := item.name) in last:
+            last[name] = next(number for number in count(last[name] + 1) if f"{name}_{number}" not in taken)
+            item.name = f"{name}_{last[name]}"
+        last.setdefault(name, 1)
 
 
 def _link_counters(root: Item) -> None:

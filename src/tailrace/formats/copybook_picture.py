@@ -63,7 +63,8 @@ def _scale(symbols: str) -> int:
 def _edited(symbols: str, blank_is_zero: bool) -> Picture:
     size = len(symbols) - sum(map(symbols.count, "SVP"))
     match = re.fullmatch(r"S?([$+-]*[$+*Z9-]*(?:,[$+*Z9-]{3})*)(?:([.V])([*Z9]*))?(?:[+-]|CR|DB)?", symbols[:200])
-    if not match or len(symbols) > 2 * MAX_DIGITS or not size:
+    # A Z after the point is COBOL only if every digit is one. So the point of ZZZ.ZZ9 parts thousands.
+    if not match or len(symbols) > 2 * MAX_DIGITS or not size or re.search(r"\.[Z*].*9", symbols):
         # A date, a decimal comma or an exponent: as text it is at least never wrong.
         return Picture("text", max(size, 1))
     scale = len(match[3] or "")

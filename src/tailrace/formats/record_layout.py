@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from itertools import count
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -47,16 +48,28 @@ class Layout:
             raise UsageError("`lrecl` is for fixed records only.")
         if bool(options.layout_field) != bool(options.layouts) and options.recfm != "ims":
             raise UsageError("`layout_field` and `layouts` go together.", "One names a field, the other its values.")
+        if options.count_all and not options.count_field:
+            raise UsageError("`count_all` needs a `count_field`.")
+        self.choices: list[Item] = []
+        chosen = {value: self._choice(name) for value, name in self._layouts().items()}
         self.selector = self._fixed_field(options.layout_field, "layout_field")
         self.count_field = self._fixed_field(options.count_field, "count_field")
-        self.choices: list[Item] = []
-        self.by_value = {self._canonical(value): self._choice(name) for value, name in self._layouts().items()}
+        self.by_value = {self._canonical(value): choice for value, choice in chosen.items()}
         if self.count_field and not set(self.count_field.ancestry()) & set(self.choices):
             raise UsageError("`count_field` must lie in a group that `layouts` names, the header's or trailer's.")
         self._chosen = {item for choice in self.choices for item in choice.ancestry()}
         self._chosen |= set(self.selector.ancestry()) if self.selector else set()
         self._decided = {item.redefines or item for item in self._chosen}
         self.record = self._member(root)
+
+    def doubtful_table(self) -> Item | None:
+        """A table with DEPENDING ON that moves later fields in some fixed files only, while `odo` does not say."""
+        if self.options.odo or self.short:
+            return None
+        for table in (item for item in self.root.walk() if item.counter):
+            if any(f.name and f.picture and f.offset >= table.offset + table.span for f in self._beside(table)):
+                return table
+        return None
 
     def _layouts(self) -> dict[str, str]:
         if self.options.layouts or self.options.recfm != "ims":
@@ -65,17 +78,23 @@ class Layout:
         return {item.name: item.name for item in records}
 
     def _fixed_field(self, name: str | None, option: str) -> Item | None:
-        item = self.root.find(name, option) if name else None
-        if item and (not item.picture or any(above.occurs for above in item.ancestry())):
+        if not name:
+            return None
+        # Where every layout repeats the field, one that is skipped must not be decoded for its sake.
+        kept = (found for found in self.root.matches(name) if set(found.ancestry()) & set(self.choices))
+        item = next(kept, self.root.find(name, option))
+        if not item.picture or any(above.occurs for above in item.ancestry()):
             raise UsageError(f"`{option}`: {item.name} must be a field with a PIC, outside any OCCURS.")
-        if item and self.short and any(t.counter and t.offset + t.span <= item.offset for t in self._beside(item)):
+        if self.short and any(t.counter and t.offset + t.span <= item.offset for t in self._beside(item)):
             raise UsageError(f"`{option}`: {item.name} must come before any table with DEPENDING ON.")
         return item
 
     def _beside(self, item: Item) -> list[Item]:
-        """The items of the same records."""
+        """The items before and after it in the same records."""
         line = list(item.ancestry())
-        others = (child for group in line[1:] for child in group.children if not child.overlaid)
+        own = {above.redefines or above for above in line}
+        siblings = (child for above in line if above.parent for child in above.parent.children)
+        others = (child for child in siblings if (child.redefines or child) not in own)
         return [inner for other in others for inner in other.walk()]
 
     def _canonical(self, value: str) -> str:
@@ -110,14 +129,14 @@ class Layout:
         doubtful = item.overlaid and item not in self._chosen
         if item.picture:
             return Member(item, name, self._type(item), (), choice, doubtful)
-        members, fillers = [], 0
+        taken = {child.name for child in item.children}
+        members, fillers = [], (filler for number in count(1) if (filler := f"FILLER_{number}") not in taken)
         for child in item.children:
             if child.overlaid and child not in self._chosen and (child.redefines or child) in self._decided:
                 continue
             has_names = any(inner.name and inner.picture for inner in child.walk())
-            fillers += has_names and not child.name
             if has_names or child.varies:
-                members.append(self._member(child, (child.name or f"FILLER_{fillers}") * has_names))
+                members.append(self._member(child, (child.name or next(fillers)) if has_names else ""))
         return Member(item, name, None, tuple(members), choice, doubtful)
 
     def _type(self, item: Item) -> Type:

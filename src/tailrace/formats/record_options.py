@@ -35,6 +35,8 @@ class RecordOptions(Options):
     """The group that describes a record, or `skip`, by the value of `layout_field`. `*` stands for any other."""
     count_field: str | None = None
     """A field of the header's or trailer's layout that says how many records there are."""
+    count_all: bool = False
+    """It counts the headers and trailers too."""
     header_bytes: int = Field(0, ge=0)
     trailer_bytes: int = Field(0, ge=0, le=16 << 20)
     header_records: int = Field(0, ge=0)

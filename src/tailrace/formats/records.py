@@ -16,6 +16,7 @@ from tailrace.formats.copybook import Item
 from tailrace.formats.copybook_picture import Picture
 from tailrace.formats.record_framing import Readable, Records, read_records
 from tailrace.formats.record_layout import SKIP, Layout, Member
+from tailrace.formats.record_options import RecordOptions
 from tailrace.model.batch import Indices, Mask, as_mask
 from tailrace.model.errors import BadRow
 
@@ -58,7 +59,10 @@ class RecordReader:
         self._replaced = Counter[tuple[str, str]]()
 
     def read(self, file: Readable) -> Iterator[Piece]:
-        layout, tally = self._layout, _Tally()
+        layout, tally = self._layout, _Tally(self._options)
+        if table := layout.doubtful_table():
+            message = "Fields follow %s, which has DEPENDING ON. It is read as `odo` full; IBM's compilers write short."
+            log.warning(message, table.name or "a table")
         for records in read_records(file, self._options, layout.root.size):
             scope = _Scope(records, self._choose(records), {})
             if layout.count_field:
@@ -261,8 +265,9 @@ class RecordReader:
 class _Tally:
     """Compares the number of records with what the header or trailer says."""
 
-    def __init__(self) -> None:
-        self._all = self._data = 0
+    def __init__(self, options: RecordOptions) -> None:
+        self._all, self._data = options.header_records + options.trailer_records, 0
+        self._count_all = options.count_all
         self._stated: str | None = None
 
     def add(self, choices: Indices, own: int, stated: list[str | None]) -> None:
@@ -273,6 +278,9 @@ class _Tally:
     def check(self, name: str) -> None:
         if self._stated is None:
             raise BadRow(f"No record has {name}, the count of records.", "The file is cut short.")
-        if self._stated not in (str(self._data), str(self._all)):
-            fix = "The file is incomplete, or `layouts` must skip a header or trailer."
-            raise BadRow(f"{name} says that there are {self._stated} records, and there are {self._data}.", fix)
+        found, other = (self._all, self._data) if self._count_all else (self._data, self._all)
+        stated = self._stated.strip().lstrip("0") or "0"
+        if stated != str(found):
+            hint = " Or `count_all` is wrong: it says whether headers and trailers count." * (stated == str(other))
+            fix = f"The file is incomplete, or `layouts` must skip a header or trailer.{hint}"
+            raise BadRow(f"{name} says that there are {stated} records, and there are {found}.", fix)

@@ -7,7 +7,7 @@ from decimal import Decimal
 import pyarrow.parquet as pq
 import pytest
 
-from tailrace.formats.copybook import parse_copybook
+from tailrace.formats.copybook import parse_copybook, read_copybook
 from tailrace.model.errors import BadRow, TableError, TailraceError, UsageError
 from tests.harness.command import Command
 
@@ -94,10 +94,40 @@ def test_several_records_with_a_counting_trailer(decode):
     for text, said in (
         ("D12E05", "are 5 records, and there are 1"),
         ("D12", "No record has"),
+        ("E02D12", "are 2 records, and there are 1"),
         ("X12", "nothing for 'X'"),
     ):
         with pytest.raises(BadRow, match=said):
             decode(copybook, text.encode("cp037"), **options)
+
+
+def test_a_count_of_all_records_and_a_skipped_layout_with_the_same_field(decode):
+    copybook = "01 H. 05 T PIC X. 05 DAY PIC 99. 01 D. 05 T PIC X. 05 V PIC XX. 01 E. 05 T PIC X. 05 N PIC XX."
+    options = {"layout_field": "T", "layouts": {"H": "skip", "D": "D", "E": "E"}, "count_field": "N", "count_all": True}
+    assert decode(copybook, "H31DabE03".encode("cp037"), **options) == [
+        {"D": {"T": "D", "V": "ab"}, "E": None},
+        {"D": None, "E": {"T": "E", "N": "03"}},
+    ]
+    with pytest.raises(BadRow, match="are 1 records, and there are 3"):
+        decode(copybook, "H31DabE01".encode("cp037"), **options)
+
+
+def test_made_up_names_never_hide_a_field(decode):
+    copybook = "01 R. 05 A PIC X. 05 A PIC X. 05 A-2 PIC X. 05 FILLER. 10 B PIC X. 05 FILLER-1 PIC X."
+    assert decode(copybook, "vwxyz".encode("cp037")) == [
+        {"A": "v", "A_3": "w", "A_2": "x", "FILLER_2": {"B": "y"}, "FILLER_1": "z"}
+    ]
+
+
+def test_a_point_that_parts_thousands_stays_text(decode):
+    assert decode("05 A PIC ZZZ.ZZ9.", "123.456".encode("cp037")) == [{"A": "123.456"}]
+
+
+def test_fields_after_a_table_of_a_fixed_record_are_pointed_out(decode, caplog):
+    decode(ORDER, FULL, odo="full")
+    assert not caplog.text
+    decode(ORDER, FULL)
+    assert "Fields follow LINE_ITEM" in caplog.text
 
 
 def test_text_by_field(decode):
@@ -129,11 +159,39 @@ def test_copybooks_as_people_save_them(decode):
 
 
 @pytest.mark.parametrize(
+    "text",
+    [
+        "    05 A PIC X.\n    05 B PIC S9(3) COMP-3.",
+        "\t05  A PIC X.\n\t05  B PIC S9(3) COMP-3.",
+        "     1 01 R.\n     2   05 A PIC X.\n     3   05 B PIC S9(3) COMP-3.",
+        "       01 R.\n*CHG1    05 A PIC X.\n*        05 OLD PIC X.\n         05 B PIC S9(3) COMP-3.",
+        f"       01 R.\n         05 A PIC X.\n{'05 B PIC S9(3) COMP':>72}-3\n         VALUE 0.",
+        "       FD F RECORDING MODE IS F.\n       01 R.\n         05 A PIC X.\n         05 B PIC S9(3) COMP-3.",
+        ">>SOURCE FORMAT FREE\nWORKING-STORAGE SECTION.\n01 R. *> Note.\n05 A PIC X.\n05 B PIC S9(3) COMP-3.",
+        "EXEC SQL DECLARE S.T TABLE\n( A CHAR(1),\n B DEC(3, 0)\n) END-EXEC.\n01 T. 10 A PIC X. 10 B PIC S999 COMP-3.",
+        "05 A REDEFINES ELSEWHERE PIC X. 05 B PIC S9(3) COMP-3.",
+    ],
+)
+def test_copybooks_as_programs_hold_them(decode, text):
+    assert decode(text, bytes.fromhex("C1123D")) == [{"A": "A", "B": -123}]
+
+
+def test_only_comments_may_be_in_another_code_page(tmp_path):
+    (path := tmp_path / "c.cpy").write_text("      * Año\n       05 A PIC X.", "latin-1")
+    assert read_copybook(path).size == 1
+    for text, encoding in (("05 AÑO PIC X.", "latin-1"), (ORDER, "utf-16"), (ORDER, "utf-16-le"), (ORDER, "cp037")):
+        path.write_text(text, encoding)
+        with pytest.raises(UsageError, match="Save the copybook as UTF-8"):
+            read_copybook(path)
+
+
+@pytest.mark.parametrize(
     ("text", "said"),
     [
         ("01 R.\n05 A PIC X\n05 B PIC X.", "line 2: A: unexpected '05'; is a full stop missing"),
         ("01 R.\n05 A PIC X VALUE 'A'\n05 B PIC X.", "full stop missing"),
         ("01 R.\nCOPY OTHER.", "COPY is not followed"),
+        ("01 R.\nEXEC SQL INCLUDE OTHER END-EXEC.", "INCLUDE is not followed"),
         ("01 R. 05 A PIC X COMP-3.", "needs a picture of S, 9"),
         ("01 R. 05 A PIC 9 COMP-6.", "does not know this clause"),
         ("01 R. 05 A PIC 9(64).", "at most 63 digits"),
@@ -188,7 +246,7 @@ def test_long_fuzzing(decode):
 
 @pytest.mark.heavy
 def test_the_command(tmp_path):
-    (tmp_path / "order.cpy").write_text(ORDER, "utf-16")
+    (tmp_path / "order.cpy").write_text(ORDER, "utf-8-sig")
     (tmp_path / "whole").write_bytes(SPANNED)
     (tmp_path / "cut").write_bytes(SPANNED[:-1])
 
