@@ -24,6 +24,7 @@ _DENIED = re.compile(
     re.IGNORECASE,
 )
 _NO_BUCKET = re.compile(r"NO_?SUCH_?BUCKET|ContainerNotFound|(bucket|container) does not exist", re.IGNORECASE)
+_PATH = re.compile(r"'[^'<>]*/[^'<>]*'|[^\s<>]*/[^\s<>]*")
 _PASSING = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EMFILE, errno.ENOENT)
 
 
@@ -151,9 +152,11 @@ class Storage:
             if getattr(error, "errno", None) in _PASSING:
                 return Transient(message)
             return TailraceError(message, "Name a folder that this user may use.")
+        # A table may well be named `authorizations`.
+        reason = _PATH.sub("", reason).replace(f"'{self.bucket}'", "")
         if _NO_BUCKET.search(reason):
             return TailraceError(f"{self.url}: there is no bucket or container {self.bucket}.", "Create it first.")
-        if _DENIED.search(reason.replace(self.root, "")):
+        if _DENIED.search(reason):
             return TailraceError(message, "Check the credentials, and what they may do under this path.")
         return Transient(message)
 

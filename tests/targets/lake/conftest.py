@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from tailrace.conformance.target_rig import Rig
 from tests.servers.azurite import AzuriteServer
 from tests.servers.minio import MinioServer
 from tests.targets.lake.readers import Lake, azurite_store, local_store, minio_store
@@ -29,6 +30,14 @@ def azurite():
 
 
 @pytest.fixture
+def rest_catalog():
+    from tests.servers.iceberg_rest import RestCatalogSimulator
+
+    with RestCatalogSimulator() as simulator:
+        yield simulator
+
+
+@pytest.fixture
 def make_store(request, tmp_path):
     def make(kind):
         if kind == "local":
@@ -44,12 +53,24 @@ def store(make_store):
 
 
 @pytest.fixture
-def make_lake(make_store, tmp_path):
-    """From a name such as minio-delta. With -sql, Iceberg gets a catalog in SQLite."""
+def make_lake(request, make_store, tmp_path):
+    """From a name such as minio-delta. With -sql or -rest, Iceberg gets such a catalog."""
 
     def make(name):
-        kind, format_, *sql = name.split("-")
-        options = {"catalog": {"uri": f"sqlite:///{tmp_path}/catalog.db"}} if sql else {}
+        kind, format_, *catalog = name.split("-")
+        options = {"catalog": {"uri": f"sqlite:///{tmp_path}/catalog.db"}} if catalog else {}
+        if catalog == ["rest"]:
+            options = {"catalog": request.getfixturevalue("rest_catalog").properties()}
         return Lake(make_store(kind), format_, **options)
 
     return make
+
+
+@pytest.fixture
+def lake(request, make_lake):
+    return make_lake(request.param)
+
+
+@pytest.fixture
+def rig(lake, cleanup):
+    return Rig(lake, cleanup)

@@ -13,7 +13,10 @@ class TestLake(TargetConformance):
             "local-delta",
             pytest.param("local-iceberg", marks=heavy),
             pytest.param("azurite-parquet", marks=heavy),
-            *(pytest.param(f"local-{format_}", marks=soak) for format_ in ("csv", "avro", "iceberg-sql")),
+            *(
+                pytest.param(f"local-{format_}", marks=soak)
+                for format_ in ("csv", "avro", "iceberg-sql", "iceberg-rest")
+            ),
             *(pytest.param(f"minio-{format_}", marks=soak) for format_ in ("parquet", "delta", "iceberg")),
             pytest.param("azurite-delta", marks=soak),
         ]

@@ -11,7 +11,7 @@ from tailrace.drivers.storage import Storage, StorageOptions
 from tailrace.formats import typed
 from tailrace.formats.json_lines import json_lines
 from tailrace.model.batch import Rows
-from tailrace.model.errors import TailraceError, UsageError
+from tailrace.model.errors import TailraceError, Transient, UsageError
 from tailrace.model.schema import BIGINT, TEXT, Column, Kind, TableName, Type
 from tailrace.targets.lake.values import ARROW_TYPES, parse
 from tests.targets.lake.readers import Lake
@@ -140,6 +140,19 @@ def test_a_damaged_journal_is_named(store, cleanup, tmp_path, content):
 def test_a_url_that_names_no_folder_is_refused(url):
     with pytest.raises(UsageError):
         Storage(url, StorageOptions())
+
+
+@pytest.mark.parametrize(
+    "reason",
+    [
+        "When copying key 'l/card authorizations/1' in bucket 'credentials': AWS Error NETWORK_CONNECTION",
+        'Could not connect to the endpoint URL: "http://localhost/credentials/l/public/forbidden_payees/1"',
+    ],
+)
+def test_a_name_in_a_failed_request_does_not_pass_for_a_denial(reason):
+    storage = Storage("s3://credentials/l", StorageOptions())
+    assert type(storage.explain(OSError(reason))) is Transient
+    assert type(storage.explain(OSError(f"{reason} <Code>AccessDenied</Code>"))) is TailraceError
 
 
 @pytest.mark.heavy

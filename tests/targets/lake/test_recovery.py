@@ -1,12 +1,15 @@
 """A cycle over two tables is cut at each of its writes in turn: by a crash, by a lost reply, by a second writer."""
 
 import itertools
+import json
 from collections import Counter
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 
 import pytest
 
 from tailrace.conformance.target_rig import Rig, insert, update
+from tailrace.model.checkpoint import Phase, TableState
 from tailrace.model.destination import Mode
 from tailrace.model.errors import Fenced, Transient
 from tests.servers.proxy import Proxy
@@ -74,12 +77,21 @@ def fail():
     raise Transient("cut")
 
 
+def leave_unfinished(rig, table, *changes):
+    """The cycle is committed and published, but the journal does not say so, and the next start goes over it again."""
+    journal = rig.target.journal
+    append = journal.append
+    journal.append = lambda checkpoint, work: append(checkpoint, work) if work.record else fail()
+    with pytest.raises(Transient):
+        rig.apply(table, *changes)
+
+
 @pytest.fixture(
     params=[
         "local-parquet",
         pytest.param("local-delta", marks=heavy),
         pytest.param("local-iceberg", marks=soak),
-        pytest.param("local-iceberg-sql", marks=soak),
+        *(pytest.param(f"local-iceberg-{catalog}", marks=soak) for catalog in ("sql", "rest")),
         *(pytest.param(f"minio-{format_}", marks=soak) for format_ in ("parquet", "delta", "iceberg")),
     ]
 )
@@ -143,6 +155,32 @@ def test_a_cycle_whose_staged_files_were_deleted_does_not_commit(store, cleanup,
     with pytest.raises(Transient):
         rig.commit(cycle)
     assert rig.peek().cycle_id == 0
+
+
+def test_a_table_whose_files_were_deleted_after_their_commit_is_loaded_again(store, cleanup, tmp_path):
+    counting = Counting(Lake(store, "json"), cleanup)
+    rig, states = counting.rig, {t.name.name: TableState(Phase.STREAMING, destination=t) for t in counting.tables}
+    rig.checkpoint = replace(rig.checkpoint, tables=states)
+    interrupt(rig.target.folder, 1, after=fail)
+    with pytest.raises(Transient):
+        counting.cycle(rig)
+    (staged,) = tmp_path.glob("lake/_tailrace/*/*/staging/*")
+    staged.unlink()
+    counting.restart()
+    phases = {name: state.phase for name, state in counting.rig.checkpoint.tables.items()}
+    assert phases == {"keyed": Phase.STREAMING, "keyless": Phase.LOADING}
+    manifest = json.loads(store.read("_tailrace/conformance/default/cycles/000000000001.json"))
+    assert [file["path"] for file in manifest["files"]] == store.listing("shop/keyed") == store.listing("shop")
+
+
+def test_a_cycle_that_its_reader_has_taken_away_does_not_come_back(store, cleanup, tmp_path):
+    rig = Rig(Lake(store, "json"), cleanup)
+    rig.checkpoint = replace(rig.checkpoint, tables={"items": TableState(Phase.STREAMING, destination=rig.table())})
+    rig.apply(rig.table(), insert(id="1", body=None, n=None))
+    for path in rig.driver.footprint():
+        (tmp_path / "lake" / path).unlink()
+    rig.begin().commit(rig.checkpoint, (), rig.record(1), ())
+    assert (Rig(rig.driver, cleanup).checkpoint, rig.driver.footprint()) == (rig.checkpoint, [])
 
 
 @heavy

@@ -8,29 +8,19 @@ import pyarrow as pa
 import pytest
 
 import tailrace
-from tailrace.conformance.target_rig import Rig, delete, insert, update
-from tailrace.model.batch import Rows
+from tailrace.conformance.target_rig import Change, Rig, delete, insert, update
+from tailrace.model.batch import Op, Rows
 from tailrace.model.checkpoint import Phase, TableState
-from tailrace.model.destination import Evolution
+from tailrace.model.destination import Evolution, Mode
 from tailrace.model.errors import Stale, TableError, Transient
 from tailrace.model.schema import Column, Kind, TableName, Type
 from tailrace.targets.lake import staging
-from tests.targets.lake.test_recovery import fail, interrupt
+from tests.targets.lake.test_recovery import fail, interrupt, leave_unfinished
 
 heavy = pytest.mark.heavy
 both = pytest.mark.parametrize("lake", ["local-delta", "local-iceberg"], indirect=True)
 delta = pytest.mark.parametrize("lake", ["local-delta"], indirect=True)
-iceberg = pytest.mark.parametrize("lake", ["local-iceberg-sql"], indirect=True)
-
-
-@pytest.fixture
-def lake(request, make_lake):
-    return make_lake(request.param)
-
-
-@pytest.fixture
-def rig(lake, cleanup):
-    return Rig(lake, cleanup)
+iceberg = pytest.mark.parametrize("lake", ["local-iceberg-sql", "local-iceberg-rest"], indirect=True)
 
 
 def row(id_, body="x"):
@@ -58,12 +48,15 @@ def test_one_changed_key_rewrites_one_file(rig, monkeypatch, kind):
 
 
 @both
-def test_small_files_are_compacted(rig):
+def test_small_files_are_compacted(rig, lake):
     table = rig.create(rig.table())
     for id_ in range(9):
         rig.apply(table, row(id_))
     assert len(files(rig, table)) == 2
     assert rig.stored(table, "id") == Counter((str(id_),) for id_ in range(9))
+    if lake.format == "iceberg":
+        operations = [snapshot.summary.operation.value for snapshot in lake.iceberg_table(table.name).snapshots()]
+        assert Counter(operations) == {"append": 10, "replace": 1}
 
 
 @delta
@@ -72,7 +65,7 @@ def test_deltas_position_survives_a_checkpoint_and_old_files_are_vacuumed(rig, l
     monkeypatch.setattr("tailrace.targets.lake.tables._EXPIRY_SECONDS", 0)
     table = rig.create(rig.table(keyed=False))
     rig.apply(table, row(1))
-    rig.apply(table, row(2))
+    leave_unfinished(rig, table, row(2))
     for commit in (tmp_path / "lake/shop/items/_delta_log").glob("*[01].json"):
         commit.unlink()
     rig = Rig(lake, cleanup)
@@ -95,7 +88,7 @@ def test_icebergs_position_survives_the_expiry_of_snapshots_and_their_files(rig,
     rig.apply(table, update("1", body="new", n=None))
     assert len(lake.iceberg_table(table.name).snapshots()) == 1
     assert set(lake.store.listing("shop/items/data")) == files(rig, table)
-    rig.apply(table, row(3))
+    leave_unfinished(rig, table, row(3))
     theirs = lake.iceberg_table(table.name)
     ours = theirs.current_snapshot().snapshot_id
     theirs.append(pa.table({"id": [4]}))
@@ -168,8 +161,45 @@ def test_a_mirror_that_was_deleted_or_repeats_a_key_is_not_written_to(rig, tmp_p
     with pytest.raises(TableError, match="several rows"):
         rig.apply(table, delete("1"))
     shutil.rmtree(tmp_path / "lake/shop")
-    with pytest.raises(Stale):
-        rig.apply(table, row(2))
+    for mode in Mode:
+        with pytest.raises(Stale):
+            rig.apply(replace(table, mode=mode), row(2))
+
+
+@delta
+def test_a_column_is_not_renamed_onto_one_that_was_kept(rig):
+    wide = rig.create(rig.table())
+    rig.apply(wide, insert(id="1", body="7", n="8"))
+    narrow = replace(wide, columns=wide.columns[:2])
+    rig.target.evolve(Evolution(wide, narrow, keep=True))
+    renamed = replace(wide, columns=(wide.columns[0], replace(wide.columns[1], name="n")))
+    with pytest.raises(TableError, match="kept"):
+        rig.target.evolve(Evolution(narrow, renamed, keep=True))
+
+
+@delta
+def test_updates_whose_key_the_log_left_out_follow_each_other(rig):
+    table = rig.create(rig.table())
+    rig.apply(table, row(1))
+    rig.apply(table, *(Change(Op.UPDATE, {"id": "1"}, cells) for cells in ({"body": "new"}, {"n": "2"})))
+    assert rig.stored(table) == Counter([("1", "new", "2")])
+
+
+@delta
+@pytest.mark.parametrize("mode", [Mode.SOFT_DELETE, Mode.HISTORY])
+def test_ended_rows_outlast_a_reload_and_a_new_key(source, lake, mode):
+    source.script("CREATE TABLE t (id int PRIMARY KEY, v text NOT NULL); INSERT INTO t VALUES (1, 'a'), (2, 'b')")
+    task = {"name": "shop", "source": source.url, "target": lake.spec(mode=mode.value)}
+    for changes in (
+        "SELECT 1",
+        "DELETE FROM t WHERE id = 1",
+        "ALTER TABLE t DROP CONSTRAINT t_pkey, ADD PRIMARY KEY (v)",
+    ):
+        source.script(changes)
+        tailrace.run(task, until_caught_up=True)
+    rows = lake.table(TableName("public", "t")).to_pylist()
+    found = sorted((each["v"], bool(each.get("_deleted") or each.get("_valid_to"))) for each in rows)
+    assert found == [("a", True), ("b", False), *[("b", True)] * (mode is Mode.HISTORY)]
 
 
 @heavy

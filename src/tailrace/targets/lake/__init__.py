@@ -10,7 +10,7 @@ _TABLE_FORMATS = {"delta": ("deltalake", "delta:DeltaTarget"), "iceberg": ("pyic
 
 class LakeOptions(StorageOptions):
     format: Literal["json", "csv", "parquet", "avro", "delta", "iceberg"] = "parquet"
-    catalog: str | dict[str, str] | None = None
+    catalog: str | dict[str, Any] | None = None
     """Iceberg's: a name from .pyiceberg.yaml, or pyiceberg's properties."""
     escape_formulas: bool = False
     """In CSV, puts an apostrophe before text that a spreadsheet would take for a formula."""

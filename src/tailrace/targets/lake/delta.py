@@ -23,7 +23,7 @@ from tailrace.model.errors import TableError
 from tailrace.model.schema import TEXT, Kind, TableName, Type
 from tailrace.targets.lake.folder import table_path
 from tailrace.targets.lake.journal import Edit, Purpose, StoredColumn
-from tailrace.targets.lake.snapshot import FOREIGN, DataFile, Snapshot, parquet_file
+from tailrace.targets.lake.snapshot import FOREIGN, VERSION_PROPERTY, DataFile, Snapshot, parquet_file, require_known
 from tailrace.targets.lake.tables import Stamp, TableTarget
 
 _NAMES = {
@@ -42,6 +42,7 @@ _TYPES = {name: type_ for type_, name in _NAMES.items()}
 _FEATURES = {"appendOnly", "invariants", "timestampNtz", "changeDataFeed", "vacuumProtocolCheck"}
 _RETENTION = {"delta.deletedFileRetentionDuration": "interval 1 days", "delta.logRetentionDuration": "interval 1 days"}
 _OPERATIONS = {
+    Purpose.CREATE: "CREATE TABLE",
     Purpose.CHANGE: "WRITE",
     Purpose.REPLACE: "CREATE OR REPLACE TABLE",
     Purpose.ALTER: "CHANGE COLUMN",
@@ -61,6 +62,7 @@ def _stored_type(name: object) -> Type:
 class DeltaSnapshot(Snapshot):
     def __init__(self, target: "DeltaTarget", name: TableName, table: DeltaTable) -> None:
         self._target, self.table, self.metadata, protocol = target, table, table.metadata(), table.protocol()
+        require_known(self.metadata.configuration)
         self.fields = {field["name"]: field for field in json.loads(table.schema().to_json())["fields"]}
         self.columns = tuple(StoredColumn(name, _stored_type(field["type"])) for name, field in self.fields.items())
         self.features = {str(feature) for feature in protocol.writer_features or ()}
@@ -207,8 +209,10 @@ def _statistic(bound: Any, type_: Type) -> int | str | None:
 def _definition(snapshot: DeltaSnapshot | None, edit: Edit, now: int) -> Iterator[dict[str, Any]]:
     """The actions that give the table the edit's columns, all of which allow NULL."""
     old = snapshot.fields if snapshot else {}
-    columns = edit.columns if not snapshot or edit.purpose in (Purpose.REPLACE, Purpose.ALTER) else snapshot.columns
-    if snapshot and columns == snapshot.columns and all(field["nullable"] for field in old.values()):
+    columns = edit.columns if not snapshot or edit.purpose.sets_columns else snapshot.columns
+    properties = {**(snapshot.metadata.configuration if snapshot else _RETENTION), **VERSION_PROPERTY}
+    same = snapshot and (columns, properties) == (snapshot.columns, snapshot.metadata.configuration)
+    if same and all(field["nullable"] for field in old.values()):
         return
     features = snapshot.features if snapshot else set()
     if any(column.type.kind is Kind.TIMESTAMP for column in columns) and "timestampNtz" not in features:
@@ -227,9 +231,9 @@ def _definition(snapshot: DeltaSnapshot | None, edit: Edit, now: int) -> Iterato
         }
         for column in columns
     ]
-    identity: dict[str, Any] = {"id": str(uuid.uuid4()), "configuration": _RETENTION, "createdTime": now}
+    identity: dict[str, Any] = {"id": str(uuid.uuid4()), "createdTime": now}
     if snapshot:
-        identity = {key: getattr(snapshot.metadata, key) for key in ("id", "name", "description", "configuration")}
+        identity = {key: getattr(snapshot.metadata, key) for key in ("id", "name", "description")}
         identity["createdTime"] = snapshot.metadata.created_time
-    layout = {"format": {"provider": "parquet", "options": {}}, "partitionColumns": []}
+    layout = {"format": {"provider": "parquet", "options": {}}, "partitionColumns": [], "configuration": properties}
     yield {"metaData": {**identity, **layout, "schemaString": json.dumps({"type": "struct", "fields": fields})}}

@@ -26,6 +26,9 @@ class Match:
     places: Indices
     wanted: Indices
 
+    def only(self, which: Mask) -> "Match":
+        return Match(self.path, self.places[which], self.wanted[which])
+
 
 def identities(rows: pa.Table) -> pa.Array:
     """One value per row, equal only where all the cells are."""
@@ -60,11 +63,18 @@ class Draft:
         by_name = {column.name: column for column in self.columns}
         return [by_name[name] for name in names]
 
+    def _widened(self, rows: pa.Table, cells: Mapping[str, pa.Array]) -> pa.Table:
+        given = {**dict(zip(rows.column_names, rows.columns, strict=True)), **cells}
+        values = [given[f.name] if f.name in given else pa.nulls(rows.num_rows, f.type) for f in self._schema]
+        return pa.table(values, schema=self._schema)
+
+    def add(self, rows: pa.Table, cells: Mapping[str, pa.Array] | None = None) -> None:
+        """`cells` replace or join the columns of `rows`. The table's other columns are NULL."""
+        self.pile.add(self._widened(rows, cells or {}))
+
     def stage(self, rows: pa.Table) -> None:
-        """Columns that `rows` lacks are NULL. Called from several threads during a load."""
-        given = set(rows.column_names)
-        values = [rows[f.name] if f.name in given else pa.nulls(rows.num_rows, f.type) for f in self._schema]
-        rows = pa.table(values, schema=self._schema)
+        """Called from several threads during a load."""
+        rows = self._widened(rows, {})
         for piece in self.snapshot.split(rows, self.columns) if self.snapshot else [rows]:
             with self._staging.writing() as (path, stream):
                 write_parquet(stream, piece)
@@ -75,7 +85,7 @@ class Draft:
         self._base, self.files, self._dead = {}, {}, {}
 
     def find(self, wanted: pa.Table, bounds_of: BoundsOf) -> list[Match]:
-        """The live rows that equal a wanted one. Reads only these columns, of the files whose range allows it."""
+        """The rows that equal a wanted one. Reads only these columns, of the files whose range allows it."""
         self.pile.flush()
         columns, matches = self.select(wanted.column_names), []
         leading, sought = wanted.column(0).combine_chunks(), identities(wanted)
@@ -96,6 +106,14 @@ class Draft:
                 matches.append(Match(path, places[as_mask(found.is_valid())], found.drop_null().to_numpy()))
         return [match for match in matches if len(match.places)]
 
+    def every_row(self) -> Iterator[Match]:
+        """Of those that the table has now."""
+        self.pile.flush()
+        for path, file in list(self.files.items()):
+            places = np.flatnonzero(~self._dead[path]) if path in self._dead else np.arange(file.rows)
+            if len(places):
+                yield Match(path, places, np.zeros(len(places), np.int64))
+
     def take(self, path: str, places: Indices, columns: Sequence[StoredColumn]) -> pa.Table:
         parts, start = [], 0
         for rows in read_file(self._folder, path, columns):
@@ -113,9 +131,9 @@ class Draft:
             start += len(match.places)
         return pa.concat_tables(parts).take(pa.array(index, mask=index < 0))
 
-    def remove(self, path: str, places: Indices) -> None:
-        if len(places):
-            self._dead.setdefault(path, np.zeros(self.files[path].rows, np.bool_))[places] = True
+    def remove(self, match: Match) -> None:
+        if len(match.places):
+            self._dead.setdefault(match.path, np.zeros(self.files[match.path].rows, np.bool_))[match.places] = True
 
     def _survivors(self, path: str, dead: Mask) -> Iterator[pa.Table]:
         start = 0

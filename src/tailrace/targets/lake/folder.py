@@ -53,7 +53,7 @@ class Folder:
                 return path.removeprefix(root).rstrip("/")
         return None
 
-    def problems(self, tables: Sequence[TableName]) -> list[Problem]:
+    def problems(self, tables: Sequence[TableName], ignores_case: bool) -> list[Problem]:
         storage, found = self.storage, []
         with storage.errors():
             if self._local:
@@ -62,12 +62,13 @@ class Folder:
                     found.append(Problem(f"{nearest} is not a folder that this user may write.", "Name another."))
             elif storage.scheme != "hdfs" and not self.names("") and self._lacks(storage.bucket):
                 found.append(Problem(f"There is no bucket or container {storage.bucket}.", "Create it first."))
+        ignores_case |= self._local and sys.platform == "darwin"
         folded = Counter(table_path(table).casefold() for table in set(tables))
         for table in tables:
             fix = "Give it another name with `as`."
             if max(len(escape(part).encode()) for part in table) > _LONGEST_NAME:
                 found.append(Problem(f"{table} needs a folder name of over 255 bytes.", fix, table=str(table)))
-            elif self._local and sys.platform == "darwin" and folded[table_path(table).casefold()] > 1:
+            elif ignores_case and folded[table_path(table).casefold()] > 1:
                 found.append(Problem(f"{table} differs from another table only in case.", fix, table=str(table)))
         return found
 

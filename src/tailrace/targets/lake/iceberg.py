@@ -13,7 +13,7 @@ from pyiceberg.conversions import to_bytes
 from pyiceberg.expressions import AlwaysTrue
 from pyiceberg.schema import Schema
 from pyiceberg.table import Table, update
-from pyiceberg.table.snapshots import ancestors_of
+from pyiceberg.table.snapshots import Operation, Summary, ancestors_of
 from pyiceberg.typedef import Record
 
 from tailrace.model.connector import Endpoint
@@ -22,9 +22,10 @@ from tailrace.model.schema import TEXT, Kind, TableName, Type
 from tailrace.targets.lake.draft import identities
 from tailrace.targets.lake.encodings import as_numbers
 from tailrace.targets.lake.folder import Folder, table_path
-from tailrace.targets.lake.iceberg_catalogs import Catalog, FolderCatalog, NamedCatalog, path_in
+from tailrace.targets.lake.iceberg_catalogs import Catalog, FolderCatalog, NamedCatalog
+from tailrace.targets.lake.iceberg_io import path_in
 from tailrace.targets.lake.journal import Edit, Purpose, StoredColumn
-from tailrace.targets.lake.snapshot import FOREIGN, DataFile, Snapshot, parquet_file
+from tailrace.targets.lake.snapshot import FOREIGN, VERSION_PROPERTY, DataFile, Snapshot, parquet_file, require_known
 from tailrace.targets.lake.tables import Stamp, TableTarget
 
 _ICEBERG_TYPES: dict[Type, types.PrimitiveType] = {
@@ -42,6 +43,9 @@ _ICEBERG_TYPES: dict[Type, types.PrimitiveType] = {
 _TYPES = {str(theirs): ours for ours, theirs in _ICEBERG_TYPES.items()}
 _FIVE_DAYS_MS = 5 * 86400 * 1000
 
+Listings = dict[str, list[manifest.DataFile]]
+"""By the path of a manifest, which never changes, the files that it lists."""
+
 
 def _stored_type(type_: types.IcebergType) -> Type:
     if isinstance(type_, types.DecimalType):
@@ -58,9 +62,29 @@ def _schema(columns: tuple[StoredColumn, ...], docs: Mapping[int | None, str | N
     return Schema(*fields, schema_id=schema_id)
 
 
+def _schema_updates(table: Table, columns: tuple[StoredColumn, ...]) -> tuple[update.TableUpdate, ...]:
+    """A REST catalog does not add a schema that the table has had before, as it has once a new column is dropped."""
+    known = table.metadata.schemas
+    docs: dict[int | None, str | None] = {field.field_id: field.doc for field in table.schema().fields}
+    schema = _schema(columns, docs, max(other.schema_id for other in known) + 1)
+    if earlier := [other.schema_id for other in known if other == schema]:
+        return (update.SetCurrentSchemaUpdate.model_validate({"schema-id": earlier[0]}),)
+    return update.AddSchemaUpdate(schema=schema), update.SetCurrentSchemaUpdate()
+
+
+def _as_compaction(change: update.TableUpdate) -> update.TableUpdate:
+    """pyiceberg cannot make a `replace` snapshot, which tells readers of changes that no row has changed."""
+    if not isinstance(change, update.AddSnapshotUpdate) or change.snapshot.summary is None:
+        return change
+    summary = Summary(Operation.REPLACE, **change.snapshot.summary.additional_properties)
+    return update.AddSnapshotUpdate(snapshot=change.snapshot.model_copy(update={"summary": summary}))
+
+
 class IcebergSnapshot(Snapshot):
-    def __init__(self, folder: Folder, name: TableName, table: Table) -> None:
-        self._folder, self._name, self.table, metadata = folder, name, table, table.metadata
+    def __init__(self, folder: Folder, name: TableName, table: Table, listings: dict[TableName, Listings]) -> None:
+        """`listings` has those of each table's last snapshot, so that a cycle reads only the new manifests."""
+        self._folder, self._name, self.table, self._listings, metadata = folder, name, table, listings, table.metadata
+        require_known(table.properties)
         path_in(folder, table.location())
         if metadata.format_version > 2:
             raise TableError(f"The Iceberg table {name} has format version 3; Tailrace writes versions 1 and 2.")
@@ -72,8 +96,12 @@ class IcebergSnapshot(Snapshot):
 
     @cached_property
     def entries(self) -> dict[str, manifest.DataFile]:
-        current, io = self.table.current_snapshot(), self.table.io
-        files = [e.data_file for m in (current.manifests(io) if current else ()) for e in m.fetch_manifest_entry(io)]
+        current, io, known = self.table.current_snapshot(), self.table.io, self._listings.get(self._name, {})
+        self._listings[self._name] = listings = {
+            m.manifest_path: known.get(m.manifest_path) or [entry.data_file for entry in m.fetch_manifest_entry(io)]
+            for m in (current.manifests(io) if current else ())
+        }
+        files = [file for listed in listings.values() for file in listed]
         if any(f.content != manifest.DataFileContent.DATA or f.file_format != "PARQUET" for f in files):
             fix = "Rewrite them with the engine that made them, or drop the table."
             raise TableError(f"The Iceberg table {self._name} has delete files, or files that are not Parquet.", fix)
@@ -147,13 +175,18 @@ class IcebergTarget(TableTarget):
         self._catalog: Catalog = (
             NamedCatalog(self.folder, named, endpoint.folder) if named else FolderCatalog(self.folder)
         )
+        self.ignores_case = bool(named)  # Glue and Hive do, and a REST catalog may stand before either.
+        self._listings: dict[TableName, Listings] = {}
+
+    def close(self) -> None:
+        self._catalog.close()
 
     def data_folder(self, table: TableName) -> str:
         return f"{table_path(table)}/data"
 
     def snapshot(self, table: TableName) -> IcebergSnapshot | None:
         loaded = self._catalog.load(table)
-        return IcebergSnapshot(self.folder, table, loaded) if loaded else None
+        return IcebergSnapshot(self.folder, table, loaded, self._listings) if loaded else None
 
     def settle(self, table: TableName) -> None:
         self._catalog.settle(table)
@@ -164,14 +197,12 @@ class IcebergTarget(TableTarget):
             return False
         assert isinstance(snapshot, IcebergSnapshot)
         table, metadata = snapshot.table, snapshot.table.metadata
-        transaction = table.transaction().set_properties({stamp.writer: str(stamp.number)})
-        columns = edit.columns if edit.purpose in (Purpose.REPLACE, Purpose.ALTER) else snapshot.columns
+        transaction = table.transaction().set_properties({**VERSION_PROPERTY, stamp.writer: str(stamp.number)})
+        columns = edit.columns if edit.purpose.sets_columns else snapshot.columns
         if not set(snapshot.pinned) <= {column.id for column in columns}:
             raise TableError(f"The partitioning of {edit.table} changed while its files were being written.")
         if columns != snapshot.columns or any(field.required for field in table.schema().fields):
-            docs: dict[int | None, str | None] = {field.field_id: field.doc for field in table.schema().fields}
-            schema = _schema(columns, docs, max(known.schema_id for known in metadata.schemas) + 1)
-            transaction._stage((update.AddSchemaUpdate(schema=schema), update.SetCurrentSchemaUpdate()))
+            transaction._stage(_schema_updates(table, columns))
         removed = list(snapshot.entries) if edit.purpose is Purpose.REPLACE else edit.removed
         if edit.added or removed or not metadata.current_snapshot():
             maker = transaction.update_snapshot(stamp.facts)
@@ -182,7 +213,8 @@ class IcebergTarget(TableTarget):
                     producer.delete_data_file(snapshot.entries[path])
                 for path in edit.added:
                     producer.append_data_file(snapshot.describe(path, edit.columns))
-        return self._commit(edit.table, table, transaction._updates)
+        updates = map(_as_compaction, transaction._updates) if edit.purpose is Purpose.COMPACT else transaction._updates
+        return self._commit(edit.table, table, tuple(updates))
 
     def _commit(self, name: TableName, table: Table, updates: tuple[update.TableUpdate, ...]) -> bool:
         metadata = table.metadata
@@ -212,7 +244,9 @@ class IcebergTarget(TableTarget):
             {entry.data_file.file_path for m in manifests.values() for entry in m.fetch_manifest_entry(io)}
             for manifests in (kept, gone)
         )
-        if self._commit(table, loaded, (update.RemoveSnapshotsUpdate.model_validate({"snapshot-ids": sorted(ids)}),)):
+        # Older REST catalogs take one id in each.
+        removals = (update.RemoveSnapshotsUpdate.model_validate({"snapshot-ids": [id_]}) for id_ in ids)
+        if self._commit(table, loaded, tuple(removals)):
             self.settle(table)
             for location in [*(unneeded - needed), *gone, *(snapshot.manifest_list for snapshot in expired)]:
                 io.delete(location)

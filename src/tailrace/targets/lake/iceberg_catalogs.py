@@ -1,105 +1,48 @@
 """Where an Iceberg table's current metadata is named: in its own folder, or in one of pyiceberg's catalogs."""
 
-import io
 import re
-import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
-from weakref import WeakValueDictionary
 
 from pyiceberg import exceptions
-from pyiceberg.catalog import load_catalog
+from pyiceberg.catalog import CatalogType, infer_catalog_type, load_catalog
 from pyiceberg.catalog.noop import NoopCatalog
-from pyiceberg.io import FileIO, InputFile, OutputFile
 from pyiceberg.partitioning import UNPARTITIONED_PARTITION_SPEC
 from pyiceberg.schema import Schema
 from pyiceberg.table import Table
 from pyiceberg.table.metadata import TableMetadata, TableMetadataUtil, new_table_metadata
 from pyiceberg.table.sorting import UNSORTED_SORT_ORDER
 from pyiceberg.table.update import TableRequirement, TableUpdate, update_table_metadata
+from pyiceberg.utils.config import Config, merge_config
 
 from tailrace.model.errors import TableError, TailraceError, Transient, UsageError
 from tailrace.model.schema import TableName
 from tailrace.model.secrets import conceal, conceal_url
 from tailrace.targets.lake.folder import Folder, table_path
+from tailrace.targets.lake.iceberg_io import FolderIO
 
 _PROPERTIES = {
     "history.expire.max-snapshot-age-ms": "3600000",
     "write.metadata.delete-after-commit.enabled": "true",
     "write.metadata.previous-versions-max": "20",
 }
-_FOLDER_KEY = "tailrace.folder"
-_folders: WeakValueDictionary[str, Folder] = WeakValueDictionary()
+_SECRET = re.compile("secret|token$|credential$|password|account-key|header.authorization", re.IGNORECASE)
+_DENIED = (exceptions.UnauthorizedError, exceptions.ForbiddenError, exceptions.OAuthError)
+_REFUSED = (exceptions.RESTError, exceptions.BadRequestError, NotImplementedError)
+_DELEGATION = "X-Iceberg-Access-Delegation"
+_REQUEST_SECONDS = 60
 
 Updates = tuple[TableUpdate, ...]
 Requirements = tuple[TableRequirement, ...]
 
 
-def path_in(folder: Folder, location: str) -> str:
-    if (path := folder.relative(location)) is None:
-        fix = "Make the target's `url` the folder that holds the table, or write to another table with `as`."
-        raise TableError(f"An Iceberg table keeps {location} outside {folder.storage.url}.", fix)
-    return path
-
-
-class _Upload(io.BytesIO):
-    def __init__(self, folder: Folder, path: str) -> None:
-        super().__init__()
-        self._folder, self._path = folder, path
-
-    def close(self) -> None:
-        if not self.closed:
-            content = self.getvalue()
-            super().close()
-            self._folder.overwrite(self._path, content)
-
-
-class _File(InputFile, OutputFile):
-    def __init__(self, folder: Folder, location: str) -> None:
-        super().__init__(location)
-        self._folder, self._path = folder, path_in(folder, location)
-
-    def __len__(self) -> int:
-        with self._folder.reading(self._path) as stream:
-            return int(stream.size())
-
-    def exists(self) -> bool:
-        return self._folder.exists(self._path)
-
-    def open(self, seekable: bool = True) -> Any:
-        with self._folder.reading(self._path) as stream:
-            return io.BytesIO(stream.read())
-
-    def create(self, overwrite: bool = False) -> Any:
-        return _Upload(self._folder, self._path)
-
-    def to_input_file(self) -> InputFile:
-        return self
-
-
-class FolderIO(FileIO):
-    """Takes pyiceberg's metadata through the target's folder: the same credentials, errors and durability."""
-
-    def new_input(self, location: str) -> _File:
-        return _File(_folders[self.properties[_FOLDER_KEY]], location)
-
-    def new_output(self, location: str) -> _File:
-        return self.new_input(location)
-
-    def delete(self, location: str | InputFile | OutputFile) -> None:
-        folder = _folders[self.properties[_FOLDER_KEY]]
-        folder.remove(path_in(folder, location if isinstance(location, str) else location.location))
-
-
 class Catalog(ABC):
     def __init__(self, folder: Folder) -> None:
-        self._folder, key = folder, secrets.token_hex(8)
-        _folders[key] = folder
-        self._io = FolderIO({"py-io-impl": f"{__name__}.FolderIO", _FOLDER_KEY: key})
+        self._folder, self._io = folder, FolderIO.of(folder)
 
     @abstractmethod
     def load(self, name: TableName) -> Table | None: ...
@@ -114,6 +57,9 @@ class Catalog(ABC):
 
     def settle(self, name: TableName) -> None:  # noqa: B027
         """See `TableTarget.settle`."""
+
+    def close(self) -> None:  # noqa: B027
+        """Of its connections."""
 
     def _location(self, name: TableName) -> str:
         return f"{self._folder.url}/{table_path(name)}"
@@ -167,27 +113,31 @@ class FolderCatalog(Catalog):
 class NamedCatalog(Catalog):
     """SQL, REST, Glue, Hive and pyiceberg's others."""
 
-    def __init__(self, folder: Folder, settings: str | dict[str, str], task_folder: Path) -> None:
+    def __init__(self, folder: Folder, settings: str | dict[str, Any], task_folder: Path) -> None:
         super().__init__(folder)
-        self._properties = {"name": settings} if isinstance(settings, str) else dict(settings)
-        self._name = self._properties.pop("name", "default")
-        for key, value in self._properties.items():
-            conceal_url(value)
-            if re.search("secret|token$|credential|password|account-key|header.authorization", key, re.IGNORECASE):
-                conceal(value)
+        given: dict[str, Any] = {"name": settings} if isinstance(settings, str) else dict(settings)
+        self._name = str(given.pop("name", "default"))
         self._file: Path | None = None
-        if (uri := self._properties.get("uri", "")).startswith("sqlite:///"):
+        if (uri := str(given.get("uri", ""))).startswith("sqlite:///"):
             self._file = (task_folder / uri.removeprefix("sqlite:///")).absolute()
-            self._properties["uri"] = f"sqlite:///{self._file}"
+            given["uri"] = f"sqlite:///{self._file}"
+        self._properties: dict[str, Any] = merge_config(Config().get_catalog_config(self._name) or {}, given)
+        _conceal(self._properties)
 
     @cached_property
     def _catalog(self) -> Any:
+        name, properties = self._name, {**self._properties, **self._io.properties}
         try:
-            return load_catalog(
-                self._name, **{"warehouse": self._folder.url, **self._properties, **self._io.properties}
-            )
-        except (ValueError, exceptions.NotInstalledError, exceptions.NoSuchPropertyException) as error:
-            raise UsageError(f"The Iceberg catalog {self._name} cannot be used: {error}") from error
+            kind = "py-catalog-impl" in properties or properties.get("type") or infer_catalog_type(name, properties)
+            rest = kind is CatalogType.REST or str(kind).lower() == "rest"
+            return _rest_catalog(name, properties) if rest and "uri" in properties else load_catalog(name, **properties)
+        except (ValueError, ImportError, exceptions.NotInstalledError, exceptions.NoSuchPropertyException) as error:
+            fix = "Check the target's `catalog`, which takes pyiceberg's properties."
+            raise UsageError(f"The Iceberg catalog {name} cannot be used: {error}", fix) from error
+
+    def close(self) -> None:
+        if "_catalog" in vars(self):
+            self._catalog.close()
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
@@ -198,8 +148,11 @@ class NamedCatalog(Catalog):
             raise
         except Exception as error:
             message = f"The Iceberg catalog {self._name} failed: {' '.join(str(error).split())[:600]}"
-            if isinstance(error, exceptions.UnauthorizedError | exceptions.ForbiddenError | exceptions.OAuthError):
+            if isinstance(error, _DENIED):
                 raise TailraceError(message, "Check the catalog's credentials.") from error
+            if type(error) in _REFUSED:
+                fix = f"Check its `uri` and `warehouse`, and that it allows tables under {self._folder.url}."
+                raise TailraceError(message, fix) from error
             raise Transient(message) from error
 
     def load(self, name: TableName) -> Table | None:
@@ -225,3 +178,27 @@ class NamedCatalog(Catalog):
             except exceptions.CommitFailedException:
                 return False
         return True
+
+
+def _conceal(properties: Mapping[str, Any]) -> None:
+    for key, value in properties.items():
+        if isinstance(value, Mapping):
+            _conceal(value)
+        elif _SECRET.search(key):
+            conceal(str(value))
+            conceal(str(value).partition(":")[2])  # A credential is id:secret.
+        else:
+            conceal_url(str(value))
+
+
+def _rest_catalog(name: str, properties: dict[str, Any]) -> Any:
+    from pyiceberg.catalog.rest import RestCatalog
+
+    class Rest(RestCatalog):
+        def _config_headers(self, session: Any) -> None:
+            """Precedes a session's first request. pyiceberg would wait for ever, and ask for keys to the store."""
+            super()._config_headers(session)
+            session.request = partial(session.request, timeout=_REQUEST_SECONDS)
+            del session.headers[_DELEGATION]
+
+    return Rest(name, **properties)

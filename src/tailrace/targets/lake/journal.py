@@ -6,9 +6,7 @@ import threading
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
-from pydantic import ValidationError
-
-from tailrace.model.checkpoint import Checkpoint, CycleRecord, from_json, require_readable, to_json
+from tailrace.model.checkpoint import FORMAT_VERSION, Checkpoint, CycleRecord, from_json, require_readable, to_json
 from tailrace.model.errors import Fenced, TailraceError, Transient, UsageError
 from tailrace.model.schema import TableName, Type
 from tailrace.targets.lake.folder import CONTROL, Folder, escape
@@ -33,11 +31,17 @@ class StoredColumn:
 
 
 class Purpose(StrEnum):
-    CHANGE = "change"
+    CREATE = "create"
+    """Of a table that seemed absent. If it has files after all, they stay and the edit is refused."""
     REPLACE = "replace"
-    """Removes all that the table holds, or creates it."""
+    """Removes all that the table holds."""
     ALTER = "alter"
+    CHANGE = "change"
     COMPACT = "compact"
+
+    @property
+    def sets_columns(self) -> bool:
+        return self in (Purpose.CREATE, Purpose.REPLACE, Purpose.ALTER)
 
 
 @dataclass(frozen=True)
@@ -76,7 +80,7 @@ class Entry:
     checkpoint: Checkpoint = Checkpoint()  # noqa: RUF009
     pending: tuple[CycleRecord, ...] = ()
     work: Work = Work()
-    format_version: int = 1
+    format_version: int = FORMAT_VERSION
 
 
 class Journal:
@@ -160,7 +164,7 @@ def read_head(folder: Folder, home: str) -> Entry | None:
         require_readable(versions["format_version"])
         require_readable(versions["checkpoint"]["format_version"])
         return from_json(Entry, content)
-    except (ValueError, ValidationError, LookupError, TypeError) as error:
+    except (ValueError, LookupError, TypeError) as error:
         raise TailraceError(
             f"{folder.storage.url}/{path}, which holds the task's position, is damaged.",
             "Restore it from a backup, or start afresh in another folder.",

@@ -27,8 +27,11 @@ class Layout:
         former = {new.name: old.name for old, new in evolution.pairs}
         ids, columns, origins = count(snapshot.last_id + 1 if snapshot else 1), [], {}
         for column in evolution.new.all_columns:
-            type_ = stored_type(column.type)
-            if old := present.pop(column.name, None) or present.pop(former.get(column.name, ""), None):
+            type_, was = stored_type(column.type), former.get(column.name, column.name)
+            if was != column.name and {was, column.name} <= present.keys() and not replacing:
+                message = f"Column {was} of {evolution.new.name} is now named {column.name}, like one that was kept."
+                raise TableError(message, "`rename` it, or write to a new table with `as`.")
+            if old := present.pop(column.name, None) or present.pop(was, None):
                 origins[column.name] = old
             id_ = old.id if old and old.type == type_ else next(ids) if numbered else None
             columns.append(StoredColumn(column.name, type_, id_))

@@ -1,6 +1,8 @@
 """Applies one batch of changes to a table's draft, as a mirror or as a change log."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +16,8 @@ from tailrace.model.target import Care, Written
 from tailrace.targets.lake.draft import BoundsOf, Draft, Match, identities
 from tailrace.targets.lake.values import Screen, spell, stamped
 
+DUPLICATE = "the table already has a row with this key"
+
 
 def _firsts(values: pa.Array) -> Indices:
     """For each value, the index of the first that equals it."""
@@ -21,34 +25,25 @@ def _firsts(values: pa.Array) -> Indices:
     return indices
 
 
-def _ranks(groups: Indices) -> Indices:
+def ranks(groups: Indices) -> Indices:
     """How many earlier entries belong to the same group."""
-    order, ranks = np.argsort(groups, kind="stable"), np.empty(len(groups), np.int64)
-    ranks[order] = np.arange(len(groups)) - np.searchsorted(groups[order], groups[order])
-    return ranks
+    order, found = np.argsort(groups, kind="stable"), np.empty(len(groups), np.int64)
+    found[order] = np.arange(len(groups)) - np.searchsorted(groups[order], groups[order])
+    return found
 
 
-class Merge:
+class Merge(ABC):
     def __init__(self, draft: Draft, table: Destination, care: Care, cycle_id: int, bounds_of: BoundsOf) -> None:
         self._draft, self._table, self._care, self._cycle_id, self._bounds_of = draft, table, care, cycle_id, bounds_of
         self._screen = Screen(table, care.isolate)
+        self.written = Written(rejected=self._screen.rejected)
 
-    def log(self, batch: Batch) -> Written:
-        table = self._table
-        batch = complete(batch, table.key, table.names, self._fetch_latest)
-        self._draft.pile.add(rows := self._screen.changes(batch, self._cycle_id, self._care.first_seq))
-        return Written(rows.num_rows, self._screen.rejected)
+    @abstractmethod
+    def write(self, batch: Batch) -> None: ...
 
-    def mirror(self, batch: Batch) -> Written:
-        table, written = self._table, Written(rejected=self._screen.rejected)
-        if len(truncates := np.flatnonzero(batch.is_op(Op.TRUNCATE))):
-            self._draft.clear()
-            batch = batch.take(np.arange(truncates[-1] + 1, len(batch)))
-        if len(batch):
-            batch = fold(complete(batch, table.key, table.names, self._fetch), table.key, table.names)
-        if len(batch):
-            written.rows, written.unmatched = self._by_key(batch) if table.key else self._by_value(batch)
-        return written
+    def _live(self, matches: list[Match], length: int) -> list[Match]:
+        """Those that stand for a row of the source. `length` rows were sought."""
+        return matches
 
     def _find(self, rows: Rows, names: Sequence[str]) -> tuple[list[Match], Indices]:
         """The stored rows that equal one of `rows`, and for each of `rows` the first one that equals it."""
@@ -59,64 +54,86 @@ class Merge:
         matches = [Match(m.path, m.places, sound[m.wanted]) for m in self._draft.find(wanted, self._bounds_of)]
         return matches, firsts
 
-    def _find_keys(self, rows: Rows) -> tuple[list[Match], Indices, Mask]:
-        matches, firsts = self._find(rows, self._table.key)
-        copies = np.bincount(np.concatenate([np.zeros(0, np.int64), *(m.wanted for m in matches)]), minlength=len(rows))
+    def _found(self, keys: Rows, live: Sequence[Match], firsts: Indices) -> Mask:
+        copies = np.bincount(np.concatenate([np.zeros(0, np.int64), *(m.wanted for m in live)]), minlength=len(keys))
         if copies.max(initial=0) > 1:
-            key = rows.row(int(copies.argmax()), self._table.key)
+            key = keys.row(int(copies.argmax()), self._table.key)
             fix = "Give the table a `key` that is unique, and let no other program add rows to it."
             raise TableError(f"{self._table.name} has several rows with the key {key}.", fix)
-        return matches, firsts, copies[firsts] > 0
+        found: Mask = copies[firsts] > 0
+        return found
 
-    def _fetch(self, keys: Rows, names: Sequence[str]) -> Rows:
-        return self._cells(names, *self._find_keys(keys))
+    def _completed(self, batch: Batch) -> Batch:
+        def fetch(keys: Rows, names: Sequence[str]) -> Rows:
+            matches, firsts = self._find(keys, self._table.key)
+            live = self._live(matches, len(keys))
+            values = self._draft.values(live, names, len(keys)).take(firsts)
+            cells = {c.name: spell(values[c.name].combine_chunks(), c.type) for c in self._draft.select(names)}
+            return Rows(len(keys)).with_cells(cells, dict.fromkeys(names, ~self._found(keys, live, firsts)))
 
-    def _fetch_latest(self, keys: Rows, names: Sequence[str]) -> Rows:
-        """From each key's last change row, unless that ended the row."""
-        matches, firsts = self._find(keys, self._table.key)
+        batch = replace(batch, new=batch.new.filled_from(batch.old, self._table.key))
+        return complete(batch, self._table.key, self._table.names, fetch)
+
+    def _others(self, matches: Sequence[Match], length: int, which: pa.Array) -> dict[str, pa.Array]:
+        """The stored cells of the columns that the source does not have, which an update leaves alone."""
+        ours = {column.name for column in self._table.all_columns}
+        if not (names := [column.name for column in self._draft.columns if column.name not in ours]):
+            return {}
+        return dict(zip(names, self._draft.values(matches, names, length).take(which).columns, strict=True))
+
+
+class Log(Merge):
+    def write(self, batch: Batch) -> None:
+        self._draft.add(rows := self._screen.changes(self._completed(batch), self._cycle_id, self._care.first_seq))
+        self.written.rows = rows.num_rows
+
+    def _live(self, matches: list[Match], length: int) -> list[Match]:
+        """Each key's last change row, unless that ended the row."""
         marks = [self._draft.take(m.path, m.places, self._draft.select(["_seq", "_op"])) for m in matches]
-        latest, found, chosen = np.full(len(keys), -1), np.zeros(len(keys), np.bool_), []
+        latest, chosen = np.full(length, -1), []
         numbers = [mark["_seq"].fill_null(0).to_numpy() for mark in marks]
         for match, seq in zip(matches, numbers, strict=True):
             np.maximum.at(latest, match.wanted, seq)
         for match, mark, seq in zip(matches, marks, numbers, strict=True):
             alive = as_mask(pc.is_in(mark["_op"].combine_chunks(), pa.array(["load", "insert", "update"])))
-            last = alive & (seq == latest[match.wanted])
-            found[match.wanted[last]] = True
-            chosen += [Match(match.path, match.places[last], match.wanted[last])] if last.any() else []
-        return self._cells(names, chosen, firsts, found[firsts])
+            chosen.append(match.only(alive & (seq == latest[match.wanted])))
+        return [match for match in chosen if len(match.places)]
 
-    def _cells(self, names: Sequence[str], matches: Sequence[Match], firsts: Indices, found: Mask) -> Rows:
-        values = self._draft.values(matches, names, len(firsts)).take(firsts)
-        cells = {c.name: spell(values[c.name].combine_chunks(), c.type) for c in self._draft.select(names)}
-        return Rows(len(firsts)).with_cells(cells, dict.fromkeys(names, ~found))
+
+class Mirror(Merge):
+    def write(self, batch: Batch) -> None:
+        table = self._table
+        if len(truncates := np.flatnonzero(batch.is_op(Op.TRUNCATE))):
+            self._draft.clear()
+            batch = batch.take(np.arange(truncates[-1] + 1, len(batch)))
+        if len(batch):
+            batch = fold(self._completed(batch), table.key, table.names)
+        if len(batch):
+            self.written.rows, self.written.unmatched = self._by_key(batch) if table.key else self._by_value(batch)
 
     def _by_key(self, batch: Batch) -> tuple[int, int]:
-        table, draft, count = self._table, self._draft, len(batch)
-        has_old = batch.has_old
-        keys = {name: pc.if_else(has_old, batch.old.column(name), batch.new.column(name)) for name in table.key}
-        matches, firsts, found = self._find_keys(Rows(count, keys))
+        table, draft, count, has_old = self._table, self._draft, len(batch), batch.has_old
+        keys = Rows(count, {n: pc.if_else(has_old, batch.old.column(n), batch.new.column(n)) for n in table.key})
+        matches, firsts = self._find(keys, table.key)
+        found = self._found(keys, matches, firsts)
         # A cell that is still missing belonged to a row that the table lacks.
         adds = batch.has_new & ~batch.new.lacks(table.names)
         if self._care.overwrite:
             removes = np.ones(count, np.bool_)
-            adds &= _ranks(firsts[::-1])[::-1] == 0
+            adds &= ranks(firsts[::-1])[::-1] == 0
         else:
             removes = np.zeros(count, np.bool_)
             removes[firsts[has_old]] = True
             repeated = np.zeros(count, np.bool_)
-            repeated[adds] = _ranks(firsts[adds]) > 0
+            repeated[adds] = ranks(firsts[adds]) > 0
             repeated |= adds & found & ~removes[firsts]
-            self._screen.reject(batch.new, repeated, None, "the table already has a row with this key")
+            self._screen.reject(batch.new, repeated, None, DUPLICATE)
             adds &= ~repeated
         rows, fit = self._screen.admit(stamped(table, batch.new.take(adds), self._cycle_id))
-        # An update leaves alone the columns that the source does not have.
-        if others := [column.name for column in draft.columns if column.name not in rows.column_names]:
-            kept = draft.values(matches, others, count).take(pa.array(firsts[adds], mask=~has_old[adds]))
-            rows = pa.table([*rows.columns, *kept.columns], names=[*rows.column_names, *others])
+        others = self._others(matches, count, pa.array(firsts[adds][fit], mask=~has_old[adds][fit]))
         for match in matches:
-            draft.remove(match.path, match.places[removes[match.wanted]])
-        draft.pile.add(rows.filter(fit))
+            draft.remove(match.only(removes[match.wanted]))
+        draft.add(rows.filter(fit), others)
         return int(fit.sum() + (found & batch.is_op(Op.DELETE)).sum()), int((has_old & ~found).sum())
 
     def _by_value(self, batch: Batch) -> tuple[int, int]:
@@ -126,10 +143,9 @@ class Merge:
             matches, firsts = self._find(old, self._table.names)
             owed = np.bincount(firsts, minlength=len(old))
             for match in matches:
-                chosen = _ranks(match.wanted) < owed[match.wanted]
-                self._draft.remove(match.path, match.places[chosen])
-                owed -= np.bincount(match.wanted[chosen], minlength=len(old))
+                self._draft.remove(chosen := match.only(ranks(match.wanted) < owed[match.wanted]))
+                owed -= np.bincount(chosen.wanted, minlength=len(old))
             removed = len(old) - int(owed.sum())
         rows = self._screen.fitting(stamped(self._table, batch.new.take(batch.has_new), self._cycle_id))
-        self._draft.pile.add(rows)
+        self._draft.add(rows)
         return rows.num_rows + removed, len(old) - removed

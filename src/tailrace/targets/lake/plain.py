@@ -15,7 +15,7 @@ from tailrace.model.schema import TableName
 from tailrace.model.target import Care, Cycle, Written
 from tailrace.targets.lake.encodings import avro_name, encoding
 from tailrace.targets.lake.folder import table_path
-from tailrace.targets.lake.journal import Move, Work
+from tailrace.targets.lake.journal import Entry, Move, Work
 from tailrace.targets.lake.staging import Pile, relieve
 from tailrace.targets.lake.target import LakeCycle, LakeTarget
 from tailrace.targets.lake.values import Screen
@@ -47,6 +47,15 @@ class PlainTarget(LakeTarget):
 
     def has_rows(self, table: TableName) -> bool:
         return bool(self.folder.names(table_path(table)))
+
+    def deliver(self, entry: Entry) -> set[TableName]:
+        """After a crash, staged files may have been deleted. Once there is a manifest, so may published ones."""
+        work = entry.work
+        if work.number == entry.number or not work.record or self.manifest(work.record.id):
+            return set()
+        folders = {move.path.rpartition("/")[0] for move in work.moves if not self.folder.exists(move.path)}
+        tables = (state.destination.name for state in entry.checkpoint.tables.values() if state.destination)
+        return {table for table in tables if table_path(table) in folders}
 
     def evolve(self, evolution: Evolution) -> None:
         """Each file names its own columns, and earlier files stay as they are."""

@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tailrace.model.checkpoint import FORMAT_VERSION, require_readable
 from tailrace.model.errors import TableError
 from tailrace.model.schema import Kind, Type
 from tailrace.targets.lake.folder import Folder
@@ -18,6 +19,9 @@ from tailrace.targets.lake.values import arrow_type
 
 FOREIGN = Type(Kind.ARRAY)
 """Stands for any type that only another program would have put in a table."""
+_VERSION = "tailrace.format_version"
+VERSION_PROPERTY = {_VERSION: str(FORMAT_VERSION)}
+"""Every table has it. It covers what Tailrace adds to the table's own format."""
 _FIELD_ID = b"PARQUET:field_id"
 _ORDERED = (Kind.INT, Kind.DECIMAL, Kind.TEXT, Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMPTZ)
 
@@ -49,6 +53,11 @@ class Snapshot(ABC):
     def split(self, rows: pa.Table, columns: tuple[StoredColumn, ...]) -> Iterator[pa.Table]:
         """One piece for each partition."""
         yield rows
+
+
+def require_known(properties: Mapping[str, str]) -> None:
+    if (version := properties.get(_VERSION, "")).isdecimal():
+        require_readable(int(version))
 
 
 def arrow_schema(columns: Sequence[StoredColumn]) -> pa.Schema:

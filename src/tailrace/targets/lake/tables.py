@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from weakref import WeakSet
 
+import numpy as np
 import pyarrow as pa
 
 from tailrace.model.batch import Batch, Op, Rows
@@ -21,17 +22,19 @@ from tailrace.model.target import Care, Cycle, Loader, View, Written
 from tailrace.targets.lake.draft import Draft
 from tailrace.targets.lake.journal import Edit, Entry, Purpose, StoredColumn, Work
 from tailrace.targets.lake.layout import Layout
-from tailrace.targets.lake.merge import Merge
+from tailrace.targets.lake.merge import Log, Merge, Mirror
 from tailrace.targets.lake.snapshot import FOREIGN, Bounds, DataFile, Snapshot, parquet_file, read_file
 from tailrace.targets.lake.staging import Pile, Staging, relieve
 from tailrace.targets.lake.target import LakeCycle, LakeTarget
 from tailrace.targets.lake.values import Screen, spell, stored_type
+from tailrace.targets.lake.versions import ENDINGS, Versions, are_live, beginning
 
 _SMALL_BYTES = 4 << 20
 _TIER_ROWS = (4096, 32768, 131072)
 """Small files are merged with others of their tier, so that a row is rewritten only a few times."""
 _CROWD = 8
 _EXPIRY_SECONDS = 600
+_MERGES: dict[Mode, type[Merge]] = {Mode.MIRROR: Mirror, Mode.CHANGES: Log, **dict.fromkeys(ENDINGS, Versions)}
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,6 @@ class Stamp:
 
 
 class TableTarget(LakeTarget):
-    modes = (Mode.MIRROR, Mode.CHANGES)
     numbers_columns = False
 
     def __init__(self, endpoint: Endpoint) -> None:
@@ -98,7 +100,12 @@ class TableTarget(LakeTarget):
         with parquet_file(self.folder, path) as file:
             return file.bounds(column)
 
-    def apply(self, edit: Edit, entry: Entry) -> bool:
+    def deliver(self, entry: Entry) -> set[TableName]:
+        refused = [edit for edit in entry.work.edits if not self._apply(edit, entry)]
+        return {edit.table for edit in refused if edit.purpose is not Purpose.COMPACT}
+
+    def _apply(self, edit: Edit, entry: Entry) -> bool:
+        """Makes a table's own commit, unless that was done. False if the table no longer allows it."""
         checkpoint = entry.checkpoint
         position = checkpoint.position.mark if checkpoint.position else ""
         facts = {"tailrace.cycle_id": str(checkpoint.cycle_id), "tailrace.position": position}
@@ -127,7 +134,7 @@ class TableTarget(LakeTarget):
         self.check_columns(evolution.new)
         snapshot = self.snapshot(evolution.new.name)
         layout = Layout.plan(evolution, snapshot, self.numbers_columns, replacing)
-        purpose = Purpose.ALTER if snapshot and not replacing else Purpose.REPLACE
+        purpose = Purpose.CREATE if snapshot is None else Purpose.REPLACE if replacing else Purpose.ALTER
         return Draft(self.folder, staging, evolution.new.name, snapshot, layout.columns, purpose), layout
 
     def evolve(self, evolution: Evolution) -> None:
@@ -141,7 +148,7 @@ class TableTarget(LakeTarget):
                 for path in list(draft.files):
                     del draft.files[path]
                     for rows in read_file(self.folder, path, list(layout.origins.values()) or layout.columns):
-                        draft.pile.add(layout.convert(rows))
+                        draft.add(layout.convert(rows))
             self._commit_alone(draft, staging)
         finally:
             staging.discard()
@@ -179,7 +186,7 @@ class TableTarget(LakeTarget):
                 for file in crowd:
                     del draft.files[file.path]
                     for rows in read_file(self.folder, file.path, draft.columns):
-                        draft.pile.add(rows)
+                        draft.add(rows)
                 draft.pile.flush()
             edit = self._commit_alone(draft, staging)
         finally:
@@ -191,7 +198,12 @@ class TableTarget(LakeTarget):
         return TableCycle(self, cycle_id)
 
     def loader(self, evolution: Evolution) -> Loader | None:
-        return TableLoader(self, evolution) if evolution.new.mode is Mode.MIRROR else None
+        """Only where a load leaves nothing of what the table holds."""
+        if evolution.new.mode is Mode.CHANGES:
+            return None
+        loader = TableLoader(self, evolution)
+        snapshot = loader.draft.snapshot
+        return None if evolution.new.mode in ENDINGS and snapshot and snapshot.files() else loader
 
     def view(self) -> View:
         with self._views_lock:
@@ -203,6 +215,8 @@ def allows(snapshot: Snapshot | None, edit: Edit) -> bool:
     """Whether the edit still means what it did, whatever other programs have done to the table since."""
     if edit.purpose is Purpose.REPLACE:
         return True
+    if edit.purpose is Purpose.CREATE:
+        return snapshot is None or not snapshot.files()
     if snapshot is None or (edit.removed and not snapshot.files().keys() >= set(edit.removed)):
         return False
     if edit.purpose is Purpose.ALTER:
@@ -241,7 +255,7 @@ class TableCycle(LakeCycle):
     def _draft(self, table: Destination, batch: Batch) -> Draft:
         target, staging = self._target, self.stagings[0]
         if (snapshot := target.snapshot(table.name)) is None:
-            if table.mode is Mode.MIRROR and batch.ops[0] != Op.TRUNCATE:
+            if batch.ops[0] not in (Op.TRUNCATE, Op.LOAD):
                 raise Stale("the target no longer has it")
             return target.draft(staging, Evolution(None, table), replacing=True)[0]
         stored = {column.name: column.type for column in snapshot.columns}
@@ -254,31 +268,31 @@ class TableCycle(LakeCycle):
     def write(self, table: Destination, batch: Batch, care: Care) -> Written:
         if table.name not in self._drafts:
             self._drafts[table.name] = self._draft(table, batch)
-        merge = Merge(self._drafts[table.name], table, care, self.id, self._target.bounds_of)
-        written = merge.mirror(batch) if table.mode is Mode.MIRROR else merge.log(batch)
+        merge = _MERGES[table.mode](self._drafts[table.name], table, care, self.id, self._target.bounds_of)
+        merge.write(batch)
         relieve(draft.pile for draft in self._drafts.values())
-        return written
+        return merge.written
 
     def join(self, loader: Loader, time: int) -> None:
         assert isinstance(loader, TableLoader)
-        loaded, stamp = loader.draft, loader.table.cycle_column
+        loaded, mode, stamp = loader.draft, loader.table.mode, loader.table.cycle_column
         draft = Draft(
             self._target.folder, self.stagings[0], loaded.name, loaded.snapshot, loaded.columns, loaded.purpose
         )
         self._drafts[loaded.name] = draft
-        if not stamp:
+        if mode is Mode.MIRROR and not stamp:
             draft.files.update(loaded.files)
             self.stagings.append(loader.staging)
             return
-        for path in loaded.files:  # Only now is the cycle's id known.
+        for path in loaded.files:  # Only now are the cycle's id and the load's time known.
             for rows in read_file(self._target.folder, path, draft.columns):
-                ids = pa.repeat(pa.scalar(self.id, pa.int64()), rows.num_rows)
-                draft.pile.add(rows.set_column(rows.column_names.index(stamp), stamp, ids))
+                ids = {stamp: pa.array(np.full(rows.num_rows, self.id))} if stamp else {}
+                draft.add(rows, ids | beginning(mode, np.full(rows.num_rows, time)))
         draft.pile.flush()
 
     def finish(self) -> Work:
         finished = [draft.finish(self._target.data_folder(name)) for name, draft in self._drafts.items()]
-        edits = [edit for _, edit in finished if edit.added or edit.removed or edit.purpose is Purpose.REPLACE]
+        edits = [edit for _, edit in finished if edit.added or edit.removed or edit.purpose.sets_columns]
         for edit in edits:
             # Found now, this costs another try. Found after the journal's commit, it costs a load.
             if edit.removed and not allows(self._target.snapshot(edit.table), edit):
@@ -307,11 +321,13 @@ class TableView(View):
     def rows(self, table: Destination) -> Iterator[Rows]:
         if snapshot := self.pin(table.name):
             stored = {column.name: column for column in snapshot.columns if column.type != FOREIGN}
-            if lacking := [name for name in table.names if name not in stored]:
+            ending = [ENDINGS[table.mode]] if table.mode in ENDINGS else []
+            if lacking := [name for name in (*table.names, *ending) if name not in stored]:
                 raise TableError(f"Another program has changed column {lacking[0]} of {table.name}.")
             columns = [stored[name] for name in table.names]
             for path in snapshot.files():
-                for rows in read_file(self._target.folder, path, columns):
+                for rows in read_file(self._target.folder, path, [*columns, *(stored[name] for name in ending)]):
+                    rows = rows.filter(are_live(rows[ending[0]])) if ending else rows
                     yield Rows(rows.num_rows, {c.name: spell(rows[c.name].combine_chunks(), c.type) for c in columns})
 
     def respell(self, table: Destination, rows: Rows) -> Rows:

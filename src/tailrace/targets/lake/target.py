@@ -1,24 +1,38 @@
 """What files and tables share: stage, commit to the journal, publish, and finish that after a crash."""
 
 import json
+import logging
 import time
 from abc import abstractmethod
 from collections.abc import Collection, Sequence
-from dataclasses import asdict, dataclass, replace
-from datetime import UTC, datetime
+from dataclasses import dataclass, replace
+from itertools import islice
 
 from tailrace.drivers.storage import Storage
-from tailrace.model.checkpoint import Checkpoint, CycleRecord, Phase, Rejection, from_json, to_json
+from tailrace.formats.quarantine import exception_json, read_exception
+from tailrace.model.checkpoint import (
+    FORMAT_VERSION,
+    Checkpoint,
+    CycleRecord,
+    Phase,
+    Quarantined,
+    Rejection,
+    from_json,
+    require_readable,
+    to_json,
+)
 from tailrace.model.connector import Endpoint
 from tailrace.model.destination import Destination
 from tailrace.model.errors import Problem, Transient
 from tailrace.model.schema import TableName
 from tailrace.model.target import Cycle, Occupancy, Target
 from tailrace.targets.lake.folder import CONTROL, Folder, escape, table_path
-from tailrace.targets.lake.journal import Edit, Entry, Journal, Move, Purpose, Work, read_head
+from tailrace.targets.lake.journal import Entry, Journal, Move, Work, read_head
 from tailrace.targets.lake.staging import Staging
 
-_EXCEPTIONS = TableName("tailrace", "tailrace_exceptions")
+log = logging.getLogger(__name__)
+
+_EXCEPTIONS = table_path(TableName("tailrace", "tailrace_exceptions"))
 _MEDDLED = "another program changed its files during a commit"
 
 
@@ -34,12 +48,14 @@ class Manifest:
 
     cycle: CycleRecord
     files: tuple[ListedFile, ...]
-    format_version: int = 1
+    format_version: int = FORMAT_VERSION
 
 
 class LakeTarget(Target):
     default_window = 5.0
     heartbeat = 10.0
+    ignores_case = False
+    """In the names of tables."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.task = endpoint.task
@@ -49,12 +65,12 @@ class LakeTarget(Target):
     @abstractmethod
     def has_rows(self, table: TableName) -> bool: ...
 
-    def apply(self, edit: Edit, entry: Entry) -> bool:
-        """Makes a table's own commit, unless that was done. False if the table no longer allows it."""
-        raise NotImplementedError
+    @abstractmethod
+    def deliver(self, entry: Entry) -> set[TableName]:
+        """Follows the moves. Returns the tables that another program has kept the entry's work from reaching."""
 
     def check(self, tables: Sequence[Destination]) -> list[Problem]:
-        return self.folder.problems([table.name for table in tables])
+        return self.folder.problems([table.name for table in tables], self.ignores_case)
 
     def occupancy(self, tables: Sequence[Destination]) -> dict[TableName, Occupancy]:
         owners: dict[TableName, str] = {}
@@ -70,7 +86,9 @@ class LakeTarget(Target):
 
     def open(self, owner: str, again: bool) -> Checkpoint:
         entry = self.journal.open(owner, again)
-        if lost := {edit.table for edit in self._publish(entry) if edit.purpose in (Purpose.CHANGE, Purpose.REPLACE)}:
+        if lost := self._publish(entry):
+            for table in sorted(lost):
+                log.warning("%s lacks the changes of cycle %d: %s.", table, entry.checkpoint.cycle_id, _MEDDLED)
             # The position has passed these changes, so only a load can make their tables right.
             states = {
                 name: replace(state, phase=Phase.LOADING, reason=_MEDDLED, transition=None)
@@ -78,7 +96,9 @@ class LakeTarget(Target):
                 if state.destination and state.destination.name in lost and state.phase is Phase.STREAMING
             }
             checkpoint = replace(entry.checkpoint, tables=entry.checkpoint.tables | states)
-            entry = self.journal.append(checkpoint, Work(record=entry.work.record, amends=True))
+            folders = tuple(f"{table_path(table)}/" for table in lost)
+            moves = tuple(move for move in entry.work.moves if not move.path.startswith(folders))
+            entry = self.journal.append(checkpoint, Work(moves, record=entry.work.record))
             self._publish(entry)
         self.staging().sweep()
         return entry.checkpoint
@@ -89,32 +109,35 @@ class LakeTarget(Target):
     def commit(self, checkpoint: Checkpoint, work: Work, stagings: Sequence[Staging]) -> None:
         for staging in stagings:
             staging.promise(move.staged for move in work.moves)
-        for edit in self._publish(self.journal.append(checkpoint, work)):
-            if edit.purpose is not Purpose.COMPACT:
-                raise Transient(f"{edit.table}: {_MEDDLED}.")
+        if lost := self._publish(self.journal.append(checkpoint, work)):
+            raise Transient(f"{min(lost)}: {_MEDDLED}.")
 
-    def _publish(self, entry: Entry) -> list[Edit]:
-        """Returns the edits that could not be made."""
+    def _publish(self, entry: Entry) -> set[TableName]:
+        """Unless it returns tables that lack their changes, the work is finished, and no restart repeats it."""
         work = entry.work
         for move in work.moves:
             self.folder.move(move.staged, move.path)
-        refused = [edit for edit in work.edits if not self.apply(edit, entry)]
-        if work.record and not refused:
-            path = self._manifest_path(work.record.id)
-            earlier = self._manifest(work.record.id) if work.amends else None
-            files = earlier.files if earlier else tuple(ListedFile(move.path, move.rows) for move in work.moves)
-            content = to_json(Manifest(work.record, files)).encode()
-            (self.folder.overwrite if work.amends else self.folder.create)(path, content)
-        return refused
+        if lost := self.deliver(entry):
+            return lost
+        if (record := work.record) and not work.amends:
+            manifest = Manifest(record, tuple(ListedFile(move.path, move.rows) for move in work.moves))
+            self.folder.create(self._manifest_path(record.id), to_json(manifest).encode())
+        elif record and (earlier := self.manifest(record.id)):
+            self.folder.overwrite(self._manifest_path(record.id), to_json(replace(earlier, cycle=record)).encode())
+        if work.moves or work.edits or (record and not work.amends):
+            self.journal.append(entry.checkpoint, Work())
+        return set()
 
     def _manifest_path(self, cycle_id: int) -> str:
         return f"{self.journal.home}/cycles/{cycle_id:012}.json"
 
-    def _manifest(self, cycle_id: int) -> Manifest | None:
-        content = self.folder.read(self._manifest_path(cycle_id))
+    def manifest(self, cycle_id: int) -> Manifest | None:
+        """Manifests are the users' to archive or spoil. The journal does not depend on them."""
+        content = self.folder.read(self._manifest_path(cycle_id)) or b""
         try:
-            return from_json(Manifest, content) if content else None
-        except ValueError:  # Manifests are the users' to archive or spoil. The journal does not depend on them.
+            require_readable(json.loads(content)["format_version"])
+            return from_json(Manifest, content)
+        except (ValueError, LookupError, TypeError):
             return None
 
     def cycles(self, limit: int, through: int | None = None, pending: bool = False) -> list[CycleRecord]:
@@ -129,7 +152,7 @@ class LakeTarget(Target):
         for id_ in range(last, max(last - limit, 0), -1):
             if id_ in known:
                 found.append(known[id_])
-            elif manifest := self._manifest(id_):
+            elif manifest := self.manifest(id_):
                 found.append(manifest.cycle)
             else:
                 break
@@ -139,6 +162,14 @@ class LakeTarget(Target):
         if self.journal.head():
             checkpoint = self.open("dropped", again=False)
             self.journal.append(Checkpoint(cycle_id=checkpoint.cycle_id, next_seq=checkpoint.next_seq), Work())
+
+    def exceptions(self, limit: int) -> list[Quarantined]:
+        if (head := self.journal.head()) is None:
+            return []
+        ours = [name for name in self.folder.names(_EXCEPTIONS) if name.endswith(f"-{head.journal}.jsonl")]
+        files = (self.folder.read(f"{_EXCEPTIONS}/{name}") or b"" for name in reversed(ours))
+        lines = (line for content in files for line in reversed(content.splitlines()))
+        return list(islice(filter(None, map(read_exception, lines)), limit))
 
     def round_trip(self) -> float | None:
         if self.folder.storage.scheme == "file":
@@ -184,12 +215,9 @@ class LakeCycle(Cycle):
 
     def _quarantine(self, rejected: Sequence[Rejection]) -> Move:
         task = self._lake.task
-        facts = {"task": task, "cycle_id": self.id, "recorded_at": datetime.now(UTC).isoformat()}
-        names = ("table_name", "row_key", "column_name", "reason", "row_data")
-        lines = (json.dumps(facts | dict(zip(names, asdict(r).values(), strict=True))) + "\n" for r in rejected)
         with self.stagings[0].writing() as (staged, stream):
-            stream.write("".join(lines).encode())
-        return Move(staged, f"{table_path(_EXCEPTIONS)}/{escape(task)}-{self.file_name(0, 'jsonl')}", len(rejected))
+            stream.write("".join(f"{exception_json(task, self.id, rejection)}\n" for rejection in rejected).encode())
+        return Move(staged, f"{_EXCEPTIONS}/{escape(task)}-{self.file_name(0, 'jsonl')}", len(rejected))
 
     def abort(self) -> None:
         self.stagings[0].discard()
