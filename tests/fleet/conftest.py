@@ -1,6 +1,9 @@
+import socket
+
 import pytest
 
 from tests.fleet.serving import FleetServer
+from tests.servers.process import LOOPBACK
 
 
 @pytest.fixture(scope="session")
@@ -24,6 +27,14 @@ def server(shared_server):
     shared_server.call("POST", "/bulk/stop?all=true")
     for name in shared_server.states():
         shared_server.call("DELETE", f"/tasks/{name}")
+
+
+@pytest.fixture(scope="session")
+def nowhere():
+    """A host and port that refuse connections: bound, so that nothing else can have them, and not listening."""
+    with socket.socket() as holder:
+        holder.bind((LOOPBACK, 0))
+        yield f"{LOOPBACK}:{holder.getsockname()[1]}"
 
 
 @pytest.fixture

@@ -2,8 +2,9 @@
 
 import os
 import signal
+import socket
 import sqlite3
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 
 import httpx
 import psutil
@@ -96,3 +97,16 @@ def small_task(folder, name, **keys):
         database.execute("CREATE TABLE t (id integer PRIMARY KEY, note text)")
         database.execute("INSERT INTO t VALUES (1, 'one'), (2, 'two')")
     return {"source": f"sqlite:///{path}", "target": f"duckdb:///{folder / name}.duckdb", **keys}
+
+
+@contextmanager
+def held_command(server, folder, pool):
+    """The future answer to a catch-up of the new task `held`, which waits for a webhook that does not answer."""
+    with socket.create_server((LOOPBACK, 0)) as hook:
+        task = small_task(folder, "held")
+        step = {"webhook": f"http://{LOOPBACK}:{hook.getsockname()[1]}", "timeout": "1h", "retries": 0}
+        server.put("held", **task | {"target": {"url": task["target"], "after_cycle": [step]}})
+        command = pool.submit(server.http.post, "/tasks/held/catch-up")
+        hook.settimeout(120)
+        with hook.accept()[0]:
+            yield command

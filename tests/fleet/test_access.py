@@ -5,7 +5,9 @@ import re
 import httpx
 import pytest
 
-from tailrace.fleet.access import MAX_TRIES
+from tailrace.fleet import catalog
+from tailrace.fleet.access import MAX_TRIES, Access, Caller, Role
+from tailrace.model.errors import TailraceError
 from tests.fleet.serving import TOKEN
 
 ROLES = ["viewer", "operator", "admin"]
@@ -88,10 +90,27 @@ def test_a_bad_task_is_refused_with_its_cause(server, content, kind, status, wor
     assert server.states() == {}
 
 
-def test_no_secret_is_returned_or_logged(server):
-    text = (
-        "source: postgresql://a:written-in-full@127.0.0.1:1/a\ntarget: postgresql://b:${SHOP_PASSWORD}@127.0.0.1:1/b\n"
-    )
+def test_a_long_url_or_an_odd_name_is_refused(server):
+    assert "only letters" in server.http.put("/tasks/a$b", content="").json()["message"]
+    assert server.http.get("/tasks", params={"tag": "x" * 17_000}).status_code == 414
+
+
+def test_a_stored_token_that_the_server_starts_with_keeps_its_name():
+    with catalog.opened(None) as kept:
+        printed = Access(kept, "").issue("first", Role.ADMIN)
+        access = Access(kept, printed)
+        assert access.identify(printed, "here") == Caller("first", Role.ADMIN)
+        with pytest.raises(TailraceError, match="already a token"):
+            access.issue("first", Role.VIEWER)
+        with pytest.raises(TailraceError, match="TAILRACE_TOKEN"):
+            access.revoke("first")
+        Access(kept, "another").revoke("first")
+        assert Access(kept, "").identify(printed, "here") is None
+
+
+def test_no_secret_is_returned_or_logged(server, nowhere):
+    text = f"source: postgresql://a:written-in-full@{nowhere}/a\n"
+    text += f"target: postgresql://b:${{SHOP_PASSWORD}}@{nowhere}/b\n"
     seen = [server.http.put("/tasks/shop", content=text).text]
     server.call("POST", "/tasks/shop/start")
     shown = server.wait_state("shop", "retrying")["text"]

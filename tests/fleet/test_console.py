@@ -54,7 +54,12 @@ def test_an_operator_makes_a_task_watches_it_and_stops_a_group(source, target, s
         assert target.sql("SELECT count(*), min(last_seen) FILTER (WHERE id = 1) FROM accounts") == [(501, "never")]
         button("Verify").click()
         expect(page.locator("summary")).to_contain_text("equal")
-        for key, text in {"2": "Committed", "3": "No row has been quarantined", "5": "has started"}.items():
+        for key, text in {
+            "2": "Committed",
+            "3": "No row has been quarantined",
+            "5": "has started",
+            "6": "cycle_size",
+        }.items():
             page.keyboard.press(key)
             expect(page.locator("main")).to_contain_text(text)
 
@@ -64,4 +69,5 @@ def test_an_operator_makes_a_task_watches_it_and_stops_a_group(source, target, s
         button("Stop group").click()
         page.get_by_role("dialog").get_by_role("button", name="Stop").click()
         expect(page.locator("tbody .badge")).to_have_text(["stopped", "stopped"])
-    assert server.states() == {"bank": "stopped", "sibling": "stopped", "bystander": "streaming"}
+    server.wait_state("bystander")
+    assert server.states(tag="eu") == {"bank": "stopped", "sibling": "stopped"}

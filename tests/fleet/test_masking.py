@@ -1,7 +1,7 @@
 import pytest
 import yaml
 
-from tailrace.fleet.masking import masked, unmasked
+from tailrace.fleet.masking import masked, place, unmasked
 from tailrace.model.errors import UsageError
 
 TASK = """\
@@ -43,3 +43,37 @@ def test_a_stored_secret_cannot_be_sent_elsewhere(old, new):
 def test_a_new_task_cannot_be_given_a_mask_for_a_password():
     with pytest.raises(UsageError, match="Write the secret again"):
         unmasked(masked(TASK), "")
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "postgresql://db:5432/shop?password=HIDDEN@HIDDEN",
+        "postgresql://db:5432/shop?user=me@corp&password=HIDDEN",
+        "postgresql://me:HIDDEN@HIDDEN?HIDDEN/HIDDEN@db:5432/shop?sslmode=require",
+        "postgresql://db:5432/shop?odbc_connect=PWD%3DHIDDEN",
+        "postgresql://db:5432/shop;AccountKey=HIDDEN",
+    ],
+)
+def test_a_secret_is_hidden_wherever_a_url_has_it(url):
+    shown = masked(f"source: {url}\n")
+    assert "HIDDEN" not in shown and "db:5432/shop" in shown
+    assert yaml.safe_load(unmasked(shown, f"source: {url}\n")) == {"source": url}
+    assert place(url) == "postgresql://db:5432/shop"
+
+
+LATE, DEAD = "- {when: lag > 5m, notify: slack://a/b/c}\n", "- {when: stopped, notify: pagerduty://d@e}\n"
+
+
+@pytest.mark.parametrize("kept", [[2], [2, 1], [1]])
+def test_an_entry_that_moves_does_not_get_anothers_secret(kept):
+    stored = f"alerts:\n{LATE}{DEAD}"
+    lines = masked(stored).splitlines(keepends=True)
+    with pytest.raises(UsageError, match="Write the secret again"):
+        unmasked("".join(lines[index] for index in [0, *kept]), stored)
+
+
+def test_a_lone_entry_can_be_edited_and_joined_by_another():
+    stored = f"alerts:\n{LATE}"
+    edited = unmasked(masked(stored).replace("5m", "1h") + DEAD, stored)
+    assert yaml.safe_load(edited) == yaml.safe_load(stored.replace("5m", "1h") + DEAD)

@@ -98,6 +98,7 @@ def test_the_servers_own_files_and_token_stay_closed_whatever_is_allowed(opened,
     "keys",
     [
         {"source": "postgresql://repl:p%40ss@[::1]:5432,db2.example/shop?sslmode=verify-full&sslrootcert=system"},
+        {"tuning": {"load_threads": 2, "load_rate": "10MB/s"}},
         steps(REMOTE, sql="select 1"),
         steps(REMOTE, webhook="https://orchestrator.example/runs"),
     ],

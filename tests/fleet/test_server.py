@@ -3,7 +3,9 @@
 import re
 import sqlite3
 import ssl
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import psutil
 import pytest
@@ -11,9 +13,19 @@ import trustme
 
 from tailrace.fleet import catalog
 from tailrace.model.errors import TailraceError
-from tests.fleet.serving import FleetServer
+from tests.fleet.serving import FleetServer, held_command, small_task
 from tests.harness.bank import Bank
 from tests.harness.compare import assert_equal
+from tests.harness.waiting import wait_until
+
+DUMPS = sorted(Path(__file__).with_name("catalogs").glob("*.sql"))
+
+
+def gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 @pytest.mark.heavy
@@ -34,13 +46,20 @@ def test_a_restart_under_writes_loses_nothing_and_doubles_no_task(source, target
             server.crash()
             assert server.start().wait_state("bank")["pid"] == pid
             server.command.stop()
-            gone = not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-            assert gone, "A server that is stopped stops its tasks"
+            wait_until(lambda: gone(pid), "the stopped server's task to end")
             assert server.start().wait_state("bank")["pid"] != pid
-            assert server.states() == {"bank": "streaming", "resting": "stopped"}
+            assert server.task("resting")["state"] == "stopped"
         assert server.call("POST", "/tasks/bank/verify")["equal"]
         assert_equal(source, target)
         assert len(source.slots()) == 1
+
+
+@pytest.mark.heavy
+def test_a_command_is_told_when_the_server_stops_under_it(tmp_path, folder):
+    with ThreadPoolExecutor(1) as pool, FleetServer(tmp_path, "--allow", f"files:{folder}") as server:
+        with held_command(server, folder, pool) as command:
+            server.command.stop()
+        assert "server was stopped" in command.result().json()["message"]
 
 
 @pytest.mark.heavy
@@ -71,3 +90,39 @@ def test_a_catalog_from_a_later_release_or_a_broken_one_is_refused(tailrace_home
     path.write_text("not a database, " * 100)
     with pytest.raises(TailraceError, match="Cannot use the catalog"), catalog.opened(None):
         pass
+
+
+def test_the_catalogs_lock_is_taken_again_after_its_connection_breaks(target, tmp_path, monkeypatch):
+    holders = "SELECT pid FROM pg_locks JOIN pg_database d ON d.oid = database WHERE locktype = 'advisory'"
+    holders += " AND datname = current_database()"
+    monkeypatch.setattr(catalog, "_PING_SECONDS", 0.05)
+    with catalog.opened(target.url) as first:
+        lost = target.value(holders)
+        target.sql("SELECT pg_terminate_backend(%s)", [lost])
+        wait_until(lambda: target.sql(holders) not in ([], [(lost,)]), "the lock")
+        monkeypatch.setenv("TAILRACE_HOME", str(tmp_path / "elsewhere"))
+        with pytest.raises(TailraceError, match="Another server"), catalog.opened(target.url):
+            pass
+        assert first.entries() == []
+
+
+@pytest.mark.parametrize("dump", DUMPS, ids=lambda dump: dump.stem)
+def test_a_catalog_of_each_released_version_opens(dump, tmp_path, folder):
+    """The dumps are of real servers, and are never edited. Their tasks' files were in /data."""
+    small_task(folder, "shop")
+    (tmp_path / "home" / "fleet").mkdir(parents=True)
+    with closing(sqlite3.connect(tmp_path / "home" / "fleet" / "catalog.db")) as database:
+        database.executescript(dump.read_text().replace("/data/", f"{folder}/"))
+    with FleetServer(tmp_path, "--allow", f"files:{folder}") as server:
+        held = server.task("held")
+        assert (held["state"], held["holds"], held["revision"], held["tables"]) == ("stopped", ["tag:db1"], 2, 1)
+        assert "***" in held["text"] and "a-stored-secret" not in held["text"]
+        assert server.call("PUT", "/tasks/held", content=held["text"])["tags"] == ["db1"]
+        assert [report["equal"] for report in server.call("GET", "/tasks/held/verifications")] == [True]
+        assert "POST /api/v1/bulk/stop?tag=db1" in [entry["action"] for entry in server.call("GET", "/audit")]
+        viewer = {"Authorization": "Bearer the-viewer-token-of-the-dumps"}
+        metrics = server.http.get(f"{server.url}/metrics", headers=viewer).text
+        assert 'tailrace_rows_total{outcome="written",target="default",task="held"} 2.0' in metrics
+        assert server.http.post("/tasks/held/start", headers=viewer).status_code == 403
+        server.wait_state("shop")
+        assert server.call("POST", "/tasks/shop/verify")["tables"][0]["target_rows"] == 2

@@ -5,6 +5,7 @@ import os
 import signal
 import sqlite3
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -12,7 +13,7 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.fleet.serving import TOKEN, small_task
+from tests.fleet.serving import TOKEN, held_command, small_task
 
 
 def running(server):
@@ -83,12 +84,11 @@ def test_a_crash_a_hang_or_a_failure_touches_no_other_task(server, folder):
     server.wait_state("broken")
 
 
-def test_a_bulk_start_wakes_only_what_the_matching_stop_stopped(server):
+def test_a_bulk_start_wakes_only_what_the_matching_stop_stopped(server, nowhere):
     tags = {"plain": ["a"], "both": ["a", "b"], "resting": ["a"], "other": ["b"], "new": ["a"]}
-    # Nothing listens on this server's port for them, so they only retry.
-    nowhere = "postgresql://nobody@127.0.0.1:1/none"
+    url = f"postgresql://nobody@{nowhere}/none"
     for name, own in tags.items():
-        server.put(name, source=nowhere, target=nowhere, tags=own)
+        server.put(name, source=url, target=url, tags=own)
         if name != "new":
             server.call("POST", f"/tasks/{name}/start")
     server.call("POST", "/tasks/resting/stop")
@@ -109,20 +109,37 @@ def test_a_bulk_start_wakes_only_what_the_matching_stop_stopped(server):
     assert running(server) == set(tags)
 
 
+def test_a_tag_that_equals_a_password_still_matches(server, nowhere):
+    url = f"postgresql://shop:shop@{nowhere}/orders"
+    server.put("orders", source=url, target=url, tags=["shop", "${SHOP_PASSWORD}"])
+    (stopped,) = server.call("POST", "/bulk/stop?tag=shop")
+    assert stopped["tags"] == ["shop", "${SHOP_PASSWORD}"]
+
+
+def test_a_stop_ends_a_command_that_runs_the_task(server, folder):
+    with ThreadPoolExecutor(1) as pool, held_command(server, folder, pool) as command:
+        assert server.call("GET", "/tasks/held/status")["pid"]
+        server.call("POST", "/bulk/stop?all=true")
+        assert command.result().status_code == 409
+        assert server.call("GET", "/tasks/held/status")["pid"] is None
+
+
 def test_a_draft_is_surveyed_and_previewed_without_changing_anything(server, folder):
     entry = {"name": "t", "where": "id > 1", "derive": {"loud": "upper(note)"}, "rename": {"id": "number"}}
     task = small_task(folder, "draft", tables=[entry])
     before = (folder / "draft.db").read_bytes()
-    survey = server.call("POST", "/drafts/draft/survey", json=task)
+    survey = server.call("POST", "/console/drafts/draft/survey", json=task)
     assert [(table["name"], table["key"]) for table in survey["tables"]] == [("main.t", ["id"])]
-    preview = server.call("POST", "/drafts/draft/preview?table=main.t", json=task)
+    preview = server.call("POST", "/console/drafts/draft/preview?table=main.t", json=task)
     assert [column["name"] for column in preview["columns"]] == ["number", "note", "loud"]
     assert (preview["rows"], preview["filtered"]) == ([["2", "two", "TWO"]], 1)
-    assert server.call("POST", "/drafts/draft/check", json=task)["ready"]
+    assert server.call("POST", "/console/drafts/draft/check", json=task)["ready"]
     assert (folder / "draft.db").read_bytes() == before
     assert not (folder / "draft.duckdb").exists()
 
-    absent = server.call("POST", "/drafts/draft/survey", json=task | {"source": f"sqlite:///{folder}/absent.db"})
+    absent = server.call(
+        "POST", "/console/drafts/draft/survey", json=task | {"source": f"sqlite:///{folder}/absent.db"}
+    )
     assert "absent.db" in absent["source_error"]
 
 

@@ -13,8 +13,8 @@ from tailrace.fleet.fleet import Missing
 from tailrace.model.errors import TailraceError
 
 MAX_TRIES, TRY_SECONDS = 10, 60
-STARTUP_NAME = "$TAILRACE_TOKEN"
 
+_STARTUP_NAME = "$TAILRACE_TOKEN"
 _MAX_ADDRESSES = 10_000
 
 
@@ -49,8 +49,11 @@ class Access:
         self._catalog = catalog
         self._lock = threading.Lock()
         self._callers = {row["digest"]: Caller(row["name"], Role(row["role"])) for row in catalog.tokens()}
+        self._startup = _digest(startup_token)
         if startup_token:
-            self._callers[_digest(startup_token)] = Caller(STARTUP_NAME, Role.ADMIN)
+            # It is often the stored one that the first start printed.
+            stored = self._callers.get(self._startup)
+            self._callers[self._startup] = Caller(stored.name if stored else _STARTUP_NAME, Role.ADMIN)
         self._wrong: dict[str, deque[float]] = {}
         self._trusted: set[tuple[str, str]] = set()
 
@@ -74,6 +77,9 @@ class Access:
             digest = next((digest for digest, caller in self._callers.items() if caller.name == name), None)
             if not digest:
                 raise Missing(f"There is no token named {name}.")
+            if digest == self._startup:
+                fix = "Start the server with another, then revoke this one."
+                raise TailraceError(f"The token {name} is the server's TAILRACE_TOKEN.", fix)
             self._catalog.remove_token(name)
             del self._callers[digest]
 

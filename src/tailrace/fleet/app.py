@@ -22,7 +22,7 @@ from tailrace.fleet.fleet import Fleet, Missing, Outdated, Overloaded
 from tailrace.fleet.gate import OPENAPI, Gate, refusal
 from tailrace.fleet.metrics import Metrics
 from tailrace.fleet.policy import Forbidden
-from tailrace.fleet.routes import commands, drafts, people, tasks
+from tailrace.fleet.routes import commands, console, people, tasks
 from tailrace.fleet.routes.parameters import VIEWER
 from tailrace.model.errors import TailraceError, UsageError
 
@@ -39,14 +39,19 @@ class Refusal(BaseModel):
     exit_status: int
 
 
+def _fault(fault: dict[str, Any]) -> str:
+    if fault["type"] == "string_pattern_mismatch":
+        return "A name has only letters, digits, spaces, dots, dashes and underscores."
+    return f"{'.'.join(map(str, fault['loc'][1:]))}: {fault['msg']}."
+
+
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, TailraceError):
         status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 409)
         return refusal(status, error.message, error.fix, error.exit_status)
     if isinstance(error, RequestValidationError):
         # The library's own answer repeats the input.
-        faults = (f"{'.'.join(map(str, fault['loc'][1:]))}: {fault['msg']}." for fault in error.errors())
-        return refusal(422, " ".join(faults), exit_status=2)
+        return refusal(422, " ".join(map(_fault, error.errors())), exit_status=2)
     if isinstance(error, HTTPException):
         response = refusal(error.status_code, error.detail)
         response.headers.update(error.headers or {})
@@ -79,7 +84,7 @@ def create(fleet: Fleet, access: Access) -> FastAPI:
     app.add_middleware(Gate, access=access, catalog=fleet.catalog)
     for kind in (TailraceError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _refuse)
-    for module in (tasks, commands, drafts, people):
+    for module in (tasks, commands, people, console):
         app.include_router(module.router, prefix="/api/v1")
     registry = CollectorRegistry()
     registry.register(Metrics(fleet))
@@ -93,7 +98,7 @@ def create(fleet: Fleet, access: Access) -> FastAPI:
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/", include_in_schema=False)
-    async def console() -> Response:
+    async def index() -> Response:
         return FileResponse(_CONSOLE / "index.html")
 
     app.mount("/console", StaticFiles(directory=_CONSOLE))

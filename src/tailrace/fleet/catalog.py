@@ -1,7 +1,8 @@
 """What the server remembers: tasks, tokens, verifications and the audit log."""
 
+import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -20,6 +21,7 @@ from tailrace.model.local import root
 from tailrace.model.secrets import conceal_url
 
 _KEPT_VERIFICATIONS = 50
+_PING_SECONDS = 2
 _ADVISORY_LOCK = 0x7461696C72616365
 _ONE_SERVER = "A catalog has one server. Stop the other, or give this one its own TAILRACE_HOME and catalog."
 
@@ -66,15 +68,32 @@ def opened(url: str | None) -> Iterator["Catalog"]:
         try:
             engine = _engine(url or f"sqlite:///{folder}/catalog.db")
             stack.callback(engine.dispose)
-            if engine.name == "postgresql":
-                holder = stack.enter_context(engine.connect()).execution_options(isolation_level="AUTOCOMMIT")
-                if not holder.scalar(sa.select(sa.func.pg_try_advisory_lock(_ADVISORY_LOCK))):
-                    raise TailraceError("Another server is using this catalog.", _ONE_SERVER)
             _migrate(engine)
             catalog = Catalog(engine)
         except (sa.exc.DBAPIError, OSError) as error:
             raise _failure(error) from error
+        if engine.name == "postgresql":
+            stack.enter_context(_kept_connected(engine))
         yield catalog
+
+
+@contextmanager
+def _kept_connected(engine: sa.Engine) -> Iterator[None]:
+    """The lock goes with the connection, so after the database has restarted it must be taken again soon."""
+    closed = threading.Event()
+
+    def keep() -> None:
+        while not closed.wait(_PING_SECONDS):
+            with suppress(sa.exc.SQLAlchemyError, CatalogDown):
+                engine.connect().close()
+
+    thread = threading.Thread(target=keep, name="catalog", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        closed.set()
+        thread.join(0.5)
 
 
 def _failure(error: Exception) -> TailraceError:
@@ -90,9 +109,13 @@ def _engine(url: str) -> sa.Engine:
     conceal_url(url)
     scheme, _, rest = url.partition("://")
     if scheme in ("postgres", "postgresql"):
-        arguments = {"conninfo": f"postgresql://{rest}", "connect_timeout": 10}
         return sa.create_engine(
-            "postgresql+psycopg://", creator=lambda: _connect(arguments), pool_pre_ping=True, hide_parameters=True
+            "postgresql+psycopg://",
+            creator=lambda: _connect(f"postgresql://{rest}"),
+            pool_size=1,
+            max_overflow=0,
+            pool_pre_ping=True,
+            hide_parameters=True,
         )
     if scheme != "sqlite" or not rest.startswith("/") or rest in ("/", "/:memory:"):
         raise UsageError("The catalog must be postgresql://user@host/database or sqlite:///FILE.")
@@ -106,10 +129,20 @@ def _engine(url: str) -> sa.Engine:
     return engine
 
 
-def _connect(arguments: dict[str, Any]) -> Any:
+def _connect(url: str) -> Any:
+    """The one connection, which holds the lock: a server that has lost it can change nothing."""
     import psycopg
 
-    return psycopg.connect(**arguments)
+    with ExitStack() as stack:
+        connection = psycopg.connect(url, connect_timeout=10, tcp_user_timeout=30_000)
+        stack.callback(connection.close)
+        # Or a machine that has died would hold the lock for hours.
+        connection.execute("SET tcp_keepalives_idle = 30; SET tcp_keepalives_interval = 5")
+        if connection.execute("SELECT pg_try_advisory_lock(%s)", [_ADVISORY_LOCK]).fetchone() != (True,):
+            raise CatalogDown("Another server is using this catalog.", _ONE_SERVER)
+        connection.commit()
+        stack.pop_all()
+    return connection
 
 
 def _migrate(engine: sa.Engine) -> None:

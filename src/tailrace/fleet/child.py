@@ -1,4 +1,7 @@
-"""The other end of the spawner: imports the libraries once, then forks a process for each request."""
+"""The other end of the spawner: imports the libraries once, then forks a process for each request.
+
+Its arguments are the grants of `serve --allow`.
+"""
 
 import gc
 import importlib
@@ -7,6 +10,7 @@ import logging
 import os
 import signal
 import socket
+import sys
 import tempfile
 import threading
 import time
@@ -73,7 +77,7 @@ def _serve(line: socket.socket) -> None:
     request = json.loads(line.makefile("rb").readline())
     if request.get("tied", True):
         threading.Thread(target=_end_with, args=(line,), daemon=True).start()
-    policy, path = Policy(tuple(request["grants"])), Path(request["path"])
+    policy, path = Policy(tuple(sys.argv[1:])), Path(request["path"])
     try:
         with ExitStack() as stack:
             folder = path.parent if path.parent.is_dir() else stack.enter_context(tempfile.TemporaryDirectory())

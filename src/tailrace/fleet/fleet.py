@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -84,9 +84,9 @@ class Fleet:
     def try_draft(self, name: str, text: str, job: str, **arguments: Any) -> Any:
         if len(name.encode()) > 200:
             raise UsageError("A task's name may have 200 bytes.")
-        with self._job():
+        with self._job(), closing(self._spawner.fork()) as line:
             request = {"job": job, "path": str(task_file(name)), "text": text, "arguments": arguments}
-            return self._spawner.ask(request, QUICK_SECONDS)
+            return line.ask(request, QUICK_SECONDS)
 
     def save(self, name: str, text: str, revision: int | None, dry_run: bool) -> tuple[Change, Entry]:
         """With `revision`, only if the task is still at that one; 0 means that it must be new."""
@@ -115,17 +115,18 @@ class Fleet:
         if name in self._leaving:
             raise TailraceError(f"Task {name} is being removed.")
 
-    def _change(self, entries: dict[Keeper, Entry]) -> None:
+    def _change(self, entries: dict[Keeper, Entry], stop: bool = False) -> None:
         """The catalog first, in one commit: a server that dies now leaves all of it done by the next, or none."""
         self.catalog.change(list(entries.values()))
         for keeper, entry in entries.items():
-            keeper.want(entry)
+            keeper.want(entry, stop)
 
     def switch(self, name: str, wanted: bool) -> Keeper:
         with self._lock:
             self._require_staying(name)
             keeper = self.keeper(name)
-            self._change({keeper: replace(keeper.entry, wanted=wanted, holds=[] if wanted else [_BY_NAME])})
+            entry = replace(keeper.entry, wanted=wanted, holds=[] if wanted else [_BY_NAME])
+            self._change({keeper: entry}, stop=not wanted)
         _settle([keeper], _SETTLE_SECONDS)
         return keeper
 
@@ -144,7 +145,7 @@ class Fleet:
 
         with self._lock:
             keepers = self._chosen(tags)
-            self._change({keeper: held(keeper.entry) for keeper in keepers})
+            self._change({keeper: held(keeper.entry) for keeper in keepers}, stop=True)
         _settle(keepers, _SETTLE_SECONDS)
         return keepers
 

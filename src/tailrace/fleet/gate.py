@@ -1,4 +1,4 @@
-"""What every request passes before its route: the token, the size limit, and the audit log."""
+"""What every request passes before its route: the token, the size limits, and the audit log."""
 
 import asyncio
 import logging
@@ -21,6 +21,7 @@ OPENAPI = "/api/v1/openapi.json"
 
 _OPEN = ("/", "/healthz", OPENAPI)
 _BODY_SECONDS = 30
+_MAX_URL_BYTES = 16 << 10
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'; base-uri 'none'; form-action 'none'",
     "X-Content-Type-Options": "nosniff",
@@ -59,8 +60,10 @@ class Gate:
         address = request.client.host if request.client else ""
         if refused := self._identify(request, address):
             return await refused(scope, receive, answer)
+        target = b"?".join(filter(None, (scope["raw_path"], scope["query_string"]))).decode("ascii", "replace")
+        if len(target) > _MAX_URL_BYTES:
+            return await refusal(414, "A URL may have 16 KiB.", "Name tables by pattern.", 2)(scope, receive, answer)
         if request.method not in ("GET", "HEAD", "OPTIONS"):
-            target = b"?".join(filter(None, (scope["raw_path"], scope["query_string"]))).decode("ascii", "replace")
             action = redact(f"{request.method} {target}")[:1000]
             try:
                 audited = await run_in_threadpool(self._catalog.open_audit, request.state.caller.name, address, action)
@@ -74,7 +77,13 @@ class Gate:
         async def replay() -> Message:
             return waiting.pop() if waiting else await receive()
 
-        await self._app(scope, replay, answer)
+        try:
+            await self._app(scope, replay, answer)
+        except asyncio.CancelledError:
+            # The web server would answer for us, with a bare status 500.
+            with suppress(RuntimeError):  # The answer had begun.
+                await refusal(503, "The server was stopped before this was done.", "Repeat it.")(scope, receive, send)
+            raise
 
     def _identify(self, request: Request, address: str) -> Response | None:
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")

@@ -10,10 +10,9 @@ from tailrace.engine import alerts, maintenance, operations, preflight
 from tailrace.engine.startup import Start
 from tailrace.engine.status import at_rest
 from tailrace.fleet import drafts
-from tailrace.fleet.masking import masked, unmasked
+from tailrace.fleet.masking import masked, place, unmasked
 from tailrace.fleet.policy import Policy
 from tailrace.model.checkpoint import to_json
-from tailrace.model.connector import scheme_of
 from tailrace.model.errors import UsageError
 from tailrace.model.secrets import redact
 from tailrace.model.settings import TaskSettings
@@ -37,21 +36,21 @@ def _admit(policy: Policy, text: str, path: Path) -> dict[str, Any]:
         raise UsageError("The task holds half of a surrogate pair.", "Write the character itself.") from None
     if len(settings.tags) > _MAX_TAGS or any(len(tag) > _MAX_TAG_LENGTH for tag in settings.tags):
         raise UsageError(f"A task may have {_MAX_TAGS} tags, of {_MAX_TAG_LENGTH} characters each.")
-    source = json.dumps([settings.source.url, settings.source.model_extra], sort_keys=True)
     summary = {
-        "tags": list(dict.fromkeys(map(redact, settings.tags))),
-        "source": _place(settings.source.url),
-        "targets": {name: _place(target.url) for name, target in settings.targets.items()},
-        "source_digest": hashlib.scrypt(source.encode(), salt=settings.name.encode(), n=1024, r=8, p=1).hex()[:16],
+        # A tag that happens to equal a password must still match, or a bulk stop would pass the task over.
+        "tags": list(dict.fromkeys(tag if tag in text else redact(tag) for tag in settings.tags)),
+        "source": place(settings.source.url),
+        "targets": {name: place(target.url) for name, target in settings.targets.items()},
+        "launch_digest": _launch_digest(settings),
     }
     return {"text": text, "shown": masked(text), "summary": summary}
 
 
-def _place(url: str) -> str:
-    """With no user, password or options."""
-    return redact(
-        f"{scheme_of(url)}://{url.partition('://')[2].rpartition('@')[2].partition('?')[0].partition(';')[0]}"
-    )
+def _launch_digest(settings: TaskSettings) -> str:
+    """Of what a running task cannot change. That includes a password, so the hash is a slow one."""
+    rules = {name: str(target.on_conflict) for name, target in settings.targets.items() if target.on_conflict}
+    fixed = json.dumps([settings.source.url, settings.source.model_extra, rules], sort_keys=True)
+    return hashlib.scrypt(fixed.encode(), salt=settings.name.encode(), n=1024, r=8, p=1).hex()[:16]
 
 
 def _plain(report: object, kind: Any = None) -> Any:

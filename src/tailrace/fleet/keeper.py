@@ -67,21 +67,23 @@ class Keeper:
         self._changed = threading.Condition()
         self._asked, self._settled = 1, 0
         self._closing = self._afresh = self._running = False
+        self._stops_asked = self._stops_made = 0
         self._installed = self._failures = self._rows = 0
         self._started_at = self._retry_at = 0.0
         threading.Thread(target=self._keep, name=f"keeper {entry.name}", daemon=True).start()
 
-    def want(self, entry: Entry) -> None:
-        """Also gives a task that has failed another try."""
+    def want(self, entry: Entry, stop: bool) -> None:
+        """Also gives a task that has failed another try. A `stop` ends commands on a stopped task too."""
         with self._changed:
             self.entry, self._afresh = entry, True
             self._asked += 1
+            self._stops_asked += stop
             self._changed.notify_all()
 
     def close(self) -> None:
         """Stops the task for good, whatever the catalog wants."""
         self._closing = True
-        self.want(self.entry)
+        self.want(self.entry, stop=True)
 
     def settle(self, deadline: float) -> bool:
         """Waits until what was asked has been tried."""
@@ -94,9 +96,13 @@ class Keeper:
             with self._changed:
                 asked, closing, afresh, self._afresh = self._asked, self._closing, self._afresh, False
                 entry = replace(self.entry, wanted=False) if closing else self.entry
+                stops = self._stops_asked
             if afresh:
                 self._failures, self._retry_at = 0, 0.0
             try:
+                if stops > self._stops_made and not entry.wanted:
+                    self.process.stop()
+                self._stops_made = stops
                 pause = self._step(entry)
             except Exception as error:
                 message = str(error) if isinstance(error, TailraceError) else f"Unexpected {error!r}"
@@ -113,13 +119,11 @@ class Keeper:
 
     def _step(self, entry: Entry) -> float:
         """Returns the seconds until the next."""
-        launch = hashlib.sha256(repr((entry.summary["source_digest"], self._policy.grants)).encode()).hexdigest()
-        if not entry.wanted:
-            self.process.stop()
+        launch = hashlib.sha256(repr((entry.summary["launch_digest"], self._policy.grants)).encode()).hexdigest()
         seen = self.process.look()
         if seen.alive and (not entry.wanted or seen.launch not in ("", launch)):
             self.process.stop()
-            seen, self._running = self.process.look(), False
+            seen, self._running = self.process.look(), not entry.wanted
         if seen.alive:
             return self._watch(entry, seen)
         if self._running:

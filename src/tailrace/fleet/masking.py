@@ -7,15 +7,22 @@ from dataclasses import dataclass
 
 import yaml
 
+from tailrace.model.connector import scheme_of
 from tailrace.model.errors import UsageError
+from tailrace.model.secrets import redact
 from tailrace.model.taskfile import MAX_DEPTH, MAX_VALUES, Location
 
 MASK = "***"
 
-_WORDS = r"pass(?:word|phrase)?\b|password|pwd|secret|token|credential|[_.-]key\b|\bsig\b|webhook|notify|user.info|jaas"
+_WORDS = (
+    r"pass(?:word|phrase)?\b|password|pwd|secret|token|credential|authorization|(?:[_.-]|api|account)key\b|\bsig\b"
+    r"|webhook|notify|user.info|jaas|connection.string|odbc_connect"
+)
 _SECRET_KEY = re.compile(_WORDS, re.IGNORECASE)
 _REFERENCE = re.compile(r"\$\{[^}]*\}")
-_IN_URL = re.compile(rf"(://[^/:@\s]*:)(.*)(?=@)|([?&;][\w.-]*(?:{_WORDS})[\w.-]*=)([^&;\s]+)", re.IGNORECASE)
+_IN_PARAMETER = re.compile(rf"([?&;](?=[\w.-]*?(?:{_WORDS}))[\w.-]*=)([^&;\s]+)", re.IGNORECASE)
+# A port is no password, though an @ follows among the parameters.
+_IN_LOGIN = re.compile(r"(://[^/:@\s]*:)(?!\d+(?:/[^@?]*)?\?\w+=)(.*)(?=@)")
 _IN_COMMENT = re.compile(rf"(#.*?(?:{_WORDS})[\w.]*\s*[:=]\s*)\S.*", re.IGNORECASE)
 
 
@@ -41,7 +48,15 @@ def _hide(secret: str) -> str:
 
 
 def _hide_in_urls(text: str) -> str:
-    return _IN_URL.sub(lambda found: (found[1] or found[3]) + _hide(found[2] or found[4] or ""), text)
+    for pattern in (_IN_PARAMETER, _IN_LOGIN):
+        text = pattern.sub(lambda found: found[1] + _hide(found[2]), text)
+    return text
+
+
+def place(url: str) -> str:
+    """With no user, password or options."""
+    rest = re.sub(r"[?;].*", "", _hide_in_urls(url).partition("://")[2], flags=re.DOTALL)
+    return redact(f"{scheme_of(url)}://{re.sub(r'^[^/]*@', '', rest)}")
 
 
 def _scalars(text: str) -> list[_Scalar]:
@@ -97,6 +112,7 @@ def unmasked(text: str, stored: str) -> str:
         return text  # Reading it as a task will say what is wrong.
     before = _scalars(stored)
     known, secrets = {scalar.at: scalar for scalar in before}, {}
+    shown = {scalar.at: scalar.shown for scalar in scalars}
     for scalar in scalars:
         if (
             MASK not in scalar.value
@@ -104,7 +120,12 @@ def unmasked(text: str, stored: str) -> str:
         ):
             continue
         old = known.get(scalar.at)
-        if not old or old.shown != scalar.value or _addresses(before, scalar.at) != _addresses(scalars, scalar.at):
+        if (
+            not old
+            or old.shown != scalar.value
+            or _addresses(before, scalar.at) != _addresses(scalars, scalar.at)
+            or any(shown.get(at) != value for at, value in _fellows(before, scalar.at).items())
+        ):
             where = ".".join(map(str, scalar.at))
             fix = "Write the secret again, or refer to it as ${NAME} or ${file:PATH}."
             raise UsageError(f"{where}: {MASK} keeps a stored secret only in its old place, for the same URL.", fix)
@@ -118,3 +139,13 @@ def _addresses(scalars: list[_Scalar], at: Location) -> dict[Location, str]:
     plain = {"tables", "after_cycle", "when", "mode", "window", "schema", "prepare", "on_existing", "cycle_column"}
     inside = (scalar for scalar in scalars if scalar.at[: len(section)] == section)
     return {s.at: s.shown for s in inside if not plain & set(s.at[len(section) :][:1])}
+
+
+def _fellows(scalars: list[_Scalar], at: Location) -> dict[Location, str]:
+    """The entries with secrets in this one's list, if there are several: moved, each would get another's secret."""
+    depth = next((depth for depth, step in enumerate(at) if isinstance(step, int)), None)
+    if depth is None:
+        return {}
+    listed = [scalar for scalar in scalars if scalar.at[:depth] == at[:depth]]
+    entries = {scalar.at[depth] for scalar in listed if MASK in scalar.shown}
+    return {scalar.at: scalar.shown for scalar in listed if len(entries) > 1 and scalar.at[depth] in entries}

@@ -41,5 +41,5 @@ class Metrics(Collector):
                 for phase in (Phase.LOADING, Phase.STREAMING, Phase.SUSPENDED):
                     tables.add_metric([name, label, phase], sum(table["state"] == phase for table in held))
                 for outcome in vars(Counts()):
-                    rows.add_metric([name, label, outcome], sum(table["counts"][outcome] for table in held))
+                    rows.add_metric([name, label, outcome], sum(table["counts"].get(outcome, 0) for table in held))
         yield from (state, tag, restarts, spool, lag, cycles, tables, rows)

@@ -35,7 +35,7 @@ _HARMLESS = frozenset(
     linger.ms batch.size message.max.bytes delivery.timeout.ms to from cc bcc smtp pass mode channel priority
     capture_schema iam_role backends external_volume location private_key_passphrase
     refresh_token private_key objects pubsub schemas cursor overlap libraries time_zone key keys parents delimiter
-    encoding record layout_field layouts count_field
+    encoding record layout_field layouts count_field properties schema.registry.basic.auth.user.info
     api-version sp sv sig""".split()  # noqa: SIM905
 )
 _PLACES = frozenset({"schema_registry", "staging", "endpoint", "catalog", "warehouse", "uri", "http", "login_url"})
@@ -46,7 +46,8 @@ _WITH_HOST = re.compile(rf"(?:[^/?#@]*@)?{_HOST}(?:,{_HOST})*(?:/[^;]*|\?[^@]*)?
 _PARAMETER = re.compile(r"[?&;]([^=?&;]*)=([^&]*?)(?=&|[?;][^=?&;]*=|\Z)")
 _PASSED_ON = (
     *("PATH", "LANG", "LC_*", "TZ", "TMPDIR", "LD_LIBRARY_PATH", "PYTHONPATH", "SSL_CERT_FILE", "SSL_CERT_DIR"),
-    *("TAILRACE_RETRY_SECONDS", "AWS_EC2_METADATA_DISABLED", "SNOWFLAKE_DISABLE_PLATFORM_DETECTION"),
+    *("TAILRACE_RETRY_SECONDS", "TAILRACE_SPOOL_MEMORY"),
+    *("AWS_EC2_METADATA_DISABLED", "SNOWFLAKE_DISABLE_PLATFORM_DETECTION"),
 )
 _SERVER_ONLY = ("TAILRACE_TOKEN", "TAILRACE_CATALOG", "RAY_AUTH_TOKEN")
 

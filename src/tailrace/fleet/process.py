@@ -4,10 +4,9 @@ import json
 import os
 import shutil
 import signal
-import socket
 import threading
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -15,7 +14,7 @@ from typing import Any, NamedTuple, Protocol
 from tailrace.engine import control
 from tailrace.engine.home import Home, disk_error
 from tailrace.fleet.folder import Folder
-from tailrace.fleet.spawner import Spawner
+from tailrace.fleet.spawner import Line, Spawner
 from tailrace.model.errors import TailraceError
 from tailrace.model.local import root
 
@@ -52,7 +51,9 @@ class Process(Protocol):
     def look(self) -> Sighting: ...
     def install(self, edition: Edition) -> None: ...
     def start(self, launch: str) -> None: ...
-    def stop(self) -> None: ...
+    def stop(self) -> None:
+        """Also ends its commands that have no time limit: they would run the task themselves once it had gone."""
+
     def perform(self, job: str, edition: Edition, arguments: dict[str, Any], timeout: float | None) -> Any: ...
     def log(self, limit: int) -> list[dict[str, str]]: ...
     def remove(self) -> None: ...
@@ -67,7 +68,12 @@ class LocalProcess:
         self._folder = Folder(task_file(name))
         self._spawner, self._tied, self._node = spawner, tied, node
         self._installing, self._installed = threading.Lock(), 0
-        self._line: socket.socket | None = None
+        self._line: Line | None = None
+        self._commands: set[Line] = set()
+        self._forget_the_dead()
+
+    def _forget_the_dead(self) -> None:
+        """Or its id, which may have passed on, would be taken for that of the next process to hold the lock."""
         if not self._folder.claimed:
             self._folder.clear()
 
@@ -96,12 +102,21 @@ class LocalProcess:
 
     def start(self, launch: str) -> None:
         self.rest()
+        self._forget_the_dead()
         request = {"job": "task", "path": str(self._folder.task_file), "launch": launch, "tied": self._tied}
-        self._line, _ = self._spawner.fork(request, _START_SECONDS)
-        if not self._tied:
-            self.rest()
+        self._line = self._spawner.fork()
+        try:
+            self._line.ask(request, _START_SECONDS)
+        finally:
+            if not self._tied:
+                self.rest()
 
     def stop(self) -> None:
+        commands, deadline = self._commands.copy(), time.monotonic() + _STOP_SECONDS
+        for line in commands:
+            line.hang_up()
+        while commands & self._commands and time.monotonic() < deadline:
+            time.sleep(0.05)
         for number in (signal.SIGTERM, signal.SIGKILL):
             deadline, sent = time.monotonic() + _STOP_SECONDS, False
             while self._folder.claimed:
@@ -125,7 +140,13 @@ class LocalProcess:
             time.sleep(0.05)
         if not seen.alive:
             self.install(edition)
-        return self._spawner.ask(request, timeout)
+        with closing(self._spawner.fork()) as line:
+            if timeout is None:
+                self._commands.add(line)
+            try:
+                return line.ask(request, timeout)
+            finally:
+                self._commands.discard(line)
 
     def log(self, limit: int) -> list[dict[str, str]]:
         lines: list[bytes] = []

@@ -18,6 +18,39 @@ from tailrace.fleet.policy import Forbidden, Policy
 from tailrace.model.errors import TailraceError, UsageError
 
 
+class Line:
+    """To one forked process. Unless that was told otherwise, it stops when the line is hung up or closed."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+
+    def ask(self, request: Mapping[str, Any], timeout: float | None) -> Any:
+        try:
+            self._connection.settimeout(timeout)
+            self._connection.sendall(json.dumps(request).encode() + b"\n")
+            with self._connection.makefile("rb") as replies:
+                reply = json.loads(replies.readline())
+        except TimeoutError:
+            fix = "Check that the source and the targets can be reached from the server."
+            raise TailraceError(f"There was no answer in {timeout:g} s.", fix) from None
+        except (OSError, ValueError):
+            raise TailraceError("The process doing this work died.", "Check the server's memory and log.") from None
+        if "error" not in reply:
+            return reply["answer"]
+        kind, message, fix = reply["error"]
+        failure = {"forbidden": Forbidden, "usage": UsageError}.get(kind, TailraceError)(message, "")
+        failure.fix = fix
+        raise failure
+
+    def hang_up(self) -> None:
+        """`ask` still hears how the process ends."""
+        with suppress(OSError):
+            self._connection.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        self._connection.close()
+
+
 class Spawner:
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
@@ -32,7 +65,7 @@ class Spawner:
         fixed = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
         with theirs:
             self._parent = subprocess.Popen(
-                [sys.executable, "-P", "-m", "tailrace.fleet.child"],
+                [sys.executable, "-P", "-m", "tailrace.fleet.child", *self.policy.grants],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 env=self.policy.environment(os.environ) | fixed,
@@ -44,36 +77,15 @@ class Spawner:
             if not self._parent or self._parent.poll() is not None:
                 self._launch()
 
-    def fork(self, request: Mapping[str, Any], timeout: float | None) -> tuple[socket.socket, Any]:
-        """A line to a new process, which the caller closes, and its answer."""
+    def fork(self) -> Line:
+        """A new process, which waits for one request. The caller closes the line."""
         ours, theirs = socket.socketpair()
-        try:
-            with theirs:
-                self.warm()
-                with self._lock:
-                    socket.send_fds(self._channel, [b"."], [theirs.fileno()])
-            ours.settimeout(timeout)
-            ours.sendall(json.dumps({**request, "grants": self.policy.grants}).encode() + b"\n")
-            with ours.makefile("rb") as replies:
-                reply = json.loads(replies.readline())
-        except (OSError, ValueError) as error:
-            ours.close()
-            if isinstance(error, TimeoutError):
-                fix = "Check that the source and the targets can be reached from the server."
-                raise TailraceError(f"There was no answer in {timeout:g} s.", fix) from None
-            raise TailraceError("The process doing this work died.", "Check the server's memory and log.") from None
-        if "error" not in reply:
-            return ours, reply["answer"]
-        ours.close()
-        kind, message, fix = reply["error"]
-        failure = {"forbidden": Forbidden, "usage": UsageError}.get(kind, TailraceError)(message, "")
-        failure.fix = fix
-        raise failure
-
-    def ask(self, request: Mapping[str, Any], timeout: float | None) -> Any:
-        line, answer = self.fork(request, timeout)
-        line.close()
-        return answer
+        # If it cannot be sent, asking on the line says so.
+        with theirs, suppress(OSError):
+            self.warm()
+            with self._lock:
+                socket.send_fds(self._channel, [b"."], [theirs.fileno()])
+        return Line(ours)
 
     def close(self) -> None:
         """Processes that were forked go on."""

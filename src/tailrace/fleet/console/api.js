@@ -32,7 +32,7 @@ export async function api(method, path, { query = {}, json, text, headers = {} }
 export async function signIn(token) {
   sessionStorage.token = token;
   try {
-    session.me = await api("GET", "/me");
+    session.me = await api("GET", "/console/me");
   } catch (error) {
     if (!session.offline) delete sessionStorage.token;
     throw error;

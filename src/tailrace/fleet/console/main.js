@@ -10,7 +10,7 @@ import { wizardPage } from "./wizard.js";
 const PAGES = { task: taskPage, new: wizardPage, access: accessPage, audit: auditPage };
 const SHORTCUTS = [
   ["/", "Search the fleet"], ["j k", "Next and previous task"], ["x", "Select a task"], ["Enter", "Open it"],
-  ["1 – 6", "A task's tabs"], ["f", "Go to the fleet"], ["n", "New task"], ["t", "Light or dark"], ["?", "This list"],
+  ["1 – 7", "A task's tabs"], ["f", "Go to the fleet"], ["n", "New task"], ["t", "Light or dark"], ["?", "This list"],
 ];
 
 let page = null;

@@ -1,7 +1,7 @@
 // The tabs of a task's page.
 import { api, may, notify, resource, taskPath } from "./api.js";
 import { h } from "./dom.js";
-import { action, ask, badge, callout, count, grid, moment, taskLink, toneOf } from "./parts.js";
+import { action, ask, badge, callout, count, grid, moment, prose, taskLink, toneOf } from "./parts.js";
 
 const cells = (row) => Object.entries(row).map(([column, value]) => `${column} = ${value ?? "NULL"}`).join(", ");
 const byTarget = (lists) => Object.entries(lists).flatMap(([target, items]) => items.map((item) => ({ target, ...item })));
@@ -24,6 +24,13 @@ function verdicts(report) {
   return grid(["Table", "Target", "Verdict", "Source rows>", "Target rows>", "Differences"], rows);
 }
 
+function choices({ pid, status }) {
+  const rows = (pid ? (status.tuning ?? []) : []).map(({ name, target, value, reason, slows }) => [
+    h(".mono", name), target, h("strong", value), [slows && [h("span.badge.warn", "slows the task"), " "], prose(reason)],
+  ]);
+  return grid(["Setting", "Target", "Chosen", "Why"], rows, "Its choices appear while it runs.");
+}
+
 export function makeTabs(name, task) {
   const path = taskPath(name);
   const reading = (what) => resource(() => api("GET", `${path}/${what}`));
@@ -34,7 +41,9 @@ export function makeTabs(name, task) {
     const report = await api("POST", `${path}/verify`, { query: { repair } });
     await verifications.load();
     if (location.hash.startsWith(taskLink(name))) location.hash = taskLink(name, "verifications");
-    return report.equal ? `The copy of ${name} is right.` : notify(`The copy of ${name} was not proved right.`, "bad");
+    if (!report.equal) return notify(`The copy of ${name} was not proved right.`, "bad");
+    const partly = report.tables.some((table) => table.verdict === "not_comparable");
+    return partly ? `The tables of ${name} that can be compared are right.` : `The copy of ${name} is right.`;
   };
 
   const reload = (label) => async () => {
@@ -132,6 +141,7 @@ export function makeTabs(name, task) {
     may("operator") && { label: "Exceptions", held: exceptions, view: exceptionRows },
     { label: "Verifications", held: verifications, view: verificationList },
     { label: "Log", held: log, view: logLines },
+    { label: "Tuning", view: choices },
     { label: "Definition", view: definition },
   ].filter(Boolean).map((tab) => ({ ...tab, id: tab.label.toLowerCase() }));
   return Object.assign(tabs, { verify: verify(false), unsaved: () => edit !== null });

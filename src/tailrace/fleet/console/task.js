@@ -1,5 +1,5 @@
 // One task: where its time goes, its charts, and its tabs.
-import { api, may, resource, taskPath } from "./api.js";
+import { api, may, resource, session, taskPath } from "./api.js";
 import { chart } from "./charts.js";
 import { h } from "./dom.js";
 import { action, ask, badge, bytes, callout, clock, compact, duration, loaded, place, plural, problems, prose, taskLink } from "./parts.js";
@@ -55,7 +55,7 @@ function pipeline(task, diagnosis) {
 export function taskPage(every, name) {
   const path = taskPath(name);
   const diagnosis = resource(async () => ({ ...(await api("GET", `${path}/diagnosis`)), time: Date.now() }));
-  const history = resource(() => api("GET", `${path}/history`));
+  const history = resource(() => api("GET", `/console${path}/history`));
   const task = resource(async () => {
     const found = await api("GET", path);
     // A verdict on another state would mislead.
@@ -114,6 +114,7 @@ export function taskPage(every, name) {
           ],
         ),
       ),
+      task.error && !session.offline && callout("bad", task.error),
       found.error && callout(found.state === "failed" ? "bad" : "warn", found.error),
       pipeline(found, diagnosis),
       h(

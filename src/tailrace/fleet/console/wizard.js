@@ -11,7 +11,7 @@ const NEW_ONLY = { "If-Match": 0 };
 
 export function wizardPage() {
   const draft = newDraft();
-  const send = (what, json, query) => api("POST", `/drafts/${encodeURIComponent(draft.name.trim())}/${what}`, { json, query });
+  const send = (what, json, query) => api("POST", `/console/drafts/${encodeURIComponent(draft.name.trim())}/${what}`, { json, query });
   const put = (query) => api("PUT", taskPath(draft.name.trim()), { json: taskOf(draft), query, headers: NEW_ONLY });
   const survey = resource(async () => {
     await api("PUT", taskPath(draft.name.trim()), { json: taskOf(draft, []), query: { dry_run: true }, headers: NEW_ONLY });

@@ -10,6 +10,7 @@ from fastapi.security import HTTPBearer
 from tailrace.fleet.access import Role
 from tailrace.fleet.fleet import Fleet
 from tailrace.model.errors import UsageError
+from tailrace.model.settings import NAME_PATTERN
 
 _BEARER = HTTPBearer(auto_error=False)
 
@@ -65,4 +66,4 @@ def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 TheFleet = Annotated[Fleet, Depends(_fleet)]
 TaskText = Annotated[str, Depends(_text)]
-Name = Annotated[str, Path(pattern=r"^\w[\w .-]*$", max_length=100)]
+Name = Annotated[str, Path(pattern=NAME_PATTERN, max_length=100)]

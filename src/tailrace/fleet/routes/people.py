@@ -5,8 +5,8 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request
 from pydantic import BaseModel
 
-from tailrace.fleet.access import Caller, Role
-from tailrace.fleet.routes.parameters import ADMIN, VIEWER, Name, TheFleet
+from tailrace.fleet.access import Role
+from tailrace.fleet.routes.parameters import ADMIN, Name, TheFleet
 
 router = APIRouter(tags=["access"])
 
@@ -32,12 +32,6 @@ class Action(BaseModel):
     detail: str
     status: int | None
     """Of the answer. None while it is at work, or if the server died first."""
-
-
-@router.get("/me", **VIEWER)
-async def whoami(request: Request) -> Caller:
-    caller: Caller = request.state.caller
-    return caller
 
 
 @router.get("/tokens", **ADMIN)

@@ -1,4 +1,4 @@
-"""Listing, saving, starting and stopping tasks."""
+"""Listing, saving, starting and stopping tasks, and the connectors that they can use."""
 
 from typing import Annotated, Any
 
@@ -7,9 +7,10 @@ from pydantic import BaseModel
 
 from tailrace.engine.status import State
 from tailrace.fleet.fleet import Change
-from tailrace.fleet.keeper import Keeper, Sample
+from tailrace.fleet.keeper import Keeper
 from tailrace.fleet.routes.parameters import ADMIN, ADMIN_WITH_TASK, OPERATOR, VIEWER, Name, TaskText, TheFleet
-from tailrace.model.errors import UsageError
+from tailrace.model import connector
+from tailrace.model.errors import TailraceError, UsageError
 
 router = APIRouter(tags=["tasks"])
 
@@ -77,6 +78,14 @@ def _task(keeper: Keeper) -> Task:
     )
 
 
+@router.get("/connectors", **VIEWER)
+def connectors() -> list[dict[str, Any]]:
+    try:
+        return connector.described()
+    except (ImportError, AttributeError) as error:
+        raise TailraceError(f"A connector cannot be loaded: {error}.", "Install its package again.") from error
+
+
 @router.get("/tasks", **VIEWER)
 def list_tasks(fleet: TheFleet, tags: Tags = []) -> list[Task]:  # noqa: B006
     return [_task(keeper) for keeper in fleet.tagged(tags)]
@@ -119,14 +128,8 @@ def start_task(fleet: TheFleet, name: Name) -> Task:
 
 @router.post("/tasks/{name}/stop", **OPERATOR)
 def stop_task(fleet: TheFleet, name: Name) -> Task:
-    """Answers once it has stopped."""
+    """Answers once it has stopped. A command that is working on it ends too."""
     return _task(fleet.switch(name, wanted=False))
-
-
-@router.get("/tasks/{name}/history", **VIEWER)
-def read_history(fleet: TheFleet, name: Name) -> list[Sample]:
-    """Unix time, seconds of lag and rows per second, for the last half hour."""
-    return list(fleet.keeper(name).samples)
 
 
 @router.get("/tasks/{name}/log", **VIEWER)

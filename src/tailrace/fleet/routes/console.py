@@ -1,22 +1,26 @@
-"""Trying a task before it is saved."""
+"""What only the console needs. These routes are not public, and may change in any release."""
 
 from typing import Any
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
 
+from tailrace.fleet.access import Caller
+from tailrace.fleet.keeper import Sample
 from tailrace.fleet.routes.parameters import ADMIN_WITH_TASK, VIEWER, Name, TaskText, TheFleet
-from tailrace.model import connector
-from tailrace.model.errors import TailraceError
 
-router = APIRouter(tags=["drafts"])
+router = APIRouter(prefix="/console", tags=["console only: may change"])
 
 
-@router.get("/connectors", **VIEWER)
-def connectors() -> list[dict[str, Any]]:
-    try:
-        return connector.described()
-    except (ImportError, AttributeError) as error:
-        raise TailraceError(f"A connector cannot be loaded: {error}.", "Install its package again.") from error
+@router.get("/me", **VIEWER)
+async def whoami(request: Request) -> Caller:
+    caller: Caller = request.state.caller
+    return caller
+
+
+@router.get("/tasks/{name}/history", **VIEWER)
+def read_history(fleet: TheFleet, name: Name) -> list[Sample]:
+    """Unix time, seconds of lag and rows per second, for the last half hour."""
+    return list(fleet.keeper(name).samples)
 
 
 @router.post("/drafts/{name}/survey", **ADMIN_WITH_TASK)
