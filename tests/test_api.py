@@ -2,6 +2,7 @@ import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -64,3 +65,5 @@ def test_reader_gives_arrow_and_resumes(source):
 def test_errors_name_their_cause():
     with pytest.raises(tailrace.TailraceError, match="Did you mean `tables`"):
         tailrace.run({"source": "sqlite:///a.db", "target": "duckdb:///b.duckdb", "tabels": ["x"]})
+    with pytest.raises(tailrace.TailraceError, match="holds a PosixPath"):
+        tailrace.status({"source": {"url": "sqlite:///a.db", "as_text": Path("x")}, "target": "duckdb:///b.duckdb"})

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tailrace.cli.init import without_secrets
 from tests.harness.command import Command
 from tests.harness.compare import assert_equal
 
@@ -39,6 +40,23 @@ def test_init_check_run_status_drop(source, duckdb_target, tmp_path):
     tailrace("drop", path, "--yes").expect(0, "slot", "publication")
     assert (source.slots(), source.publications(), list(tmp_path.glob("home/tasks/*"))) == ({}, [], [])
     assert_equal(source, duckdb_target)
+
+
+@pytest.mark.parametrize(
+    ("url", "written", "variables"),
+    [
+        ("mysql://me:a?b@c%2F@db/shop", "mysql://me:${SOURCE_PASSWORD}@db/shop", {"SOURCE_PASSWORD": "a?b@c/"}),
+        ("mysql://db:33/shop?user=me@corp", "mysql://db:33/shop?user=me@corp", {}),
+        ("mysql://me:${OWN}@db/shop", "mysql://me:${OWN}@db/shop", {}),
+        (
+            "postgresql://me:one@db/shop?sslpassword=t@o&application_name=a@b",
+            "postgresql://me:${SOURCE_PASSWORD}@db/shop?sslpassword=${SOURCE_SSLPASSWORD}&application_name=a@b",
+            {"SOURCE_PASSWORD": "one", "SOURCE_SSLPASSWORD": "t@o"},
+        ),
+    ],
+)
+def test_init_moves_every_secret_to_a_variable(url, written, variables):
+    assert without_secrets(url, "source") == (written, variables)
 
 
 def test_connectors_say_what_they_were_tested_against(tmp_path):

@@ -8,31 +8,37 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from tailrace.engine import operations
 from tailrace.engine.reader import Reader
 from tailrace.engine.startup import Start
 from tailrace.engine.status import at_rest
 from tailrace.model.checkpoint import to_json
-from tailrace.model.errors import Stopped, TailraceError
+from tailrace.model.errors import Stopped, TailraceError, UsageError
 from tailrace.model.settings import TaskSettings
 from tailrace.model.taskfile import read_task, task_from_values
 
 __all__ = ["Reader", "TailraceError", "run", "status", "verify"]
 
-TaskLike = str | os.PathLike[str] | Mapping[str, Any]
+_Task = str | os.PathLike[str] | Mapping[str, Any]
 """The path of a task file, or what one would hold."""
 
 
-def _settings(task: TaskLike) -> TaskSettings:
-    return task_from_values(task) if isinstance(task, Mapping) else read_task(Path(task))
+def _settings(task: _Task) -> TaskSettings:
+    try:
+        return task_from_values(task) if isinstance(task, Mapping) else read_task(Path(task))
+    except yaml.representer.RepresenterError as error:
+        message = f"The task holds a {type(error.args[1]).__name__}, which a task file cannot."
+        raise UsageError(message, "Give only text, numbers, lists and dicts.") from None
 
 
 def _plain(report: object) -> dict[str, Any]:
     return dict(json.loads(to_json(report)))
 
 
-def run(task: TaskLike, *, until_caught_up: bool = False, stop: threading.Event | None = None) -> dict[str, Any]:
-    """Loads, then streams until caught up, interrupted, or `stop` is set. Returns the task's last status."""
+def run(task: _Task, *, until_caught_up: bool = False, stop: threading.Event | None = None) -> dict[str, Any]:
+    """Loads, then streams until caught up or `stop` is set. Returns the task's last status."""
     with operations.start(_settings(task), Start(bounded=until_caught_up)) as running, suppress(Stopped):
         if stop:
             running.runtime.spawn("stop", lambda: _relay(stop, running.runtime.stopping))
@@ -46,10 +52,10 @@ def _relay(stop: threading.Event, stopping: threading.Event) -> None:
             stopping.set()
 
 
-def status(task: TaskLike) -> dict[str, Any]:
+def status(task: _Task) -> dict[str, Any]:
     return _plain(operations.status(_settings(task)))
 
 
-def verify(task: TaskLike, *tables: str, repair: bool = False) -> dict[str, Any]:
+def verify(task: _Task, *tables: str, repair: bool = False) -> dict[str, Any]:
     """A difference raises nothing: see the record's `equal`."""
     return _plain(operations.verify(_settings(task), tables, repair))

@@ -3,7 +3,7 @@ from tailrace.cli.output import say, say_json
 
 
 def command(as_json: JsonOption = False) -> None:
-    """List each source and target: its extra, method, guarantee, and what it was tested against."""
+    """List the sources and targets. Each has its extra, method, guarantee, and what it was tested against."""
     from tailrace.model.connector import described
 
     found = described()

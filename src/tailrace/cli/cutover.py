@@ -4,7 +4,7 @@ from tailrace.cli.output import say, say_json
 
 
 def command(task: TaskArgument, as_json: JsonOption = False) -> None:
-    """Advance the targets' sequences past the copied rows, so that an application can write there."""
+    """Advance the targets' sequences past the copied rows. An application can then write there."""
     from tailrace.engine.maintenance import advance_sequences
 
     kind = dict[str, dict[str, int]]

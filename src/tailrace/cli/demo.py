@@ -12,7 +12,7 @@ from tailrace.cli.output import say
 
 
 def command(seconds: Annotated[float, typer.Option(min=0, help="How long to write and stream.")] = 10) -> None:
-    """Replicate throwaway local data, live, and end with a verification."""
+    """Replicate throwaway local data, live, and verify it."""
     from tailrace.cli import status, verify
     from tailrace.cli.demo_shop import throwaway_shop
     from tailrace.cli.live import showing

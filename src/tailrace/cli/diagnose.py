@@ -5,7 +5,7 @@ from tailrace.engine.diagnosis import Diagnosis
 
 
 def command(task: TaskArgument, as_json: JsonOption = False) -> None:
-    """Name the layer that causes the lag (source, capture, network, engine or target), and what to do."""
+    """Name the layer that causes the lag, and what to do. It is source, capture, network, engine or target."""
     if remote.in_fleet(task):
         return (say_json if as_json else show)(remote.ask(Diagnosis, "GET", task, "diagnosis"))
     settings = load_task(task)

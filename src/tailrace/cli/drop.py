@@ -21,4 +21,6 @@ def command(
         name = settings.name if settings else task
         raise UsageError(f"This discards the log kept for {name}, so it could not resume.", "Add --yes.")
     removed = drop(settings) if settings else remote.ask(dict[str, list[str]], "POST", task, "drop")["removed"]
-    return say_json({"removed": removed}) if as_json else say(*(f"Removed: {item}" for item in removed))
+    if as_json:
+        return say_json({"removed": removed})
+    say(*(f"Not removed: {item[4:]}" if item.startswith("not ") else f"Removed: {item}" for item in removed))

@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import shlex
 from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -15,7 +16,9 @@ if TYPE_CHECKING:
     from tailrace.model.errors import Problem
     from tailrace.model.schema import Table
 
-_PASSWORD = re.compile(r"(://[^/:@]*:)(?!\$\{)(.+)(@)|([?&;]password=)(?!\$\{)([^&;]+)", re.IGNORECASE)
+_PARAMETER = re.compile(r"([?&;]([\w.]*(?:password|pwd|secret|token|sig))=)(?!\$\{)([^&;]+)", re.IGNORECASE)
+# A port is no password, though an @ follows among the parameters.
+_LOGIN = re.compile(r"(://[^/:@]*:)(?!\$\{|\d+(?:/[^@?]*)?\?\w+=)(.+?)(?=@[^@]*(?:\?\w+=|$))")
 _ADVICE = """
 # An entry can also filter and reshape its table:
 #  - name: public.accounts
@@ -40,12 +43,17 @@ def command(
     from tailrace.model.source import Need
     from tailrace.model.taskfile import create_source, parse_task
 
-    name = re.sub(r"[^\w-]+", "_", Path(source.partition("?")[0].rpartition("@")[2].partition("/")[2]).stem).strip("_-")
+    urls: dict[str, str] = {}
+    secrets: dict[str, str] = {}
+    for role, url in (("source", source), ("target", target)):
+        urls[role], moved = without_secrets(url, role)
+        secrets |= moved
+    database = urls["source"].partition("?")[0].partition("://")[2].partition("/")[2]
+    name = re.sub(r"[^\w-]+", "_", Path(database).stem).strip("_-")
     path = output or Path(f"{name or 'task'}.yaml")
     if path.exists():
         raise UsageError(f"{path} already exists.", "Name another file with --output.")
-    variables: list[str] = []
-    urls = {role: _without_password(url, role, variables) for role, url in (("source", source), ("target", target))}
+    os.environ.update(secrets)
     urls = {role: _relative_to(path.parent, url) for role, url in urls.items()}
     text = "".join(
         f"{role}:\n  url: {json.dumps(url, ensure_ascii=False)}\n{_HINTS[role]}\n" for role, url in urls.items()
@@ -58,8 +66,9 @@ def command(
         path.write_text(f"version: 1\n\n{text}{'tables:' if tables else '# tables:'}\n{listed}{_ADVICE}", "utf-8")
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}.", "Name another file with --output.") from error
-    say(f"Wrote {path}, with {len(tables):,} tables.", *(f"Put its password in ${name}." for name in variables))
-    say(f"Next: tailrace check {path}, then tailrace run {path}")
+    say(f"Wrote {path}, with {len(tables):,} table{'s' * (len(tables) != 1)}.")
+    say(*(f"It holds no secret: set the variable {name}." for name in secrets))
+    say(f"Next: tailrace check {shlex.quote(str(path))}, then tailrace run {shlex.quote(str(path))}")
 
 
 _HINTS = {
@@ -69,13 +78,17 @@ _HINTS = {
 }
 
 
-def _without_password(url: str, role: str, variables: list[str]) -> str:
-    def moved(match: re.Match[str]) -> str:
-        variables.append(name := f"{role.upper()}_PASSWORD")
-        os.environ[name] = unquote(match[2] or match[5])
-        return f"{match[1] or match[4]}${{{name}}}{match[3] or ''}"
+def without_secrets(url: str, role: str) -> tuple[str, dict[str, str]]:
+    """The URL, and the variables that it now refers to."""
+    secrets = {}
 
-    return _PASSWORD.sub(moved, url, 1)
+    def moved(what: str, secret: str) -> str:
+        secrets[name := f"{role}_{what}".upper().replace(".", "_")] = secret
+        return f"${{{name}}}"
+
+    url = _PARAMETER.sub(lambda match: match[1] + moved(match[2], match[3]), url)
+    # Only a password before the @ is encoded again when it is put back.
+    return _LOGIN.sub(lambda match: match[1] + moved("password", unquote(match[2])), url, 1), secrets
 
 
 def _relative_to(folder: Path, url: str) -> str:

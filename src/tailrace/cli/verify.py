@@ -42,5 +42,9 @@ def show(verification: "Verification") -> None:
         for row in table.differences:
             key = ", ".join(f"{name}={'NULL' if value is None else value[:80]}" for name, value in row.key.items())
             say(f"  {row.kind} ({key}){': ' * bool(row.columns)}{', '.join(row.columns)}")
-    verdicts = {0: "The copy is right.", 3: "The copy differs. `tailrace verify TASK --repair` mends it."}
+    partly = any(table.verdict == "not_comparable" for table in verification.tables)
+    verdicts = {
+        0: "The tables that can be compared are right." if partly else "The copy is right.",
+        3: "The copy differs. `tailrace verify TASK --repair` mends it.",
+    }
     say("", verdicts.get(verification.exit_status, "Not every table could be verified."))
