@@ -2,8 +2,8 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 from tailrace.model.batch import Batch, Chunk, Op, Rows
 from tailrace.model.errors import Transient
@@ -17,6 +17,8 @@ Image = dict[str, str | None]
 
 PATIENCE = 60
 
+Answer = TypeVar("Answer")
+
 
 class Change(NamedTuple):
     table: str
@@ -25,6 +27,15 @@ class Change(NamedTuple):
     new: Image
     mark: str
     time: int
+
+
+def within(seconds: float, call: Callable[[], Answer]) -> Answer:
+    """A call that waits by design is slow every time. A busy machine is given three tries."""
+    for _ in range(3):
+        began, answer = time.monotonic(), call()
+        if time.monotonic() - began < seconds:
+            return answer
+    raise AssertionError(f"each of three calls took over {seconds} s")
 
 
 def table_named(source: Source, name: str) -> Table:

@@ -17,7 +17,7 @@ from itertools import count
 
 import pytest
 
-from tailrace.conformance.follower import Change, load, needs, publish, replay, table_named, tuples
+from tailrace.conformance.follower import Change, load, needs, publish, replay, table_named, tuples, within
 from tailrace.conformance.rig import Rig
 from tailrace.conformance.source_driver import Capability, SourceDriver, Writer
 from tailrace.conformance.source_threads import ThreadConformance
@@ -269,9 +269,7 @@ class SourceConformance(ThreadConformance):
         follower = rig.follow()
         with rig.driver.begin() as writer:
             writer.insert("others", [(1, "x")])
-            began = time.monotonic()
-            problems = rig.source.prepare(needs(rig.source, "items", "others"), alter=True)
-            assert time.monotonic() - began < 5
+            problems = within(5, lambda: rig.source.prepare(needs(rig.source, "items", "others"), alter=True))
             assert all(problem.waiting or problem.warning for problem in problems)
             writer.insert("others", [(2, "x")])
         assert any(problem.waiting for problem in problems) or 2 in _ids(follower.catch_up())
@@ -282,9 +280,8 @@ class SourceConformance(ThreadConformance):
     def test_an_idle_stream_answers_and_advances(self, rig: Rig) -> None:
         follower = rig.follow()
         for _ in range(2):
-            began = time.monotonic()
-            assert not follower.read().batches
-            assert time.monotonic() - began < 3
+            within(3, follower.read)
+        assert not any(chunk.batches for chunk in follower.chunks)
         rig.insert(1, table="others")
         assert follower.catch_up(rig.snapshot().position) == []
         assert follower.catch_up(rig.source.head()) == []

@@ -15,6 +15,8 @@ __all__ = ["ENGINE", "Server", "literal", "logical_type", "quote", "selected", "
 ENGINE = "db2"
 
 _DEFAULTS = {"PROTOCOL": "TCPIP", "CONNECTTIMEOUT": "15"}
+_LONGEST_REASON = 500
+"""An array of rows that fails has a message for each."""
 _REFUSALS = {
     "SQL30082N|SQL1060N": "Check the user and password in its URL.",
     "SQL30061N|SQL1013N|SQL1001N": "Check the database in its URL.",
@@ -105,15 +107,20 @@ class Server(DbapiServer):
         connection.set_autocommit(True)
         return connection
 
+    def _is_the_drivers(self, error: Exception) -> bool:
+        """A fetch that fails raises a bare `Exception`."""
+        return isinstance(error, ibm_db_dbi.Error | ibm_db_dbi.Warning) or type(error) is Exception
+
     def _translate(self, error: Any, connecting: bool) -> TailraceError:
         reason = re.sub(r"^(ibm_db_dbi::\w+: )+|(\[[^\]]*\])+ ", "", " ".join(str(error).split()))
+        state, reason = _state(reason), reason[:_LONGEST_REASON]
         if connecting:
             message = f"Cannot connect to the {self.role}: {reason}"
             for pattern, fix in _REFUSALS.items():
                 if re.search(pattern, reason):
                     return TailraceError(message, fix)
             return Transient(message, CHECK_ADDRESS)
-        state, message = _state(reason), f"The {self.role} reports: {reason}"
+        message = f"The {self.role} reports: {reason}"
         if state.startswith(("08", "40", "57", "55032")):
             return Transient(message)
         if state.startswith(("22", "23")):

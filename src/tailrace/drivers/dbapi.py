@@ -10,13 +10,15 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 from tailrace.drivers.interrupts import Interrupter
 from tailrace.drivers.pool import Pool
-from tailrace.model.errors import TailraceError, Transient, UsageError
+from tailrace.model.errors import TableError, TailraceError, Transient, UsageError
 from tailrace.model.source import CHUNK_BYTES
 
 Record = Sequence[Any]
 Parameters = Sequence[Any] | Mapping[str, Any]
 
 CHECK_ADDRESS = "Check the host and port in its URL, and that the server is up."
+MOST_KEYS_MOVED = 500_000
+"""In one transaction. Following more would take unbounded memory, so their table is loaded again."""
 _MOST_FETCHED = 5000
 _SAMPLED = 50
 
@@ -83,7 +85,7 @@ class Session:
             self.connection.cancel()
 
     def close(self) -> None:
-        with suppress(self.server.driver_error):
+        with suppress(TailraceError), self.server.errors():
             self.connection.close()
 
     @contextmanager
@@ -94,7 +96,7 @@ class Session:
                 cursor.execute(statement, *([parameters] if parameters else []))
                 yield cursor
             finally:
-                with suppress(self.server.driver_error):
+                with suppress(TailraceError), self.server.errors():
                     cursor.close()
 
     def run(self, statement: str, parameters: Parameters = ()) -> int:
@@ -115,11 +117,20 @@ class Session:
             yield from fetch_pieces(cursor)
 
 
+def _fetch(cursor: Any, count: int) -> Sequence[Record]:
+    try:
+        records: Sequence[Record] = cursor.fetchmany(count)
+    except UnicodeError:
+        fix = "Correct the value, or list its column under `exclude`."
+        raise TableError("A row holds text that is not valid in the database's encoding.", fix) from None
+    return records
+
+
 def fetch_pieces(cursor: Any) -> Iterator[list[Record]]:
     """A result in pieces of about half a chunk. Each fetch is sized by the rows of the last."""
     piece: list[Record] = []
     size, wanted = 0, 8
-    while records := cursor.fetchmany(wanted):
+    while records := _fetch(cursor, wanted):
         sample = records[:: 1 + len(records) // _SAMPLED]
         each = 1 + sum(len(v) + 8 if isinstance(v, str | bytes) else 16 for r in sample for v in r) // len(sample)
         piece += records
@@ -149,12 +160,17 @@ class DbapiServer(ABC):
     @abstractmethod
     def _translate(self, error: Any, connecting: bool) -> TailraceError: ...
 
+    def _is_the_drivers(self, error: Exception) -> bool:
+        return isinstance(error, self.driver_error)
+
     @contextmanager
     def errors(self, connecting: bool = False) -> Iterator[None]:
         """Raises the driver's errors as ours. The driver's stays reachable as the cause."""
         try:
             yield
-        except self.driver_error as error:
+        except Exception as error:
+            if not self._is_the_drivers(error):
+                raise
             raise self._translate(error, connecting) from error
 
     def connect(self) -> Any:

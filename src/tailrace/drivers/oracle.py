@@ -2,17 +2,19 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from datetime import datetime, timedelta
 from decimal import Decimal
 from typing import Any
 
+import numpy as np
 import oracledb
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tailrace.drivers import spelling
-from tailrace.drivers.dbapi import CHECK_ADDRESS, Address, DbapiServer, literal, quote
+from tailrace.drivers.dbapi import CHECK_ADDRESS, Address, DbapiServer, Session, literal, quote
 from tailrace.model.errors import BadRow, TableError, TailraceError, Transient, UsageError
 from tailrace.model.schema import TEXT, Kind, Native, Type
 
@@ -29,7 +31,7 @@ _SETTINGS = (
 )
 _URL_OPTIONS = ("protocol", "wallet_location", "wallet_password", "ssl_server_cert_dn", "server_type", "config_dir")
 _PASSING = {18, 20, 28, 54, 60, 257, 1012, 1033, 1034, 1089, 1092, 1109, 1652, 1653, 1654, 2396, 3113, 3114, 3135}
-_PASSING |= {4021, 4030, 4031, 8177, 12514, 12516, 12520, 12528, 12537, 12541, 12570, 25408, 30006}
+_PASSING |= {1466, 1555, 4021, 4030, 4031, 8177, 12514, 12516, 12520, 12528, 12537, 12541, 12570, 25408, 30006}
 _BAD_VALUE = {1, 1400, 1401, 1407, 1426, 1438, 1461, 1722, 1840, 1841, 1843, 1847, 1858, 1861, 2290, 2291, 2292, 12899}
 _ABOUT_A_TABLE = {904, 942, 955, 957, 972, 997, 1031, 1430, 1439, 1440, 1441, 1450, 1758, 22858, 41900}
 _REFUSALS = {
@@ -99,6 +101,8 @@ def spell(values: Sequence[Any], type_: Type) -> pa.Array:
         return pa.array([value and _span(value) for value in values], pa.string())
     if type_.kind is Kind.BOOL:
         values = [{"TRUE": 1, "FALSE": 0, "1": 1, "0": 0}.get(value, value) for value in values]
+    if (type_.kind, type_.precision) == (Kind.FLOAT, 32):  # The redo has nine digits of it.
+        values = [value and float(np.float32(value)) for value in values]
     try:
         return spelling.spell(values, type_)
     except ArithmeticError as error:
@@ -161,12 +165,14 @@ class Server(DbapiServer):
         except OSError as error:
             raise self._translate(error, True) from error
         connection.autocommit, connection.outputtypehandler = True, _whole_values
-        with self.errors():
+        with self.errors(), ExitStack() as failing:
+            failing.callback(Session(self, connection).close)
             cursor = connection.cursor()
             if self._container:
                 cursor.execute(f"ALTER SESSION SET CONTAINER = {quote(self._container)}")
             cursor.execute(_SETTINGS)
             cursor.close()
+            failing.pop_all()
         return connection
 
     def _translate(self, error: Any, connecting: bool) -> TailraceError:

@@ -8,13 +8,13 @@ import json
 import threading
 import time
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tailrace.model.batch import Batch, Chunk, Op, Rows
 from tailrace.model.errors import Gap, Problem, Stale, TableError
@@ -24,6 +24,8 @@ from tailrace.model.source import Need, Part, Snapshot, Source, Stream
 
 FORMAT_VERSION = 1
 _IDLE_SECONDS = 0.2
+_MOST_REMEMBERED = 200_000
+"""Keys of one table. The rows of any more may be sent twice."""
 
 Cursor = Any
 """A JSON value."""
@@ -65,7 +67,9 @@ class PollingSource(Source):
         self.asked = threading.Event()
         """Someone waits for a position that only a new round can reach."""
         self._lock = threading.Lock()
-        self._latest = self._promised = 0
+        self.began = self._latest = time.time_ns() // 1000
+        """Later than the marks of earlier processes, and earlier than those of this one."""
+        self._promised = 0
         self._running: int | None = None
 
     @abstractmethod
@@ -183,8 +187,7 @@ class _Rounds(Stream):
         self._source, self._position = source, after
         known = [table for table in source.tables() if table.id in self._cursors] if source.wanted is None else []
         self._unprepared = {table.id: Polled(table, table.layout, self._cursors[table.id]) for table in known}
-        self._seen: dict[str, NDArray[np.int64]] = {}
-        """Hashes of the rows that the last round found, which the overlap will find again."""
+        self._sent: dict[str, _Sent] = defaultdict(_Sent)
         self._snapshots = source.snapshots
         self._hints = source.hints(bookmark)
         self._chunks = self._follow()
@@ -198,9 +201,9 @@ class _Rounds(Stream):
 
     def _follow(self) -> Generator[Chunk, None, None]:
         source, due_at = self._source, 0.0
-        # Without its cursor, only a load from after this position has a table right.
+        # Without its cursor, only a load by this process has a table right. Some target may be past this position.
         if lost := [table for table in self._wanted if table not in self._cursors and table not in source.joined]:
-            moment = int(self._position.mark) + 1
+            moment = max(int(self._position.mark) + 1, source.began)
             yield Chunk([Batch.of(table, Op.STALE, Rows(1), _mark(moment), moment) for table in lost])
         while True:
             due = time.monotonic() >= due_at
@@ -219,34 +222,39 @@ class _Rounds(Stream):
         wanted = self._wanted
         if self._snapshots != self._source.snapshots:
             # A load may have put anything in the place of a row that we have sent.
-            self._seen, self._snapshots = {}, self._source.snapshots
+            self._snapshots = self._source.snapshots
+            self._sent.clear()
         for polled, op, rows in self._hints.take(wanted):
-            known = self._seen.get(polled.table.id, np.zeros(0, np.int64))
-            self._seen[polled.table.id] = np.append(known, _hashes(polled, op, rows))
-            yield _chunk(polled, op, rows, moment)
+            yield self._news(polled, op, rows, moment)
         for polled in wanted.values() if due else ():
             try:
                 yield from self._poll(polled, moment)
             except (Stale, TableError):
-                self._seen.pop(polled.table.id, None)
                 with suppress(TableError):
                     self._cursors[polled.table.id] = self._source.cursor(polled.table)
-                yield _chunk(polled, Op.STALE, Rows(1), moment)
+                yield self._news(polled, Op.STALE, Rows(1), moment)
 
     def _poll(self, polled: Polled, moment: int) -> Iterator[Chunk]:
-        table, found = polled.table, [np.zeros(0, np.int64)]
-        seen = np.sort(self._seen.get(table.id, found[0]))
+        table = polled.table
+        self._sent[table.id].age()
         pieces = self._source.poll(table, polled.columns, self._cursors.get(table.id, polled.start))
         try:
             while True:
-                op, rows = next(pieces)
-                found.append(hashes := _hashes(polled, op, rows))
-                fresh = np.searchsorted(seen, hashes, "left") == np.searchsorted(seen, hashes, "right")
-                yield _chunk(polled, op, rows.take(fresh), moment)
+                yield self._news(polled, *next(pieces), moment)
         except StopIteration as end:
-            self._cursors[table.id], self._seen[table.id] = end.value, np.concatenate(found)
+            self._cursors[table.id] = end.value
         finally:
             pieces.close()
+
+    def _news(self, polled: Polled, op: Op, rows: Rows, moment: int) -> Chunk:
+        table = polled.table
+        if op is Op.STALE:
+            self._sent.pop(table.id, None)
+        else:
+            rows = self._sent[table.id].unsent(polled, op, rows)
+        batch = Batch.of(table.id, op, rows, _mark(moment), moment)
+        batch = replace(batch, old=batch.old.select(table.key), layout=table.layout, signature=table.signature)
+        return Chunk([batch] if len(rows) else [])
 
     def release(self, position: Position | None) -> None:
         """The source keeps nothing for us."""
@@ -256,11 +264,22 @@ class _Rounds(Stream):
         self._hints.close()
 
 
-def _hashes(polled: Polled, op: Op, rows: Rows) -> NDArray[np.int64]:
-    return np.array([hash(row) for row in rows.encode(polled.columns).to_pylist()], np.int64) ^ int(op)
+class _Sent:
+    """A hash of what was last sent for each key of the last two polls, since the overlap finds rows again."""
 
+    def __init__(self) -> None:
+        self._earlier: dict[bytes, int] = {}
+        self._latest: dict[bytes, int] = {}
 
-def _chunk(polled: Polled, op: Op, rows: Rows, moment: int) -> Chunk:
-    table, batch = polled.table, Batch.of(polled.table.id, op, rows, _mark(moment), moment)
-    batch = replace(batch, old=batch.old.select(table.key), layout=table.layout, signature=table.signature)
-    return Chunk([batch] if len(rows) else [])
+    def age(self) -> None:
+        self._earlier, self._latest = self._latest, {}
+
+    def unsent(self, polled: Polled, op: Op, rows: Rows) -> Rows:
+        keys, whole = (rows.encode(names).to_pylist() for names in (polled.table.key, polled.columns))
+        fresh = np.ones(len(rows), np.bool_)
+        for at, (key, row) in enumerate(zip(keys, whole, strict=True)):
+            state = hash((op, row))
+            fresh[at] = state != self._latest.pop(key, self._earlier.pop(key, None))
+            if len(self._latest) < _MOST_REMEMBERED:
+                self._latest[key] = state
+        return rows.take(fresh)

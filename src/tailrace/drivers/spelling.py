@@ -39,9 +39,10 @@ def spell_records(columns: Sequence[Column], records: Sequence[Sequence[Any]], s
     for column, values in zip(columns, zip(*records, strict=True) if records else [()] * len(columns), strict=False):
         try:
             cells[column.name] = speller(values, column.type)
-        except UnicodeError:
+        except (ArithmeticError, ValueError, TypeError) as error:
+            what = "text that is not valid Unicode" if isinstance(error, UnicodeError) else f"no valid {column.type}"
             fix = "Correct the value, or list the column under `exclude`."
-            raise TableError(f"Column {column.name} holds text that is not valid Unicode.", fix) from None
+            raise TableError(f"Column {column.name} holds {what} in some row.", fix) from None
     return Rows(len(records), cells)
 
 
@@ -84,6 +85,8 @@ def _text(value: Any, type_: Type) -> str:
             return (value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC)).isoformat(" ")
         case time():
             return value.isoformat()
+        case timedelta() if type_.kind is Kind.TIME:  # MySQL's, which may be negative or more than a day.
+            return interval(0, 0, value // timedelta(microseconds=1) * 1000)
         case timedelta():
             return interval(0, value.days, value.seconds * 10**9 + value.microseconds * 1000)
         case dict() | list():

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import mssql_python
+from mssql_python.pooling import PoolingManager
 
 from tailrace.drivers.dbapi import CHECK_ADDRESS, Address, DbapiServer
 from tailrace.model.errors import BadRow, TableError, TailraceError, Transient, UsageError
@@ -23,7 +24,9 @@ _PASSING_WORDS = re.compile(
     r"service is currently busy|limit for the database|shutdown is in progress|availability (group|replica)"
 )
 _BAD_VALUE = {220, 232, 241, 242, 245, 515, 547, 1946, 2601, 2627, 2628, 8114, 8115, 8152, 8169}
+_ENTRA_UNREACHED = re.compile(r"(?i)no response from|failed to create \w+Credential")
 _REFUSALS = {
+    "Azure AD authentication failed": "Check that this machine has the Entra identity that `Authentication` names.",
     "certificate": "Trust the server's certificate authority, or add ?TrustServerCertificate=yes to its URL.",
     "cannot open (database|server)": "Check the database in its URL, and on Azure the server's firewall rules.",
     "login failed|authenticat|credential": "Check the user, password and `Authentication` in its URL.",
@@ -111,6 +114,8 @@ class Server(DbapiServer):
         self._keywords = ";".join(f"{key}={_braced(value)}" for key, value in keywords.items() if value)
 
     def _open(self) -> Any:
+        if not PoolingManager.is_initialized():
+            PoolingManager.disable()  # Or a connection that we close would keep its session, and its locks.
         try:
             return mssql_python.connect(self._keywords, autocommit=True, attrs_before={103: _LOGIN_SECONDS})
         except (mssql_python.ConnectionStringParseError, ValueError) as error:
@@ -129,6 +134,8 @@ class Server(DbapiServer):
         passing = number in _PASSING or _PASSING_WORDS.search(reason)
         if connecting:
             message = f"Cannot connect to the {self.role}: {reason}"
+            if _ENTRA_UNREACHED.search(reason):
+                return Transient(message, "Check that this machine can reach Entra, or has a managed identity.")
             for pattern, fix in _REFUSALS.items():
                 if not passing and re.search(pattern, reason, re.IGNORECASE):
                     return TailraceError(message, fix)

@@ -3,10 +3,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.servers.mysql import MariaDBServer
 from tests.sources.vendors.simulator import FOLDER
 
 _CLASSES = {"sqlserver": "SqlServer", "oracle": "Oracle", "db2": "Db2"}
-_ON_MARIADB_TOO = ("spell_alike", "add_up", "order_is", "resumes", "parts_run")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -15,8 +15,7 @@ def pytest_collection_modifyitems(items):
     for item in (item for item in items if item.path.parent == Path(__file__).parent and item.cls):
         suite, slow = item.cls.__name__, "large_transaction" in item.name or "marked_between" in item.name
         if suite in ("TestComparing", "TestCursor"):
-            rare = "[mysql]" in item.name and not any(words in item.name for words in _ON_MARIADB_TOO)
-            item.add_marker(pytest.mark.soak if slow or rare else pytest.mark.heavy)
+            item.add_marker(pytest.mark.soak if slow else pytest.mark.heavy)
         elif slow or suite in ("TestDb2", "TestOracle"):
             item.add_marker(pytest.mark.heavy)
 
@@ -33,6 +32,27 @@ def simulate(tmp_path, monkeypatch, cleanup):
         monkeypatch.setenv("PYTHONPATH", f"{folder}:{Path(__file__).parents[3]}")
         import_module(module).install(monkeypatch.setattr)
         return cleanup.enter_context(getattr(import_module(module), _CLASSES[scheme])(**options))
+
+    return make
+
+
+@pytest.fixture(scope="module")
+def mariadb():
+    with MariaDBServer() as server:
+        yield server
+
+
+@pytest.fixture
+def any_sql(request, cleanup):
+    """any_sql("postgresql" or "mysql"): an empty database, with the `generic_url` that reaches it through sql+."""
+
+    def make(dialect):
+        if dialect == "postgresql":
+            database, driver = request.getfixturevalue("source"), "psycopg"
+        else:
+            database, driver = cleanup.enter_context(request.getfixturevalue("mariadb").create_database()), "pymysql"
+        database.generic_url = f"sql+{dialect}+{driver}://{database.url.partition('://')[2]}"
+        return database
 
     return make
 

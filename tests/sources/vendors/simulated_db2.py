@@ -20,8 +20,7 @@ def lsn(number):
 
 
 class Connection(simulator.Connection):
-    dialect = None
-    """sqlglot has none for Db2, so statements are held to standard SQL."""
+    dialect = "db2"
 
     def __init__(self, keywords, *_):
         self.name = re.search(r"DATABASE=(\w+)", keywords)[1]
@@ -80,8 +79,9 @@ class Db2(simulator.Database):
         super().__init__()
         self.log, self.split, self.registers = [], split, True
         self.set("platform", platform)
-        placed = 'UPDATE "ASN.IBMSNAP_SIGNAL" SET SIGNAL_LSN = (SELECT number FROM clock) WHERE SIGNAL_LSN IS NULL'
-        self.sql(f'CREATE TRIGGER placed AFTER INSERT ON "ASN.IBMSNAP_SIGNAL" BEGIN {placed}; END')
+        self.sql("""CREATE TRIGGER logged AFTER INSERT ON "ASN.IBMSNAP_SIGNAL" BEGIN
+            UPDATE clock SET number = number + 2;
+            UPDATE "ASN.IBMSNAP_SIGNAL" SET SIGNAL_LSN = (SELECT number FROM clock) WHERE SIGNAL_LSN IS NULL; END""")
         self.store.put("SYSIBM.SYSDUMMY1", "CDC     ")
         self.store.put("ASN.IBMSNAP_CAPPARMS", 10080)
         self.store.put("ASN.IBMSNAP_REGISTER", "", "", 0, "Y", *[None] * 7, lsn(1), now())
@@ -119,11 +119,15 @@ class Db2(simulator.Database):
     def work(self, store):
         """One commit interval of the capture program, and its pruning."""
         register = '"ASN.IBMSNAP_REGISTER"'
-        signals = "UPDATE \"ASN.IBMSNAP_SIGNAL\" SET SIGNAL_STATE = 'C' WHERE SIGNAL_STATE = 'P' RETURNING *"
-        for _, *kind, map_id, _, number in store.rows(signals):
-            store.tick()
+        signals = '"ASN.IBMSNAP_SIGNAL"'
+        listed = "SIGNAL_TYPE, SIGNAL_SUBTYPE, SIGNAL_INPUT_IN, SIGNAL_LSN, rowid"
+        for *kind, map_id, number, row in store.rows(f"SELECT {listed} FROM {signals} WHERE SIGNAL_STATE = 'P'"):
+            received = ["R" if kind[0] == "USER" else "C", lsn(number), row]
+            store.execute(f"UPDATE {signals} SET SIGNAL_STATE = ?, SIGNAL_LSN = ? WHERE rowid = ?", received)
+            if kind[0] == "USER":
+                continue
             assert kind == ["CMD", "CAPSTART"]
-            start, answer = lsn(number + 1), 'UPDATE "ASN.IBMSNAP_PRUNCNTL" SET SYNCHPOINT = ? WHERE MAP_ID = ?'
+            start, answer = lsn(number), 'UPDATE "ASN.IBMSNAP_PRUNCNTL" SET SYNCHPOINT = ? WHERE MAP_ID = ?'
             for (table,) in store.rows(f"{answer} RETURNING SOURCE_TABLE", start, map_id):
                 begin = (
                     f"UPDATE {register} SET STATE = 'A', CD_OLD_SYNCHPOINT = ? WHERE STATE = 'I' AND SOURCE_TABLE = ?"
@@ -138,7 +142,8 @@ class Db2(simulator.Database):
             for intent, (table, *row) in reversed(list(enumerate(rows))):
                 store.put(f"ASN.CD{table}", lsn(number), lsn(intent), *row)
         latest = lsn(store.value("SELECT number FROM clock"))
-        store.execute(f"UPDATE {register} SET SYNCHPOINT = ?, SYNCHTIME = ? WHERE GLOBAL_RECORD = 'Y'", [latest, now()])
+        moved = "GLOBAL_RECORD = 'Y' AND SYNCHPOINT < ?"  # On an idle log, the time stands still too.
+        store.execute(f"UPDATE {register} SET SYNCHPOINT = ?, SYNCHTIME = ? WHERE {moved}", [latest, now(), latest])
         for table, applied in store.rows(
             'SELECT SOURCE_TABLE, min(s.SYNCHPOINT) FROM "ASN.IBMSNAP_PRUNCNTL" '
             'JOIN "ASN.IBMSNAP_PRUNE_SET" s USING (APPLY_QUAL, SET_NAME) GROUP BY 1'
@@ -162,7 +167,11 @@ class Db2(simulator.Database):
                 store.execute(f'DELETE FROM "ASN.{table}"')
 
     def footprint(self):
-        return [self.sql(f'SELECT APPLY_QUAL FROM "ASN.IBMSNAP_{name}"') for name in ("PRUNCNTL", "PRUNE_SET")]
+        subscribed = [self.sql(f'SELECT APPLY_QUAL FROM "ASN.IBMSNAP_{name}"') for name in ("PRUNCNTL", "PRUNE_SET")]
+        return [
+            subscribed[0],
+            subscribed[1] + self.sql("SELECT * FROM \"ASN.IBMSNAP_SIGNAL\" WHERE SIGNAL_TYPE = 'USER'"),
+        ]
 
 
 def install(patch=setattr):

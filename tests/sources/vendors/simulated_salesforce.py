@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import json
 import re
 import ssl
@@ -25,7 +26,9 @@ from tests.servers.process import LOOPBACK
 
 SCHEMAS = Path(__file__).parents[4] / "shared/data/events/salesforce"
 ORG, SECRET = "00D000000000001EAA", "consumer-secret"
-_SOQL = re.compile(r"SELECT ([\w,]+) FROM (\w+)(?: WHERE (?:Id IN \(('\w+'(?:,'\w+')*)\)|(\w+) >= ([\d:T-]{19}Z)))?")
+_SOQL = re.compile(
+    r"SELECT ([\w,]+) FROM (\w+)(?: WHERE (?:IsDeleted = false|Id IN \(('\w+'(?:,'\w+')*)\)|(\w+) >= ([\d:T-]{19}Z)))?"
+)
 
 
 class Refusal(Exception):
@@ -49,7 +52,8 @@ class Org(ExitStack):
         self.lock, self.calls, self.failures, self.events = threading.RLock(), [], [], []
         self.token, self.public_key, self.ahead = 1, None, -3600
         self.page_size, self.used, self.limit, self.retained, self.subscribers = 2000, 0, 10**9, 0, 0
-        self.not_in_bulk, self.altered = set(), True
+        self.not_in_bulk, self.altered, self.sees_all, self.sign_in_says = set(), True, True, {}
+        self.numbers = itertools.count(1)
         authority = trustme.CA()
         authority.cert_pem.write_to_path(folder / "ca.pem")
         certificate, context = authority.issue_cert(LOOPBACK), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -131,13 +135,19 @@ class Org(ExitStack):
                 return 200, self._deleted(name, *(_seconds(query[end]) // 60 * 60 for end in ("start", "end"))), {}
             case "GET", ["queryAll"]:
                 return 200, self._page(self._select(query["q"], True)[1]), {}
+            case "GET", ["query"] if query["q"] == "SELECT PermissionsViewAllData FROM UserPermissionAccess":
+                return 200, self._page([{"PermissionsViewAllData": self.sees_all}]), {}
+            case _, ["composite", "sobjects"]:
+                records = [{"id": id_} for id_ in query["ids"].split(",")] if query else json.loads(body)["records"]
+                assert len(records) <= 200
+                return 200, [{"id": self._save(method, record), "success": True} for record in records], {}
             case "GET", ["query", page]:
                 return 200, self._page(self.pages[int(page)]), {}
             case "POST", ["jobs", "query"]:
                 soql = json.loads(body)["query"]
                 if _SOQL.fullmatch(soql)[2] in self.not_in_bulk:
                     raise Refusal(400, "INVALIDENTITY", "Entity is not supported by the Bulk API.")
-                self.jobs.append(self._select(soql, False))
+                self.jobs.append(self._select(soql, json.loads(body)["operation"] == "queryAll"))
                 return 200, {"id": str(len(self.jobs) - 1), "state": "UploadComplete"}, {}
             case "GET", ["jobs", "query", job]:
                 return (
@@ -149,20 +159,37 @@ class Org(ExitStack):
                 return self._results(*self.jobs[int(job)], int(query.get("locator", 0)))
         raise Refusal(404, "NOT_FOUND", "The requested resource does not exist")
 
+    def _save(self, method, record):
+        id_ = record.pop("id", None) or f"a00{next(self.numbers):012}AAA"
+        if method == "DELETE":
+            self.delete(next(name for name, records in self.records.items() if id_ in records), id_)
+        else:
+            self.write(record.pop("attributes")["type"], id_, **record)
+        return id_
+
     def _sign_in(self, form):
-        known = form.get("client_secret") == SECRET or form.get("refresh_token") == "refresh-me"
-        if "assertion" in form and self.public_key:
-            claims = jwt.decode(form["assertion"], self.public_key, ["RS256"], audience="https://login.salesforce.com")
-            known = (claims["iss"], claims["sub"]) == ("app", "cdc@example.com")
+        if "error" in self.sign_in_says:
+            return 400, self.sign_in_says, {}
+        match form["grant_type"]:
+            case "client_credentials":
+                known = (form["client_id"], form["client_secret"]) == ("app", SECRET)
+            case "refresh_token":
+                known = (form["client_id"], form["refresh_token"]) == ("app", "refresh-me")
+            case "urn:ietf:params:oauth:grant-type:jwt-bearer":
+                audience = "https://login.salesforce.com"
+                claims = jwt.decode(form["assertion"], self.public_key, ["RS256"], audience=audience)
+                known = (claims["iss"], claims["sub"]) == ("app", "cdc@example.com") and claims[
+                    "exp"
+                ] < time.time() + 180
         if not known:
             return 400, {"error": "invalid_client", "error_description": "invalid client credentials"}, {}
-        answer = {"access_token": f"token-{self.token}", "instance_url": f"https://{self.host}"}
+        answer = {"access_token": f"token-{self.token}", "instance_url": f"https://{self.host}", **self.sign_in_says}
         return 200, answer | {"id": f"https://{self.host}/id/{ORG}/005000000000001"}, {}
 
     def _types(self, name):
         return self.fields[name] | {"IsDeleted": "boolean", "SystemModstamp": "datetime"}
 
-    def _select(self, soql, deleted_too):
+    def _select(self, soql, archived_too):
         names, name, ids, field, since = _SOQL.fullmatch(soql).groups()
         names, types = names.split(","), self._types(name)
         assert len(set(names)) == len(names)
@@ -171,7 +198,8 @@ class Org(ExitStack):
         return names, [
             {each: record.get(each) for each in names}
             for record in self.records[name].values()
-            if (deleted_too or not record["IsDeleted"])
+            if (archived_too or not record.get("IsArchived"))
+            and ((archived_too and not soql.endswith("IsDeleted = false")) or not record["IsDeleted"])
             and (not ids or f"'{record['Id']}'" in ids)
             and (not since or _seconds(record[field]) >= _seconds(since))
         ]
@@ -269,4 +297,4 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(content)
 
-    do_POST = do_GET
+    do_POST = do_PATCH = do_DELETE = do_GET

@@ -1,7 +1,7 @@
 """SQL Server's catalog, change tables and capture job, as Microsoft documents them."""
 
 import re
-from datetime import datetime, timedelta
+from datetime import datetime
 
 import mssql_python
 
@@ -147,11 +147,11 @@ class SqlServer(simulator.Database):
         "sys.security_policies": "object_id, is_enabled",
         "sys.security_predicates": "object_id, target_object_id, predicate_type",
         "sys.dm_cdc_log_scan_sessions": "session_id INTEGER PRIMARY KEY, start_time, end_time, tran_count, "
-        "empty_scan_count, error_count",
+        "empty_scan_count, error_count, scan_phase",
         "sys.dm_cdc_errors": "entry_time, error_message",
         "cdc.change_tables": "object_id, source_object_id, capture_instance UNIQUE, create_date, start_lsn",
         "cdc.captured_columns": "object_id, column_id, column_name, column_ordinal",
-        "cdc.lsn_time_mapping": "start_lsn PRIMARY KEY, tran_end_time",
+        "cdc.lsn_time_mapping": "start_lsn PRIMARY KEY, tran_end_time, tran_id",
         "cdc.ddl_history": "source_object_id, ddl_command, ddl_lsn",
         "cdc.cdc_jobs": "job_type, retention",
         "msdb.dbo.cdc_jobs": "database_id, job_type, retention",
@@ -185,17 +185,17 @@ class SqlServer(simulator.Database):
         relations = {name for (name,) in store.rows("SELECT name FROM sqlite_master")} if taken else ()
         for number, moment, logged in taken:
             self.scanned = number
-            store.put("cdc.lsn_time_mapping", lsn(number), moment)
+            store.put("cdc.lsn_time_mapping", lsn(number), moment, number)
             for row in (row for row in logged if row[0] in relations):
                 store.put(*row)
         if not self.log and (latest := store.value("SELECT number FROM clock")) > self.scanned:
             self.scanned = latest
-            store.put("cdc.lsn_time_mapping", lsn(latest), began - timedelta(microseconds=1))
+            store.put("cdc.lsn_time_mapping", lsn(latest), now(), 0)
         scans = '"sys.dm_cdc_log_scan_sessions"'
         last = f"session_id = (SELECT max(session_id) FROM {scans})"
         folded = f"UPDATE {scans} SET end_time = ?, empty_scan_count = empty_scan_count + 1 WHERE tran_count = 0 AND "
         if taken or not store.execute(folded + last, [now()]).rowcount:
-            store.put("sys.dm_cdc_log_scan_sessions", None, began, now(), len(taken), int(not taken), 0)
+            store.put("sys.dm_cdc_log_scan_sessions", None, began, now(), len(taken), int(not taken), 0, "Done")
 
     def capture(self, table, instance):
         """As a DBA would."""

@@ -192,8 +192,8 @@ class Database(ExitStack):
         self.enter_context(repeating(self._work, 0.02))
 
     def _work(self):
-        if not self.paused:
-            with self.writing() as store:
+        with self.writing() as store:
+            if not self.paused:
                 self.work(store)
 
     @contextmanager

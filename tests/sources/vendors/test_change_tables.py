@@ -1,6 +1,6 @@
 """SQL Server and Db2, in the cases that their documentation warns of."""
 
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 import pytest
 
@@ -11,7 +11,8 @@ from tailrace.model.batch import Op
 from tailrace.model.errors import Gap, TailraceError, Transient
 from tailrace.model.source import Need
 from tests.sources.vendors.following import follow, net_rows, open_source
-from tests.sources.vendors.simulator import now
+from tests.sources.vendors.simulated_sqlserver import lsn
+from tests.sources.vendors.simulator import Cursor, now
 
 ITEMS = {"id": "int", "body": "varchar(20)"}
 DB2_ITEMS = {"ID": "INTEGER", "BODY": "VARCHAR(20)"}
@@ -162,6 +163,43 @@ def test_a_stopped_capture_job_is_named_and_not_taken_for_quiet(sqlserver, clean
     with pytest.raises(Transient, match="SQL Server Agent"):
         follower.source.head()
     assert "not running" in follower.source.health(follower.position).obstacle.message
+
+
+def test_neither_a_scan_under_way_nor_a_filler_row_shows_that_capture_has_caught_up(sqlserver, cleanup):
+    source = follow(cleanup, sqlserver, "items").source
+    with sqlserver.lock:
+        sqlserver.paused = True
+    passed, later = source.watch_capture(), now() + timedelta(seconds=1)
+    with sqlserver.writing() as store:
+        store.put(
+            "sys.dm_cdc_log_scan_sessions", None, later, datetime(1900, 1, 1), 0, 0, 0, "1: Reading configuration"
+        )
+        store.put("cdc.lsn_time_mapping", lsn(store.tick()), later, 0)
+    assert not passed()
+    sqlserver.sql("""UPDATE "sys.dm_cdc_log_scan_sessions" SET scan_phase = 'Done'""")
+    assert passed()
+
+
+def test_db2s_bare_exception_in_mid_read_is_transient(simulate, cleanup, monkeypatch):
+    def lost(*_):
+        raise Exception("Fetch Failure: [IBM][CLI Driver] SQL30081N  A communication error.  SQLSTATE=08001")
+
+    source = open_source(cleanup, simulate("db2"))
+    monkeypatch.setattr(Cursor, "fetchmany", lost)
+    with pytest.raises(Transient, match="SQL30081N"):
+        source.tables()
+
+
+def test_db2_reloads_a_table_when_too_many_keys_move(simulate, cleanup, monkeypatch):
+    monkeypatch.setattr("tailrace.sources.db2.source.MOST_KEYS_MOVED", 1)
+    database = simulate("db2")
+    database.create("ITEMS", DB2_ITEMS)
+    follower = follow(cleanup, database, "items")
+    with database.begin() as writer:
+        writer.insert("ITEMS", [(1, "a"), (2, "b")])
+        writer.update("ITEMS", 1, (11, "a"))
+        writer.update("ITEMS", 2, (12, "b"))
+    assert follower.catch_up()[-1].op is Op.STALE
 
 
 @pytest.mark.parametrize(("platform", "split"), [("DB2/LINUXX8664", True), ("DB2", False)])

@@ -52,7 +52,7 @@ def salesforce(request, _):
 
 @contextmanager
 def generic(request, method):
-    database = request.getfixturevalue("source")
+    database = request.getfixturevalue("any_sql")("postgresql")
     database.script("""CREATE TABLE accounts (id int PRIMARY KEY, amount int, changed timestamp DEFAULT now());
         CREATE TABLE trail (LIKE accounts INCLUDING ALL); INSERT INTO accounts VALUES (1, 0), (2, 0)""")
 
@@ -60,8 +60,7 @@ def generic(request, method):
         database.script(f"""UPDATE accounts SET amount = {step} * (2 * id - 3), changed = now();
             INSERT INTO trail VALUES ({step}, {step})""")
 
-    url = database.url.replace("postgresql://", "sql+postgresql+psycopg://")
-    yield {"url": url, "poll": "100ms"} | ({"cursor": "changed"} if method == "cursor" else {}), move
+    yield {"url": database.generic_url, "poll": "100ms"} | ({"cursor": "changed"} if method == "cursor" else {}), move
 
 
 SOURCES = dict.fromkeys(INTEGERS, simulated) | {"salesforce": salesforce, "copies": generic, "cursor": generic}

@@ -5,7 +5,9 @@ from importlib import import_module
 import pytest
 
 from tailrace.drivers.oracle import logical_type, spell
-from tailrace.model.errors import TailraceError, Transient, UsageError
+from tailrace.drivers.spelling import spell_records
+from tailrace.model.errors import TableError, TailraceError, Transient, UsageError
+from tailrace.model.schema import Column
 from tests.servers.process import LOOPBACK, free_port
 
 
@@ -26,6 +28,23 @@ def test_a_value_is_spelled_alike_whatever_is_beside_it(type_, texts):
     odd = ".5E1" if type_[0] == "NUMBER" else "-0044-03-15 12:00:00"
     usual, mixed = (spell([*texts, last], logical_type(*type_)).to_pylist() for last in (None, odd))
     assert usual == [*mixed[:-1], None]
+
+
+def test_a_binary_float_is_spelled_alike_from_the_redo_and_from_the_driver():
+    values = ["1.10000002E+000", 1.100000023841858, "-Inf", 0.0, None]
+    assert spell(values, logical_type("BINARY_FLOAT", 4, None, None)).to_pylist() == [
+        "1.1",
+        "1.1",
+        "-Infinity",
+        "0",
+        None,
+    ]
+
+
+def test_a_value_that_cannot_be_spelled_names_its_column():
+    column = Column("SIGNED", logical_type("TIMESTAMP(6) WITH TIME ZONE", 0, None, 6))
+    with pytest.raises(TableError, match="SIGNED"):
+        spell_records([column], [["1500-02-29 00:00:00.0 +01:00"]], spell)
 
 
 def server(scheme, query="", address=None):

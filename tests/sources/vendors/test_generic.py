@@ -2,159 +2,39 @@
 
 import sqlite3
 import threading
-from contextlib import closing, contextmanager
+from contextlib import closing
+from urllib.parse import urlsplit
 
 import pytest
 
 import tailrace
 from tailrace.conformance.follower import Follower, needs, publish
 from tailrace.conformance.source_threads import watching_threads
-from tailrace.conformance.sources import Capability, SourceConformance, SourceDriver, Writer
+from tailrace.model.batch import Op
 from tailrace.model.connector import Endpoint
 from tailrace.model.errors import TailraceError, UsageError
 from tailrace.sources.generic import CONNECTOR
 from tailrace.sources.generic.database import Database
 from tests.harness.compare import assert_equal
 from tests.harness.waiting import wait_until
-from tests.servers.mysql import MariaDBServer
-from tests.sources.vendors.narrowed import narrowed
 
-SAMPLES = {
-    "postgresql": [
-        ("bigint", "-9223372036854775808"),
-        ("numeric(30,3)", "123456789012345678901234567.500"),
-        ("double precision", "0.30000000000000004"),
-        ("boolean", "t"),
-        ("text", "é'%s :a\n"),
-        ("bytea", r"\x00ff"),
-        ("timestamptz", "2030-01-02 03:04:50.1+00"),
-        ("time", "03:04:00"),
-        ("json", '{"a":  1.10}'),
-        ("int[]", "{1,NULL}"),
-        ("interval", "1 mon 2 days"),
-        ("uuid", "6f9619ff-8b86-d011-b42d-00c04fc964ff"),
-    ],
-    "mysql": [
-        ("bigint unsigned", "18446744073709551615"),
-        ("decimal(30,3)", "123456789012345678901234567.500"),
-        ("double", "0.30000000000000004"),
-        ("text", "é'%s :a\n"),
-        ("datetime(6)", "2030-01-02 03:04:50.1"),
-        ("time", "03:04:00"),
-        ("date", "2030-01-02"),
-        ("enum('a','b')", "b"),
-    ],
+LOCKS = {
+    "postgresql": ("LOCK items", "pg_stat_activity WHERE wait_event_type = 'Lock' AND datname = current_database()"),
+    "mysql": ("LOCK TABLES items WRITE", "information_schema.processlist WHERE state LIKE 'Waiting for table%'"),
 }
 
 
-@pytest.fixture(scope="module")
-def mariadb():
-    with MariaDBServer() as server:
-        yield server
-
-
-@pytest.fixture(params=["postgresql", "mysql"])
-def database(request, cleanup):
-    if request.param == "postgresql":
-        database, driver = request.getfixturevalue("source"), "postgresql+psycopg"
-    else:
-        database, driver = cleanup.enter_context(request.getfixturevalue("mariadb").create_database()), "mysql+pymysql"
-    database.engine, database.generic_url = request.param, f"sql+{driver}://{database.url.partition('://')[2]}"
-    return database
-
-
-class SqlWriter(Writer):
-    def __init__(self, cursor, touch):
-        self.cursor, self.touch = cursor, touch
-
-    def insert(self, table, rows):
-        self.cursor.executemany(f"INSERT INTO {table} (id, body) VALUES (%s, %s)", rows)
-
-    def update(self, table, id_, to):
-        self.cursor.execute(f"UPDATE {table} SET id = %s, body = %s {self.touch} WHERE id = %s", [*to, id_])
-
-    def delete(self, table, id_):
-        self.cursor.execute(f"DELETE FROM {table} WHERE id = %s", [id_])
-
-    def truncate(self, table):
-        self.cursor.execute(f"DELETE FROM {table}")
-
-
-class Comparing(SourceDriver):
-    lacks = frozenset(
-        {Capability.EVERY_CHANGE, Capability.FOOTPRINT, Capability.LOSE_LOG}
-        | {Capability.LOCATE_POSITION, Capability.LOCATE_TIME, Capability.TRANSACTION_MARKS}
-    )
-    options, stamp, touch = {"max_deletes": "100%", "poll": "50ms"}, "", ""
-
-    def __init__(self, database):
-        self.database = database
-
-    def open(self, task):
-        return CONNECTOR.create(Endpoint(self.database.generic_url, CONNECTOR.options(**self.options), task))
-
-    def create(self, table, keyed=True):
-        self.database.sql(f"CREATE TABLE {table} (id int {'PRIMARY KEY' * keyed}, body text {self.stamp})")
-
-    @contextmanager
-    def begin(self):
-        with closing(self.database.connect(autocommit=False)) as connection:
-            yield SqlWriter(connection.cursor(), self.touch)
-            connection.commit()
-
-    def create_samples(self, table):
-        columns = ", ".join(f"c{at} {type_}" for at, (type_, _) in enumerate(SAMPLES[self.database.engine]))
-        self.database.sql(f"CREATE TABLE {table} ({columns} {self.stamp}, PRIMARY KEY (c0))")
-
-    def insert_samples(self, table):
-        texts = [text for _, text in SAMPLES[self.database.engine]]
-        names = ", ".join(f"c{at}" for at in range(len(texts)))
-        self.database.sql(f"INSERT INTO {table} ({names}) VALUES ({', '.join(['%s'] * len(texts))})", texts)
-        self.database.sql(f"INSERT INTO {table} (c0) VALUES (2)")
-        return [tuple(texts), ("2", *[None] * (len(texts) - 1))]
-
-    def footprint(self):
-        with self.database.reading() as reader:
-            return dict(reader.tables)
-
-    def drop_column(self, table, column):
-        self.database.sql(f"ALTER TABLE {table} DROP COLUMN {column}")
-
-
-class Polling(Comparing):
-    lacks = frozenset(Capability) - {Capability.CONCURRENT_WRITERS}
-    sees_deletes, repeats, options = False, True, {"cursor": "changed"}
-    stamp, touch = ", changed timestamp(6) DEFAULT current_timestamp(6)", ", changed = current_timestamp(6)"
-
-    def open(self, task):
-        return narrowed(super().open(task), "changed")
-
-
-class TestComparing(SourceConformance):
-    @pytest.fixture
-    def driver(self, database):
-        return Comparing(database)
-
-
-class TestCursor(SourceConformance):
-    @pytest.fixture
-    def driver(self, database):
-        return Polling(database)
+def open_source(url, **options):
+    return closing(CONNECTOR.create(Endpoint(url, CONNECTOR.options(poll="50ms", **options), "shop")))
 
 
 @pytest.mark.heavy
+@pytest.mark.parametrize("dialect", LOCKS)
 @pytest.mark.parametrize("closed", ["stream", "source"])
-def test_closing_breaks_off_a_look_that_waits_on_the_database(database, cleanup, closed):
-    driver = Comparing(database)
-    driver.create("items")
-    lock, waiting = {
-        "postgresql": (
-            "LOCK items",
-            "pg_stat_activity WHERE wait_event_type = 'Lock' AND datname = current_database()",
-        ),
-        "mysql": ("LOCK TABLES items WRITE", "information_schema.processlist WHERE state LIKE 'Waiting for table%'"),
-    }[database.engine]
-    with watching_threads() as threads, closing(driver.open("shop")) as source:
+def test_closing_breaks_off_a_look_that_waits_on_the_database(any_sql, cleanup, dialect, closed):
+    database, (lock, waiting) = any_sql(dialect), LOCKS[dialect]
+    database.sql("CREATE TABLE items (id int PRIMARY KEY)")
+    with watching_threads() as threads, open_source(database.generic_url) as source:
         publish(source, "items")
         follower = cleanup.enter_context(closing(Follower(source, source.head())))
         with closing(database.connect(autocommit=False)) as holder:
@@ -163,7 +43,7 @@ def test_closing_breaks_off_a_look_that_waits_on_the_database(database, cleanup,
             assert threads.alive()
             (follower if closed == "stream" else source).close()
             assert not threads.alive()
-    with closing(driver.open("shop")) as source:
+    with open_source(database.generic_url) as source:
         assert "refused" not in needs(source, "items")[0].table.fingerprint
 
 
@@ -177,6 +57,32 @@ def test_the_suite_notices_a_thread_that_is_left_running(cleanup, monkeypatch):
 
 def generic_url(source):
     return source.url.replace("postgresql://", "sql+postgresql+psycopg://")
+
+
+def test_a_table_whose_policy_hides_rows_is_refused(source):
+    role = urlsplit(source.url).path.strip("/") + "_reader"
+    source.script(f"""CREATE ROLE {role}; CREATE TABLE items (id int PRIMARY KEY); INSERT INTO items VALUES (1);
+        GRANT SELECT ON items TO {role}; ALTER TABLE items ENABLE ROW LEVEL SECURITY""")
+    with open_source(f"{generic_url(source)}?options=-crole%3D{role}") as reader:
+        (problem,) = reader.check(needs(reader, "items"))
+    assert "row-level security" in problem.message and not problem.warning
+
+
+def test_a_target_that_is_ahead_loads_a_table_whose_cursor_the_oldest_position_lacks(source):
+    for table in ("items", "others"):
+        source.sql(f"CREATE TABLE {table} (id int PRIMARY KEY, changed timestamp)")
+    with open_source(generic_url(source), cursor="changed") as first:
+        publish(first, "items")
+        with closing(Follower(first, behind := first.head())) as follower:
+            publish(first, "items", "others")
+            follower.catch_up()
+    with open_source(generic_url(source), cursor="changed") as second:
+        publish(second, "items", "others")
+        loaded = second.snapshot().position
+        with closing(Follower(second, behind, shared_marks=False)) as again:
+            (change,) = again.catch_up()
+    assert (change.table, change.op) == ("public.others", Op.STALE)
+    assert follower.position.mark < change.mark <= loaded.mark
 
 
 def generic_task(source, target, **options):

@@ -8,6 +8,7 @@ from tailrace.conformance.follower import load, needs, publish
 from tailrace.model.batch import Op
 from tailrace.model.errors import Gap, TailraceError, Transient
 from tests.sources.vendors.following import follow, net_rows, open_source
+from tests.sources.vendors.simulated_oracle import statement
 from tests.sources.vendors.simulator import now
 
 ITEMS = {"ID": "NUMBER(9)", "BODY": "VARCHAR2(4000)"}
@@ -85,6 +86,7 @@ def test_large_values_are_read_as_of_their_commit(oracle, cleanup):
         },
         {"code": 1, "sql": """insert into "SHOP"."ITEMS"("ID","BODY") values ('1','it's');"""},
         {"code": 1, "sql": """insert into "SHOP"."ITEMS"("ID","BODY") values (HEXTORAW('c102'),'a');"""},
+        {"code": 3, "sql": """update "SHOP"."ITEMS" set "BODY" = Unsupported where "ID" = '1' and "BODY" = 'a';"""},
         {"code": 3, "undoes": 1},
         {"code": 5, "sql": "alter table items drop partition p1;"},
     ],
@@ -108,6 +110,26 @@ def test_keys_that_shift_past_each_other_make_the_table_stale(oracle, cleanup):
         for row_id, row in [*writer.find("ITEMS", 1), *writer.find("ITEMS", 2)]:
             writer.change("ITEMS", row_id, row, (row[0] + 1, row[1]))
     assert ops(follower)[-1] == Op.STALE
+
+
+@pytest.mark.parametrize("placed", [True, False], ids=["partitions", "index-organized"])
+def test_keys_that_shift_by_deletes_and_inserts_make_the_table_stale(oracle, cleanup, placed):
+    follower, columns = follow(cleanup, oracle, "items"), dict.fromkeys(ITEMS, "VARCHAR2")
+    with oracle.begin() as writer:
+        for id_ in (1, 2):
+            writer.log(2, "ITEMS", id_ * placed, statement("ITEMS", columns, (id_, "a"), None))
+            writer.log(1, "ITEMS", (10 + id_) * placed, statement("ITEMS", columns, None, (id_ + 1, "a")))
+    assert ops(follower)[-1] == Op.STALE
+
+
+def test_too_many_moved_keys_make_the_table_stale(oracle, cleanup, monkeypatch):
+    monkeypatch.setattr("tailrace.sources.oracle.changes.MOST_KEYS_MOVED", 1)
+    follower = follow(cleanup, oracle, "items")
+    with oracle.begin() as writer:
+        writer.insert("ITEMS", [(1, "a"), (2, "b")])
+        writer.update("ITEMS", 1, (11, "a"))
+        writer.update("ITEMS", 2, (12, "b"))
+    assert ops(follower)[-2:] == [Op.UPDATE, Op.STALE]
 
 
 @pytest.mark.parametrize("lost", ["1_7", "2_8", None])

@@ -69,7 +69,7 @@ def test_fuzzed(count):
             {"A": "7", "B": None},
             {"B": "x"},
         ),
-        ("""update "S"."T" set "B" = -.5E+003, "C" = Unsupported Type;""", {}, {"B": "-.5E+003"}),
+        ("""update "S"."T" set "B" = -.5E+003, "C" = Unsupported Type;""", {}, {"B": "-.5E+003", "C": ...}),
         ("""delete from "S"."T";""", {}, {}),
         ("""delete from "S"."T" where "A" = TO_TIMESTAMP('2024-03-09 08:15:00.')""", {"A": "2024-03-09 08:15:00."}, {}),
         ("""insert into "S"."T"("A","B") values (/* JSON */ '{}',EMPTY_BLOB());""", {}, {"A": "{}", "B": b""}),

@@ -1,19 +1,19 @@
-from contextlib import closing, contextmanager
+from collections import Counter
+from contextlib import closing
 
 import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
 import tailrace
-from tailrace.conformance.follower import Follower, load, needs, publish
+from tailrace.conformance.follower import Follower, load, needs, publish, replay
 from tailrace.conformance.source_threads import watching_threads
-from tailrace.conformance.sources import Capability, SourceConformance, SourceDriver, Writer
-from tailrace.model.batch import Op
+from tailrace.model.batch import Op, Rows
 from tailrace.model.connector import Endpoint
 from tailrace.model.errors import Stale, TailraceError, Transient, UsageError
+from tailrace.model.source import Need
 from tailrace.sources.salesforce import CONNECTOR
 from tests.harness.waiting import wait_until
-from tests.sources.vendors.narrowed import narrowed
 from tests.sources.vendors.simulated_salesforce import SCHEMAS, SECRET
 
 SAMPLES = [
@@ -32,55 +32,6 @@ SAMPLES = [
 
 def open_source(org, **options):
     return CONNECTOR.create(Endpoint(org.url, CONNECTOR.options(**org.options | options), "shop"))
-
-
-class OrgDriver(SourceDriver, Writer):
-    lacks, empty_text, repeats = frozenset(Capability), False, True
-
-    def __init__(self, org):
-        self.org, org.page_size = org, 150
-
-    def open(self, task):
-        source = narrowed(open_source(self.org), "SystemModstamp")
-        listing = source.tables
-        source.tables = lambda: source._objects.forget() or listing()  # Or a new object would take minutes to show.
-        return source
-
-    def create(self, table, keyed=True):
-        self.org.create(table, {"body": "textarea"})
-
-    @contextmanager
-    def begin(self):
-        yield self
-
-    def insert(self, table, rows):
-        for id_, body in rows:
-            self.org.write(table, str(id_), body=body)
-
-    def update(self, table, id_, to):
-        if id_ != to[0]:
-            self.delete(table, id_)
-        self.insert(table, [to])
-
-    def delete(self, table, id_):
-        self.org.delete(table, str(id_))
-
-    def create_samples(self, table):
-        self.org.create(table, {f"c{at}": sample[0] for at, sample in enumerate(SAMPLES)})
-
-    def insert_samples(self, table):
-        self.org.write(table, "1", **{f"c{at}": sample[1] for at, sample in enumerate(SAMPLES)})
-        self.org.write(table, "2")
-        return [("1", *(sample[2] for sample in SAMPLES)), ("2", *[None] * len(SAMPLES))]
-
-    def footprint(self):
-        return sorted(self.org.fields)
-
-
-class TestSalesforce(SourceConformance):
-    @pytest.fixture
-    def driver(self, org):
-        return OrgDriver(org)
 
 
 @pytest.fixture
@@ -104,6 +55,40 @@ def seen(changes):
 def pass_time(org, follower, seconds):
     org.ahead += seconds
     follower.catch_up()  # Learns the org's clock.
+
+
+def test_each_type_is_spelled_alike_by_bulk_and_by_poll(org, follow):
+    org.create("Account", {f"c{at}": sample[0] for at, sample in enumerate(SAMPLES)})
+    org.write("Account", "1", **{f"c{at}": sample[1] for at, sample in enumerate(SAMPLES)})
+    org.write("Account", "2")
+    follower = follow()
+    (table,) = follower.source.tables()
+    loaded = load(follower.source.snapshot(), table)
+    assert loaded == replay(table, Counter(), follower.catch_up())
+    assert {row[:-1] for row in loaded} == {("1", *(each[2] for each in SAMPLES)), ("2", *[None] * len(SAMPLES))}
+
+
+def test_a_load_has_archived_records_and_not_the_recycle_bin(org, follow):
+    for id_ in "123":
+        org.write("Account", id_, IsArchived=id_ == "2")
+    org.delete("Account", "3")
+    source = follow().source
+    assert sorted(row[0] for row in load(source.snapshot(), source.tables()[0])) == ["1", "2"]
+
+
+def test_a_record_that_is_deleted_again_is_not_taken_for_a_repeat(org, follow, monkeypatch):
+    follower = follow()
+    (table,) = follower.source.tables()
+    follower.source.prepare([Need(table, ("Id", "Name"))], alter=False)
+    there, gone = (
+        (Op.UPDATE, Rows.from_tuples(["Id", "Name"], [("1", "a")])),
+        (Op.DELETE, Rows.from_tuples(["Id"], ["1"])),
+    )
+    # The list of deleted records is read first, and the record may come back before the query after it.
+    polls = iter([[there], [there], [gone, there], [gone], [gone]])
+    monkeypatch.setattr(follower.source, "poll", lambda *_: (found for found in next(polls)))
+    found = [[change.op for change in follower.catch_up()] for _ in range(5)]
+    assert found == [[Op.UPDATE], [], [Op.DELETE, Op.UPDATE], [Op.DELETE], []]
 
 
 def test_a_late_record_arrives_once(org, follow):
@@ -185,6 +170,13 @@ def test_check_names_what_is_left_out(org):
         source.tables()
 
 
+def test_check_warns_of_a_user_from_whom_records_may_be_hidden(org):
+    org.sees_all = False
+    with closing(open_source(org)) as source:
+        (problem,) = source.check([])
+    assert problem.warning and "View All Data" in problem.message
+
+
 def test_it_stops_calling_at_the_reserve(org, follow):
     follower = follow()
     org.limit, org.used = 1000, 799
@@ -219,6 +211,15 @@ def test_each_way_to_sign_in_and_an_expired_token(org, follow):
     assert not isinstance(refusal.value, Transient)
     with pytest.raises(UsageError, match="PEM"):
         follow(user="cdc@example.com", private_key="nonsense")
+
+
+def test_a_rotated_refresh_token_is_refused_and_a_busy_sign_in_is_tried_again(org, follow):
+    org.sign_in_says = {"refresh_token": "the-next-one"}
+    with pytest.raises(TailraceError, match="rotates refresh tokens"):
+        follow(refresh_token="refresh-me")
+    org.sign_in_says = {"error": "unknown_error", "error_description": "retry your request"}
+    with pytest.raises(Transient, match="retry your request"):
+        follow()
 
 
 @pytest.mark.skipif(not SCHEMAS.exists(), reason="The real event schemas are in ../shared/data, which is absent.")

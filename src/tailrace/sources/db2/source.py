@@ -6,7 +6,7 @@ from datetime import datetime
 from tailrace.drivers.changetables import STALLED_SECONDS, ChangeTableSource
 from tailrace.drivers.changetables_contract import Capture, Image, Tracked
 from tailrace.drivers.db2 import Server, literal, quote, selected
-from tailrace.drivers.dbapi import Record
+from tailrace.drivers.dbapi import MOST_KEYS_MOVED, Record
 from tailrace.model.connector import Endpoint
 from tailrace.model.errors import Problem, TableError, TailraceError
 from tailrace.model.schema import Column, Table
@@ -108,11 +108,13 @@ class Db2Source(ChangeTableSource):
         return lsn
 
     def watch_capture(self) -> Callable[[], bool]:
-        since, known = self.now(), self._progress()[1]
+        """It has passed once it has read a signal of ours from the log. SYNCHTIME may stand still on an idle log."""
+        token, lsn = self._subscription.signal(), None
 
         def passed() -> bool:
-            reached = self._progress()[1]
-            return bool(reached and reached != known and reached > since)
+            nonlocal lsn
+            lsn = lsn or self._subscription.answer(token)
+            return bool(lsn and lsn <= (self.captured() or b""))
 
         return passed
 
@@ -121,7 +123,7 @@ class Db2Source(ChangeTableSource):
         if not reached or (self.now() - reached).total_seconds() < STALLED_SECONDS:
             return None
         message = f"The source's capture program has read the log only up to {reached:%Y-%m-%d %H:%M:%S}."
-        return Problem(message, f"It is behind, or has stopped. {_START}", warning=True)
+        return Problem(message, f"If the log has more, it is behind or has stopped. {_START}", warning=True)
 
     def retention(self) -> float | None:
         minutes = self.server.value(f"SELECT RETENTION_LIMIT FROM {quote(self._schema, 'IBMSNAP_CAPPARMS')}")
@@ -189,6 +191,7 @@ class _Images:
             self._deleted, left = key, None
         yield (*values, None, key, {"I": Image.INSERTED, "U": Image.AFTER, "D": Image.DELETED}.get(operation, -1), lsn)
         if left and left != key:
-            if left in self._taken:
+            if left in self._taken or len(self._taken) >= MOST_KEYS_MOVED:
                 yield (*values, None, None, Image.UNKNOWABLE, lsn)
+                self._taken.clear()
             self._taken.add(key)

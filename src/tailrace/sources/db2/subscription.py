@@ -1,12 +1,14 @@
 """A task's rows in the capture control tables. As for an Apply program, they start capture and hold pruning."""
 
 import hashlib
+import secrets
 from collections.abc import Collection
 
 from tailrace.drivers.db2 import quote
 from tailrace.drivers.dbapi import DbapiServer
 from tailrace.model.schema import TableName
 
+_OUR_SIGNALS = "SIGNAL_TYPE = 'USER' AND SIGNAL_SUBTYPE = ?"
 _OURS = "APPLY_QUAL = ? AND SET_NAME = 'TAILRACE'"
 
 
@@ -56,11 +58,27 @@ class Subscription:
         for name in (name for name in tables if str(name) not in running):
             map_id = members[name][1] if name in members else self._add(name, zero)
             server.run(f"UPDATE {self.members} SET SYNCHPOINT = ? WHERE MAP_ID = ?", [zero, map_id])
-            server.run(
-                f"INSERT INTO {self.signals} (SIGNAL_TIME, SIGNAL_TYPE, SIGNAL_SUBTYPE, SIGNAL_INPUT_IN, SIGNAL_STATE) "
-                "VALUES (CURRENT_TIMESTAMP, 'CMD', 'CAPSTART', ?, 'P')",
-                [map_id],
-            )
+            self._send("CMD", "CAPSTART", map_id)
+
+    def _send(self, kind: str, subtype: str, text: str) -> None:
+        self._server.run(
+            f"INSERT INTO {self.signals} (SIGNAL_TIME, SIGNAL_TYPE, SIGNAL_SUBTYPE, SIGNAL_INPUT_IN, SIGNAL_STATE) "
+            "VALUES (CURRENT_TIMESTAMP, ?, ?, ?, 'P')",
+            [kind, subtype, text],
+        )
+
+    def signal(self) -> str:
+        """Marks the present in the log, and returns the token to ask `answer` with."""
+        self._send("USER", self.qualifier, token := secrets.token_hex(8))
+        return token
+
+    def answer(self, token: str) -> bytes | None:
+        """The LSN of that mark, once the program has read it. It is given once."""
+        where, values = f"{self.signals} WHERE {_OUR_SIGNALS} AND SIGNAL_INPUT_IN = ?", [self.qualifier, token]
+        lsn: bytes | None = self._server.value(f"SELECT SIGNAL_LSN FROM {where} AND SIGNAL_STATE <> 'P'", values)
+        if lsn:
+            self._server.run(f"DELETE FROM {where}", values)
+        return lsn
 
     def _add(self, name: TableName, zero: bytes) -> str:
         server = self._server
@@ -85,4 +103,5 @@ class Subscription:
         found = self._released() is not None or bool(self._members())
         for relation in (self.members, self.sets):
             self._server.run(f"DELETE FROM {relation} WHERE {_OURS}", [self.qualifier])
+        self._server.run(f"DELETE FROM {self.signals} WHERE {_OUR_SIGNALS}", [self.qualifier])
         return found

@@ -20,11 +20,14 @@ from tailrace.model.schema import Column, Kind, Table, TableName
 from tailrace.model.source import Need
 
 _DEFAULT_SCHEMA = "main"
+_SHOW_HIDDEN = sa.text("SELECT set_config(name, 'off', true) FROM pg_settings WHERE name = 'row_security'")
+"""Makes reading a table fail if a policy would hide some of its rows."""
 
 
 class Database:
     def __init__(self, endpoint: Endpoint, interrupter: Interrupter) -> None:
         self._server, self._interrupter = Server(endpoint.url, "source", endpoint.folder), interrupter
+        warnings.filterwarnings("ignore", "Did not recognize type", sa.exc.SAWarning)  # Such a type is text.
         self._schemas: Sequence[str] = endpoint.options.schemas
 
     @contextmanager
@@ -33,6 +36,8 @@ class Database:
         with self._server.errors(), self._server.connect() as connection:
             try:
                 with self._interrupter.cancelling(partial(cancel, connection.connection.driver_connection)):
+                    if connection.dialect.name == "postgresql":
+                        connection.execute(_SHOW_HIDDEN)
                     yield connection
             finally:
                 # A late cancellation would hit its next user.
@@ -46,8 +51,7 @@ class Database:
 
     def tables(self, only: TableName | None = None) -> list[Table]:
         found = []
-        with self._connection() as connection, warnings.catch_warnings():
-            warnings.simplefilter("ignore", sa.exc.SAWarning)  # About types that it does not know, which are text.
+        with self._connection() as connection:
             inspector, names = sa.inspect(connection), [only.name] if only else None
             default = inspector.default_schema_name or _DEFAULT_SCHEMA
             for schema in [only.schema] if only else self._schemas or [default]:
@@ -81,7 +85,7 @@ class Database:
                 streaming = connection.execution_options(stream_results=True)
                 with closing(streaming.execute(query if where is None else query.where(where))) as result:
                     for piece in fetch_pieces(result):
-                        yield _spelled(table, columns, piece)
+                        yield spell_records(columns, piece)
         except TableError as error:
             if [found.columns for found in self.tables(table.name)] != [table.columns]:
                 raise Stale(f"{table.name} was altered while it was being read.") from error
@@ -106,7 +110,8 @@ class Database:
                     connection.execute(query.where(sa.text("1 = 0"))).close()
             except TableError as error:
                 name = str(need.table.name)
-                problems.append(Problem(f"{name} cannot be read. {error.message}", "Grant SELECT on it.", table=name))
+                fix = "Let this user select every row of it."
+                problems.append(Problem(f"{name} cannot be read. {error.message}", fix, table=name))
         return problems
 
     def close(self) -> None:
@@ -127,11 +132,3 @@ def _table(name: TableName, described: Sequence[Any], key: tuple[str, ...]) -> T
     parsed = [str(c["name"]) for c in described if not isinstance(c["type"], sa.String)]
     key = tuple(map(str, key))
     return Table(str(name), name, columns, key, key, signature=signature, fingerprint={"parsed": parsed})
-
-
-def _spelled(table: Table, columns: Sequence[Column], records: Sequence[Any]) -> Rows:
-    try:
-        return spell_records(columns, records)
-    except (ArithmeticError, ValueError, TypeError) as error:
-        fix = "Correct the value, or list its column under `exclude`."
-        raise TableError(f"{table.name} holds a value that does not fit its column's type.", fix) from error

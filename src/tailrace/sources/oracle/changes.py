@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from tailrace.drivers.dbapi import DbapiServer
+from tailrace.drivers.dbapi import MOST_KEYS_MOVED, DbapiServer
 from tailrace.drivers.oracle import error_number, quote, selected, spell
 from tailrace.drivers.spelling import spell_records
 from tailrace.model.batch import Batch, Op, Rows
@@ -23,7 +23,12 @@ TOO_OLD = (1466, 1555, 8181)
 """The errors of reading as of an SCN that undo or the table's definition no longer reaches."""
 
 _READ_AT_ONCE = 20
+_NO_PLACE = "A" * 12
+"""Ends a row id that names no block, as in an index-organized table."""
 _OPS = {Code.INSERT: Op.INSERT, Code.DELETE: Op.DELETE}
+
+_Key = tuple[str, tuple[Value, ...]]
+"""A table's id, and the key of one of its rows."""
 
 
 class Wanted:
@@ -57,10 +62,11 @@ class Decoder:
 
     def __init__(self, server: DbapiServer, wanted: Mapping[str, Wanted], scn: int, time: int) -> None:
         self._server, self._wanted, self._scn, self._time = server, wanted, scn, time
-        self._moved: dict[tuple[str, tuple[Value, ...]], str] = {}
-        self._last_read: tuple[str, tuple[Value, ...]] | None = None
+        self._moved: dict[_Key, str] = {}
+        self._last_deleted: _Key | None = None
+        self._last_read: _Key | None = None
         self._unread: list[Change] = []
-        self._owed: set[tuple[str, tuple[Value, ...]]] = set()
+        self._owed: set[_Key] = set()
         """Rows that have not been found, though the transaction has neither moved nor deleted them."""
         self._stale: set[str] = set()
 
@@ -96,11 +102,8 @@ class Decoder:
         change = Change(row.table, op, self._scn, self._time, 2 * len(row.sql), old, new)
         left, taken = (row.table, wanted.key_of(old)), (row.table, wanted.key_of(new))
         moves = op is Op.UPDATE and left != taken
-        if (moves or op is Op.DELETE) and self._moved.pop(left, row.row_id) != row.row_id:
-            # Keys are checked when a statement ends, so `SET id = id + 1` logs rows that briefly share one.
-            raise RedoError("two rows briefly had the same key")
-        if moves:
-            self._moved[taken] = row.row_id
+        if wanted.table.key:
+            self._follow_key(op, left, taken, row.row_id)
         if not wanted.every_large:
             return [change]
         written = [column for column in wanted.large if column.name in assigned]
@@ -113,20 +116,35 @@ class Decoder:
         if moves or op is Op.DELETE:
             self._owed.discard(left)
         if wanted.large and (op is Op.INSERT or moves or written):
-            if None in taken[1]:
+            if None in taken[1] or ... in taken[1]:
                 raise RedoError("the redo lacks a row's key")
             self._unread.append(change)
             self._owed.add(taken)
             self._last_read = taken
         return [change]
 
+    def _follow_key(self, op: Op, left: _Key, taken: _Key, row_id: str) -> None:
+        """Keys are checked when a statement ends, so `SET id = id + 1` logs rows that briefly share one.
+
+        A row that moves to another partition, or within an index-organized table, is deleted and then inserted.
+        """
+        deleted, self._last_deleted = self._last_deleted, left if op is Op.DELETE else None
+        moves = op is Op.UPDATE and left != taken
+        holder = self._moved.pop(left, None) if moves or op is Op.DELETE else None
+        if holder is not None and (holder != row_id or row_id.endswith(_NO_PLACE)):
+            raise RedoError("two rows briefly had the same key")
+        if moves or (op is Op.INSERT and deleted and deleted[0] == taken[0] and deleted != taken):
+            if len(self._moved) >= MOST_KEYS_MOVED:
+                raise RedoError(f"one transaction changed more than {MOST_KEYS_MOVED:,} keys")
+            self._moved[taken] = row_id
+
     def _completed(self, held: list[Change]) -> list[Change]:
         unread, self._unread = self._unread, []
         for table in {change.table for change in unread}:
             try:
                 self._read_large(self._wanted[table], [change for change in unread if change.table == table])
-            except (TailraceError, ValueError) as error:
-                if not isinstance(error, TableError | ValueError) and error_number(error) not in TOO_OLD:
+            except TailraceError as error:
+                if not isinstance(error, TableError) and error_number(error) not in TOO_OLD:
                     raise
                 reason = "its large values can no longer be read as they were"
                 held = [change for change in held if change.table != table or change.op is Op.STALE]
@@ -177,8 +195,8 @@ def _rows(columns: Sequence[Column], images: Sequence[Image]) -> Rows:
     for column in columns:
         name = column.name
         values = [image.get(name) for image in images]
-        # Redo from before a change of type comes in Oracle's internal form.
-        if (str if column.type.kind is Kind.BINARY else bytes) in set(map(type, values)):
+        # Redo from before a change of type comes in Oracle's internal form, and some values come not at all.
+        if not set(map(type, values)) <= {bytes if column.type.kind is Kind.BINARY else str, type(None)}:
             raise ValueError("a value has the wrong type")
         cells[name] = spell(values, column.type)
         if cells[name].null_count and (gaps := np.array([name not in image for image in images])).any():

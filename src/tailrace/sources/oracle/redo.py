@@ -1,9 +1,11 @@
 """Parses the statements that LogMiner gives in SQL_REDO. Anything outside their grammar raises `RedoError`."""
 
 import re
+from types import EllipsisType
 from typing import NamedTuple
 
-Value = str | bytes | None
+Value = str | bytes | EllipsisType | None
+"""The ellipsis is a value that LogMiner calls unsupported."""
 Image = dict[str, Value]
 
 
@@ -14,7 +16,7 @@ class RedoError(ValueError):
 class Redo(NamedTuple):
     where: Image
     assigned: Image
-    """An insert's values, or an update's SET list. A value that LogMiner calls unsupported is left out."""
+    """An insert's values, or an update's SET list."""
 
 
 _TEXT = r"'[^']*+(?:''[^']*+)*+'"
@@ -106,7 +108,9 @@ def _conditions(sql: str, at: int, ending: str = "") -> Image:
 def _put(image: Image, name: str, expression: str) -> None:
     if expression == "NULL":
         image[name] = None
-    elif not expression.startswith("Unsupported"):
+    elif expression.startswith("Unsupported"):
+        image[name] = ...
+    else:
         terms = _TERMS(expression) if "||" in expression else [expression]
         values = [_term(term) for term in terms]
         if len(values) == 1 and not expression.startswith("UNISTR"):

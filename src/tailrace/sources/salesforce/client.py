@@ -19,7 +19,7 @@ import httpx
 import jwt
 
 from tailrace.model.connector import Endpoint
-from tailrace.model.errors import TableError, TailraceError, Transient, UsageError
+from tailrace.model.errors import Stopped, TableError, TailraceError, Transient, UsageError
 from tailrace.model.secrets import conceal
 from tailrace.sources.salesforce import SalesforceOptions
 
@@ -28,6 +28,7 @@ API = "/services/data/v62.0/"
 _PROBE_SECONDS = 300
 """Past the reserve, one call this often learns whether calls have become free."""
 _PASSING = ("QUERY_TIMEOUT", "INVALID_QUERY_LOCATOR", "UNABLE_TO_LOCK_ROW", "SERVER_UNAVAILABLE", "LIMIT_EXCEEDED")
+_PASSING_SIGN_IN = ("rate_limit_exceeded", "temporarily_unavailable", "unknown_error")
 
 
 class Refused(TableError):
@@ -77,13 +78,21 @@ class Client:
             if self._login is None or self._login is expired:
                 response = self._send("POST", f"https://{self._host}/services/oauth2/token", data=self._grant())
                 answer = decode(response) if "json" in response.headers.get("content-type", "") else {}
-                if response.is_error or not str(answer.get("instance_url")).startswith("https://"):
-                    reason = answer.get("error_description") or f"HTTP {response.status_code}"
-                    fix = "Check the URL, which must be the org's My Domain, and the app's keys and OAuth flows."
-                    raise TailraceError(f"Salesforce refused the sign-in: {reason}.", fix)
+                self._require_accepted(response, answer)
                 conceal(answer["access_token"])
                 self._login = Login(answer["access_token"], answer["instance_url"], answer["id"].split("/")[-2])
             return self._login
+
+    def _require_accepted(self, response: httpx.Response, answer: Mapping[str, Any]) -> None:
+        if response.is_error or not str(answer.get("instance_url")).startswith("https://"):
+            message = f"Salesforce refused the sign-in: {answer.get('error_description') or response.status_code}."
+            if answer.get("error") in _PASSING_SIGN_IN:
+                raise Transient(message)
+            fix = "Check the URL, which must be the org's My Domain, and the app's keys and OAuth flows."
+            raise TailraceError(message, fix)
+        if self._options.refresh_token and answer.get("refresh_token") not in (None, self._options.refresh_token):
+            fix = "Sign in by `client_secret` alone, or by `user` and `private_key`."
+            raise TailraceError("The app rotates refresh tokens, so `refresh_token` could serve only once.", fix)
 
     def _grant(self) -> dict[str, str]:
         options = self._options
@@ -164,7 +173,7 @@ class Client:
 
     def pause(self, seconds: float) -> None:
         if self._closed.wait(seconds):
-            raise Transient("The connection to Salesforce was closed.")
+            raise Stopped
 
     def close(self) -> None:
         self._closed.set()

@@ -34,9 +34,10 @@ def _pieces(rows: Rows) -> Iterator[Rows]:
 
 
 def load(client: Client, found: Object, names: Sequence[str]) -> Iterator[Rows]:
-    soql = f"SELECT {','.join(names)} FROM {found.table.id}"
+    """A plain query would leave out archived tasks and events, as well as the recycle bin."""
+    soql = f"SELECT {','.join(names)} FROM {found.table.id}{' WHERE IsDeleted = false' * found.soft_deletes}"
     try:
-        job = decode(client.call("POST", "jobs/query", json={"operation": "query", "query": soql}))
+        job = decode(client.call("POST", "jobs/query", json={"operation": "queryAll", "query": soql}))
     except Refused as error:
         if error.code not in _NOT_IN_BULK:
             raise

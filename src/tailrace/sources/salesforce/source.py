@@ -1,8 +1,9 @@
 """Salesforce as a source. A table's cursor is two times: for its changed records, and for its list of deleted ones."""
 
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
+from functools import cached_property
 from weakref import WeakSet
 
 from tailrace.drivers.polling import Cursor, Found, Hints, Polled, PollingSource
@@ -58,11 +59,21 @@ class SalesforceSource(PollingSource):
             if found.left_out:
                 message = f"{name}: formula and file fields are left out ({', '.join(found.left_out)})."
                 problems.append(Problem(message, "`derive` can compute a formula.", table=name, warning=True))
+        if not self._sees_all:
+            message = "This user lacks View All Data, so records that are not shared with it do not arrive."
+            problems.append(Problem(message, "Grant that, or View All on each object.", warning=True))
         calls = int(2 * len(needs) * _DAY / max(self.interval, 0.001))
         if self._client.usage and calls > (1 - self._options.api_reserve) * self._client.usage[1]:
             message = f"Polling may take {calls:,} API calls a day, and the org has {self._client.usage[1]:,}."
             problems.append(Problem(message, "Raise `poll`, or take fewer objects.", warning=True))
         return problems
+
+    @cached_property
+    def _sees_all(self) -> bool:
+        with suppress(Refused):
+            found = self._client.get("query", q="SELECT PermissionsViewAllData FROM UserPermissionAccess")["records"]
+            return any(record["PermissionsViewAllData"] for record in found)
+        return False
 
     @contextmanager
     def _object(self, table: Table) -> Iterator[Object]:

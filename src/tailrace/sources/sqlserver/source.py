@@ -21,10 +21,13 @@ from tailrace.sources.sqlserver import readiness
 from tailrace.sources.sqlserver.catalog import WITHOUT_OLD_VALUE, is_enabled, read_catalog
 
 _LOCK_MILLISECONDS = 1000
-_LAST_COMMIT = "SELECT TOP 1 start_lsn, tran_end_time FROM cdc.lsn_time_mapping ORDER BY start_lsn DESC"
+# A row that only fills a quiet time is dated after the scan that wrote it, so it proves nothing.
+_LAST_COMMIT = """
+SELECT TOP 1 start_lsn, tran_end_time FROM cdc.lsn_time_mapping WHERE tran_id <> 0x00 ORDER BY start_lsn DESC
+"""
 _EMPTY_SCANS = """
 SELECT session_id, start_time, empty_scan_count FROM sys.dm_cdc_log_scan_sessions
-WHERE session_id > 0 AND end_time IS NOT NULL AND tran_count = 0 AND error_count = 0
+WHERE session_id > 0 AND scan_phase = 'Done' AND tran_count = 0 AND error_count = 0
 """
 
 
