@@ -2,10 +2,8 @@
 
 import json
 import re
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import parse_qs, unquote, urlsplit
+from urllib.parse import parse_qs, unquote
 from zlib import crc32
 
 from pyiceberg.catalog.rest import CreateTableRequest
@@ -14,7 +12,7 @@ from pyiceberg.table import CommitTableRequest
 from pyiceberg.table.metadata import new_table_metadata
 from pyiceberg.table.update import AddSchemaUpdate, RemoveSnapshotsUpdate, update_table_metadata
 
-from tests.servers.process import LOOPBACK
+from tests.servers.json_api import JsonApi
 
 CLIENT, SECRET, WAREHOUSE, _TOKEN = "tailrace", "open-sesame", "bronze", "a-token"
 
@@ -23,29 +21,26 @@ class Refusal(Exception):
     """A status and a message."""
 
 
-class RestCatalogSimulator(ThreadingHTTPServer):
+class RestCatalogSimulator(JsonApi):
     """For tables on local disk. The next `lost_replies` commits succeed and answer 504. `hidden` hides all tables."""
 
     def __init__(self):
-        super().__init__((LOOPBACK, 0), _Handler)
-        self.url = f"http://{LOOPBACK}:{self.server_address[1]}"
+        super().__init__()
         self.namespaces, self.tables = set(), {}
         self.lost_replies, self.hidden = 0, False
-        self.lock = threading.Lock()
-
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self.shutdown()
-        self.server_close()
 
     def properties(self):
         login = {"credential": f"{CLIENT}:{SECRET}", "oauth2-server-uri": f"{self.url}/tokens"}
         return {"type": "rest", "uri": self.url, **login}
 
     def answer(self, url, authorization, body):
+        try:
+            return self._route(url, authorization, body)
+        except Refusal as refusal:
+            status, message = refusal.args
+            return status, {"error": {"message": message, "type": "RESTException", "code": status}}
+
+    def _route(self, url, authorization, body):
         if url.path == "/tokens":
             if parse_qs(body.decode()).get("client_secret") != [SECRET]:
                 return 401, {"error": "invalid_client"}
@@ -106,23 +101,3 @@ class RestCatalogSimulator(ThreadingHTTPServer):
         if self.lost_replies:
             self.lost_replies -= 1
             raise Refusal(504, "Gateway timeout")
-
-
-class _Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        try:
-            with self.server.lock:
-                status, reply = self.server.answer(urlsplit(self.path), self.headers["Authorization"], body)
-        except Refusal as refusal:
-            status, message = refusal.args
-            reply = {"error": {"message": message, "type": "RESTException", "code": status}}
-        self.send_response(status)
-        self.send_header("Content-Type", "application/json")
-        self.end_headers()
-        self.wfile.write(json.dumps(reply).encode())
-
-    do_POST = do_GET
-
-    def log_message(self, *_):
-        pass

@@ -116,7 +116,12 @@ class KafkaServer(Server):
     def create_topic(self, name, partitions=1, **settings):
         settings = {key.replace("_", "."): str(value) for key, value in settings.items()}
         self.admin.create_topics([NewTopic(name, partitions, 1, config=settings)])[name].result()
-        wait_until(lambda: name in self.topics(), f"topic {name}")
+
+        def led():
+            found = self.topics().get(name)
+            return found and not found.error and all(each.leader >= 0 for each in found.partitions.values())
+
+        wait_until(led, f"topic {name}")
 
     def configure_topic(self, name, **settings):
         changes = {key.replace("_", "."): str(value) for key, value in settings.items()}

@@ -3,36 +3,32 @@
 import base64
 import json
 import re
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 import avro.errors
 import avro.schema
 from avro.compatibility import ReaderWriterCompatibilityChecker, SchemaCompatibilityType
 
-from tests.servers.process import LOOPBACK
+from tests.servers.json_api import JsonApi
 
 
-class RegistrySimulator(ThreadingHTTPServer):
+class RegistrySimulator(JsonApi):
     """With `login`, requests need that user:password. The next `outages` requests fail."""
 
+    media_type = "application/vnd.schemaregistry.v1+json"
+
     def __init__(self):
-        super().__init__((LOOPBACK, 0), _Handler)
-        self.url = f"http://{LOOPBACK}:{self.server_address[1]}"
+        super().__init__()
         self.schemas, self.subjects = [], {}
         self.login, self.outages = None, 0
-        self.lock = threading.Lock()
 
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self.shutdown()
-        self.server_close()
-
-    def answer(self, path, schema):
+    def answer(self, url, authorization, body):
+        if self.outages:
+            self.outages -= 1
+            return 503, {"error_code": 50003, "message": "Error while forwarding the request"}
+        if self.login and authorization != f"Basic {base64.b64encode(self.login).decode()}":
+            return 401, {"error_code": 401, "message": "Unauthorized"}
+        path, schema = url.path, json.loads(body)["schema"] if body else None
         if match := re.fullmatch(r"/schemas/ids/(\d+)", path):
             return 200, {"schema": json.dumps(self.schemas[int(match[1]) - 1])}
         if not (match := re.fullmatch(r"(/compatibility)?/subjects/([^/]+)/versions(/latest)?", path)):
@@ -60,25 +56,3 @@ class RegistrySimulator(ThreadingHTTPServer):
             self.schemas[id_ - 1 : id_] = [parsed]
             self.subjects[subject] = [*ids, id_]
         return 200, {"id": id_}
-
-
-class _Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        body, server = self.rfile.read(int(self.headers.get("Content-Length", 0))), self.server
-        with server.lock:
-            if server.outages:
-                server.outages -= 1
-                status, reply = 503, {"error_code": 50003, "message": "Error while forwarding the request"}
-            elif server.login and self.headers["Authorization"] != f"Basic {base64.b64encode(server.login).decode()}":
-                status, reply = 401, {"error_code": 401, "message": "Unauthorized"}
-            else:
-                status, reply = server.answer(urlsplit(self.path).path, json.loads(body)["schema"] if body else None)
-        self.send_response(status)
-        self.send_header("Content-Type", "application/vnd.schemaregistry.v1+json")
-        self.end_headers()
-        self.wfile.write(json.dumps(reply).encode())
-
-    do_POST = do_GET
-
-    def log_message(self, *_):
-        pass

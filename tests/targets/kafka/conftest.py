@@ -26,5 +26,7 @@ def name():
 
 
 @pytest.fixture
-def driver(kafka, name):
+def driver(kafka, name, monkeypatch):
+    # On an overloaded machine, a commit's marker can be late for a `peek` that follows at once.
+    monkeypatch.setattr("tailrace.targets.kafka.cluster._SETTLE_SECONDS", 25)
     return KafkaDriver(kafka, name)

@@ -37,7 +37,8 @@ def test_a_record_that_is_too_large_holds_the_position_back(kafka, driver, clean
     assert (rig.peek().position, rig.stored(table)) == (None, {})
     rig.apply(table, *changes, care=Care(isolate=True))
     (exception,) = (json.loads(m.value()) for m in kafka.read(f"tailrace_exceptions.conformance.{driver.name}"))
-    assert (exception["key"], exception["shortened"]) == ({"id": "2"}, ["body"])
+    assert (exception["row_key"], exception["shortened"], exception["format_version"]) == ({"id": "2"}, ["body"], 1)
+    assert [(found.cycle_id, found.rejection.key) for found in rig.target.exceptions(5)] == [(1, {"id": "2"})]
     kafka.configure_topic(driver.topic(), max_message_bytes=3_000_000)
 
     def fits():
@@ -135,6 +136,14 @@ def test_a_topic_whose_first_messages_have_expired_has_rows_until_all_have(kafka
         (deleted,) = kafka.admin.delete_records([TopicPartition(driver.topic(), 0, offset)]).values()
         deleted.result()
         assert rig.target.occupancy([table])[table.name].has_rows == has_rows
+
+
+def test_a_topic_that_a_task_has_moved_to_is_its_own(driver, cleanup):
+    table = (rig := Rig(driver, cleanup)).create(rig.table())
+    driver.options["topic"] += ".v2"
+    Rig(driver, cleanup).apply(table, row(1))
+    with closing(driver.open("other")) as other:
+        assert other.occupancy([table])[table.name].owner == "conformance"
 
 
 def test_truncates_reach_every_partition_unless_they_and_tombstones_are_turned_off(kafka, driver, cleanup):

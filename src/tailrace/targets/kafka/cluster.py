@@ -148,11 +148,12 @@ class Cluster:
 
     def latest(self, topic: str, certain: bool = False) -> dict[str, bytes]:
         """The last committed value of each key. Unless `certain`, it does not wait long for an open transaction."""
-        found: dict[str, bytes | None] = {}
-        if self.topic(topic):
-            for message in self._read({(topic, 0)}, certain):
-                found[(message.key() or b"").decode(errors="replace")] = message.value()
+        found = {(m.key() or b"").decode(errors="replace"): m.value() for m in self.messages(topic, certain)}
         return {key: value for key, value in found.items() if value is not None}
+
+    def messages(self, topic: str, certain: bool = False) -> Iterator[Message]:
+        """Of a control topic, which uses only its first partition."""
+        return self._read({(topic, 0)} if self.topic(topic) else set(), certain)
 
     def occupied(self, topics: Sequence[TopicMetadata]) -> set[str]:
         """Those with a committed message."""

@@ -1,14 +1,14 @@
 """One cycle: one Kafka transaction, or several if it outlasts what the broker allows."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tailrace.model.batch import Batch, Op, Rows
-from tailrace.model.checkpoint import Checkpoint, CycleRecord, Rejection, TableState
+from tailrace.model.checkpoint import Checkpoint, CycleRecord, Rejection, TableState, to_json
 from tailrace.model.destination import Destination
 from tailrace.model.errors import BadRow
 from tailrace.model.target import Care, Cycle, Written
@@ -17,7 +17,7 @@ from tailrace.targets.kafka.cluster import Cluster
 from tailrace.targets.kafka.connect import joined
 from tailrace.targets.kafka.envelope import Fault, Messages, Stamp
 from tailrace.targets.kafka.progress import Progress, Sending
-from tailrace.targets.kafka.settings import Settings
+from tailrace.targets.kafka.settings import OWNERS_TOPIC, Settings
 from tailrace.targets.kafka.topics import Topic, Topics
 from tailrace.targets.kafka.transactions import Transactions
 
@@ -40,10 +40,19 @@ class Session:
     transactions: Transactions
     checkpoint: Checkpoint
     progress: dict[str, Progress]
+    claimed: set[str] = field(default_factory=set)
 
-    def store(self, topic: str, entries: status.Entries) -> None:
+    def claim(self, topics: Collection[str]) -> None:
+        """In the open transaction, which must then end soon, since it holds up every task that reads the owners."""
+        if topics:
+            self.cluster.ensure(OWNERS_TOPIC, 1, status.CONFIGURATION)
+            claim = to_json(status.Claim(self.settings.task, self.settings.target))
+            self.transactions.send(OWNERS_TOPIC, list(topics), [claim] * len(topics), partition=0)
+            self.claimed.update(topics)
+
+    def store(self, entries: status.Entries) -> None:
         """Commits the open transaction with these."""
-        self.transactions.send(topic, list(entries), list(entries.values()), partition=0)
+        self.transactions.send(self.settings.status_topic, list(entries), list(entries.values()), partition=0)
         self.transactions.commit()
 
 
@@ -51,6 +60,7 @@ class KafkaCycle(Cycle):
     def __init__(self, session: Session, cycle_id: int) -> None:
         self._session, self._id = session, cycle_id
         self._sending: dict[str, Sending] = {}
+        self._topics: set[str] = set()
         # Early commits may have used numbers that the engine believes to be free.
         self._next_seq = session.checkpoint.next_seq
         self._ended = False
@@ -59,11 +69,13 @@ class KafkaCycle(Cycle):
         session, written, name = self._session, Written(), str(table.name)
         if not len(batch):
             return written
-        topic = session.topics.of(table)
+        # The truncate that starts a reload has no columns, unlike one from the log.
+        loading = bool(batch.ops[0] == Op.LOAD) or not batch.layout
+        topic = session.topics.of(table, loading)
+        self._topics.add(topic.name)
         self._next_seq = max(self._next_seq, care.first_seq)
         if name not in self._sending:
-            # The truncate that starts a reload has no columns, unlike one from the log.
-            loading, stored = bool(batch.ops[0] == Op.LOAD) or not batch.layout, session.progress.get(name)
+            stored = session.progress.get(name)
             self._sending[name] = Sending(name, stored if stored and not loading else Progress(loading=loading))
             if stored and batch.ops[0] == Op.LOAD:
                 truncate = Batch.of(batch.table, Op.TRUNCATE, Rows(1), batch.marks[0].as_py(), int(batch.times[0]))
@@ -125,8 +137,9 @@ class KafkaCycle(Cycle):
         if rejected:
             topic = session.settings.exceptions_topic
             session.cluster.ensure(topic, 1, {"cleanup.policy": "delete", "retention.ms": "-1"})
-            exceptions = [status.exception(rejection, self._id) for rejection in rejected]
-            session.transactions.send(topic, [rejection.table for rejection in rejected], exceptions)
+            exceptions = [status.exception(session.settings.task, self._id, rejection) for rejection in rejected]
+            session.transactions.send(topic, [rejection.table for rejection in rejected], exceptions, partition=0)
+        session.claim(self._topics - session.claimed)  # A change to `topic` brings new ones without an evolution.
         self._store(checkpoint, changed, record, progress)
         self._ended = True
 
@@ -140,7 +153,7 @@ class KafkaCycle(Cycle):
         session = self._session
         checkpoint = replace(checkpoint, next_seq=max(checkpoint.next_seq, self._next_seq))
         entries = status.checkpoint_entries(checkpoint, changed, record)
-        session.store(session.settings.status_topic, entries | status.progress_entries(session.progress, progress))
+        session.store(entries | status.progress_entries(session.progress, progress))
         session.checkpoint, session.progress = checkpoint, progress
 
     def abort(self) -> None:

@@ -1,10 +1,10 @@
-"""What a task keeps in its compacted status topic, one key for each thing that changes by itself."""
+"""What a task keeps in its control topics. The status topic has a key for each thing that changes by itself."""
 
-import json
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
+from tailrace.formats.quarantine import exception_json
 from tailrace.model.checkpoint import (
     FORMAT_VERSION,
     Checkpoint,
@@ -38,19 +38,47 @@ _CYCLES_KEPT = 10_000
 _EXCEPTION_CHARACTERS = 100_000
 
 
+@dataclass(frozen=True)
+class _Versioned:
+    format_version: int
+
+
+@dataclass(frozen=True)
+class Claim:
+    """Who writes a topic. The topic's name is its key in the topic of owners."""
+
+    task: str
+    target: str
+    format_version: int = field(default=FORMAT_VERSION, compare=False)
+
+
+def _parse(kind: type[Stored], value: bytes, topic: str, key: str) -> Stored:
+    try:
+        return from_json(kind, value)
+    except ValueError:
+        fix = "Only Tailrace may write there. Delete the topic, and start the task afresh."
+        raise TailraceError(f"Topic {topic} holds a value for {key} that is not Tailrace's.", fix) from None
+
+
+def claims(topic: str, entries: Mapping[str, bytes], wanted: Collection[str]) -> dict[str, Claim]:
+    """Only those wanted, since a newer Tailrace may run other tasks on the same cluster."""
+    found = {key: entries[key] for key in wanted if key in entries}
+    for key, value in found.items():
+        require_readable(_parse(_Versioned, value, topic, key).format_version)
+    return {key: _parse(Claim, value, topic, key) for key, value in found.items()}
+
+
 class Status:
+    """The checkpoint is part of every commit that stores a state, so its format version covers the whole topic."""
+
     def __init__(self, topic: str, entries: Mapping[str, bytes]) -> None:
         self._topic, self._entries = topic, entries
         self.owner, self.opening = (entries.get(key, b"").decode(errors="replace") for key in (OWNER, OPENING))
         if _CHECKPOINT in entries:
-            require_readable(self._parse(dict, _CHECKPOINT).get("format_version", FORMAT_VERSION))
+            require_readable(self._parse(_Versioned, _CHECKPOINT).format_version)
 
     def _parse(self, kind: type[Stored], key: str) -> Stored:
-        try:
-            return from_json(kind, self._entries[key])
-        except ValueError:
-            fix = "Only Tailrace may write there. Delete the topic, and start the task afresh."
-            raise TailraceError(f"Topic {self._topic} holds a value for {key} that is not Tailrace's.", fix) from None
+        return _parse(kind, self._entries[key], self._topic, key)
 
     def _all(self, kind: type[Stored], prefix: str) -> Iterator[tuple[str, Stored]]:
         return ((key.removeprefix(prefix), self._parse(kind, key)) for key in self._entries if key.startswith(prefix))
@@ -85,13 +113,12 @@ def progress_entries(old: Mapping[str, Progress], new: Mapping[str, Progress]) -
     return {_PROGRESS + name: to_json(new[name]) if name in new else None for name in changed}
 
 
-def exception(rejection: Rejection, cycle_id: int) -> str:
+def exception(task: str, cycle_id: int, rejection: Rejection) -> str:
     """A row may have been rejected for its size, so long values are shortened, and named."""
     sizes = [len(value or "") for value in (*rejection.row.values(), *rejection.key.values())]
     longest = _EXCEPTION_CHARACTERS // len(sizes) if sum(sizes) > _EXCEPTION_CHARACTERS else _EXCEPTION_CHARACTERS
-    facts = vars(rejection) | {
-        "key": {name: value and value[:longest] for name, value in rejection.key.items()},
-        "row": {name: value and value[:longest] for name, value in rejection.row.items()},
-        "shortened": [name for name, value in (rejection.key | rejection.row).items() if len(value or "") > longest],
-    }
-    return json.dumps({"format_version": FORMAT_VERSION, "cycle_id": cycle_id, **facts}, ensure_ascii=False)
+    key, row = (
+        {n: value and value[:longest] for n, value in cells.items()} for cells in (rejection.key, rejection.row)
+    )
+    shortened = [name for name, value in (rejection.key | rejection.row).items() if len(value or "") > longest]
+    return exception_json(task, cycle_id, replace(rejection, key=key, row=row), shortened=shortened)

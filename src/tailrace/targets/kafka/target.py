@@ -2,13 +2,15 @@
 
 import secrets
 import time
+from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
 from confluent_kafka import Producer
 
-from tailrace.model.checkpoint import Checkpoint, CycleRecord
+from tailrace.formats.quarantine import read_exception
+from tailrace.model.checkpoint import Checkpoint, CycleRecord, Quarantined, to_json
 from tailrace.model.connector import Endpoint
 from tailrace.model.destination import Destination, Evolution, Mode
 from tailrace.model.errors import Fenced, Problem, TailraceError, Transient
@@ -31,7 +33,7 @@ class KafkaTarget(Target):
         self._settings = Settings(endpoint)
         self._cluster = Cluster(self._settings)
         self._topics = Topics(self._settings, self._cluster)
-        self._claim = f"{endpoint.task}/{endpoint.name}"
+        self._claim = status.Claim(endpoint.task, endpoint.name)
         self._opened: Session | None = None
 
     @property
@@ -59,11 +61,8 @@ class KafkaTarget(Target):
         if not topics:
             return {}
         occupied = self._cluster.occupied([existing[topic] for topic in topics.values()])
-        owners = {
-            topic: claim.decode(errors="replace").partition("/")[0]
-            for topic, claim in self._cluster.latest(OWNERS_TOPIC).items()
-            if topic in topics.values() and claim != self._claim.encode()
-        }
+        claims = status.claims(OWNERS_TOPIC, self._cluster.latest(OWNERS_TOPIC), topics.values())
+        owners = {topic: claim.task for topic, claim in claims.items() if claim != self._claim}
         return {name: Occupancy(topic in occupied, owners.get(topic)) for name, topic in topics.items()}
 
     def _status(self, certain: bool = False) -> status.Status:
@@ -75,6 +74,10 @@ class KafkaTarget(Target):
     def cycles(self, limit: int, through: int | None = None, pending: bool = False) -> list[CycleRecord]:
         records = (record for record in self._status().cycles() if through is None or record.id <= through)
         return [record for record in records if not pending or record.pending_step is not None][:limit]
+
+    def exceptions(self, limit: int) -> list[Quarantined]:
+        last = deque((message.value() for message in self._cluster.messages(self._settings.exceptions_topic)), limit)
+        return [found for value in reversed(last) if value and (found := read_exception(value))]
 
     def _usurped(self, owner: str) -> bool:
         return self._status().owner not in (owner, "")
@@ -96,7 +99,7 @@ class KafkaTarget(Target):
             if again and found.owner not in (owner, ""):
                 raise Fenced
             session = Session(settings, cluster, self._topics, transactions, found.checkpoint(), found.progress())
-            session.store(settings.status_topic, {status.OWNER: owner})
+            session.store({status.OWNER: owner})
         except BaseException:
             transactions.close()
             raise
@@ -114,9 +117,8 @@ class KafkaTarget(Target):
         return found
 
     def evolve(self, evolution: Evolution) -> None:
-        self._cluster.ensure(OWNERS_TOPIC, 1, status.CONFIGURATION)
-        # The commit also proves that we have not been fenced.
-        self._session.store(OWNERS_TOPIC, {self._settings.topic(evolution.new.name): self._claim})
+        self._session.claim([self._settings.topic(evolution.new.name)])
+        self._session.transactions.commit()  # This also proves that we have not been fenced.
         self._topics.prepare(evolution.new)
 
     def begin(self, cycle_id: int) -> Cycle:
@@ -127,12 +129,12 @@ class KafkaTarget(Target):
             if self.peek() == Checkpoint():
                 return
             self.open("forgotten", again=False)
-        session, claim = self._session, self._claim.encode()
+        session, claim = self._session, to_json(self._claim).encode()
         if ours := [topic for topic, found in self._cluster.latest(OWNERS_TOPIC).items() if found == claim]:
             session.transactions.send(OWNERS_TOPIC, ours, [None] * len(ours), partition=0)
         left = Checkpoint(cycle_id=session.checkpoint.cycle_id, next_seq=session.checkpoint.next_seq)
         entries = status.checkpoint_entries(left, session.checkpoint.tables)
-        session.store(self._settings.status_topic, entries | status.progress_entries(session.progress, {}))
+        session.store(entries | status.progress_entries(session.progress, {}))
         session.checkpoint, session.progress = left, {}
 
     def close(self) -> None:

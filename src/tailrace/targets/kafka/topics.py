@@ -96,9 +96,9 @@ class Topics:
         self.ready[table.name] = Topic(topic, self._require_fit(table, topic), envelopes, *frames)
         return created
 
-    def of(self, table: Destination) -> Topic:
+    def of(self, table: Destination, loading: bool) -> Topic:
         topic = self.ready.get(table.name)
-        if (topic is None or topic.envelopes.table != table) and self.prepare(table):
+        if (topic is None or topic.envelopes.table != table) and self.prepare(table) and not loading:
             fix = "`tailrace reload TASK TABLE` sends the table's rows again."
             log.warning("Topic %s did not exist, so it lacks earlier changes. %s", self.ready[table.name].name, fix)
         return self.ready[table.name]
