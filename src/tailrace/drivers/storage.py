@@ -23,7 +23,9 @@ _DENIED = re.compile(
     r"|PERMISSION.DENIED|credentials",
     re.IGNORECASE,
 )
-_NO_BUCKET = re.compile(r"NO_?SUCH_?BUCKET|ContainerNotFound|(bucket|container) does not exist", re.IGNORECASE)
+_NO_BUCKET = re.compile(
+    r"NO_?SUCH_?BUCKET|InvalidBucketName|ContainerNotFound|(bucket|container) does not exist", re.IGNORECASE
+)
 _PATH = re.compile(r"'[^'<>]*/[^'<>]*'|[^\s<>]*/[^\s<>]*")
 _PASSING = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EMFILE, errno.ENOENT)
 
@@ -139,9 +141,14 @@ class Storage:
 
     @contextmanager
     def errors(self) -> Iterator[None]:
+        from pyarrow import ArrowException
+
         try:
             yield
-        except OSError as error:
+        except (OSError, ArrowException) as error:
+            # What a cloud's library throws arrives as the plain ArrowException. Its subclasses are about data.
+            if not isinstance(error, OSError) and type(error) is not ArrowException:
+                raise
             raise self.explain(error) from error
 
     def explain(self, error: Exception) -> TailraceError:
@@ -184,6 +191,8 @@ def _access(scheme: str, options: StorageOptions, account: str) -> Access:
             endpoint = f"{endpoint.rstrip('/').removesuffix('/' + account)}/{account}"
         key = options.secret_key or given.get("accountkey") or env("AZURE_STORAGE_KEY")
         key = key or env("AZURE_STORAGE_ACCOUNT_KEY")
+        if key and (len(key) % 4 or not re.fullmatch("[A-Za-z0-9+/]+={0,2}", key)):
+            raise UsageError(f"The key of the Azure storage account {account} is not base64.", "Copy it again, whole.")
         token = None if key else given.get("sharedaccesssignature") or env("AZURE_STORAGE_SAS_TOKEN")
         return Access(endpoint.rstrip("/"), None, account, key, token)
     if scheme == "gs":

@@ -142,6 +142,11 @@ def test_a_url_that_names_no_folder_is_refused(url):
         Storage(url, StorageOptions())
 
 
+def test_an_azure_key_that_was_cut_short_is_named():
+    with pytest.raises(UsageError, match="base64"):
+        Storage("az://container@account", StorageOptions(secret_key="bm90LWE"))
+
+
 @pytest.mark.parametrize(
     "reason",
     [

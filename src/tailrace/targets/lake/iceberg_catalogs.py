@@ -1,15 +1,16 @@
 """Where an Iceberg table's current metadata is named: in its own folder, or in one of pyiceberg's catalogs."""
 
 import re
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from functools import cached_property, partial
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pyiceberg import exceptions
-from pyiceberg.catalog import CatalogType, infer_catalog_type, load_catalog
+from pyiceberg.catalog import load_catalog
 from pyiceberg.catalog.noop import NoopCatalog
 from pyiceberg.partitioning import UNPARTITIONED_PARTITION_SPEC
 from pyiceberg.schema import Schema
@@ -17,7 +18,7 @@ from pyiceberg.table import Table
 from pyiceberg.table.metadata import TableMetadata, TableMetadataUtil, new_table_metadata
 from pyiceberg.table.sorting import UNSORTED_SORT_ORDER
 from pyiceberg.table.update import TableRequirement, TableUpdate, update_table_metadata
-from pyiceberg.utils.config import Config, merge_config
+from pyiceberg.utils.config import Config
 
 from tailrace.model.errors import TableError, TailraceError, Transient, UsageError
 from tailrace.model.schema import TableName
@@ -33,9 +34,11 @@ _PROPERTIES = {
 _SECRET = re.compile("secret|token$|credential$|password|account-key|header.authorization", re.IGNORECASE)
 _DENIED = (exceptions.UnauthorizedError, exceptions.ForbiddenError, exceptions.OAuthError)
 _REFUSED = (exceptions.RESTError, exceptions.BadRequestError, NotImplementedError)
-_DELEGATION = "X-Iceberg-Access-Delegation"
-_REQUEST_SECONDS = 60
+_MISCONFIGURED = (ValueError, ImportError, exceptions.NotInstalledError, exceptions.NoSuchPropertyException)
+_PATIENCE = 120
+"""Seconds."""
 
+Answer = TypeVar("Answer")
 Updates = tuple[TableUpdate, ...]
 Requirements = tuple[TableRequirement, ...]
 
@@ -121,63 +124,86 @@ class NamedCatalog(Catalog):
         if (uri := str(given.get("uri", ""))).startswith("sqlite:///"):
             self._file = (task_folder / uri.removeprefix("sqlite:///")).absolute()
             given["uri"] = f"sqlite:///{self._file}"
-        self._properties: dict[str, Any] = merge_config(Config().get_catalog_config(self._name) or {}, given)
-        _conceal(self._properties)
-
-    @cached_property
-    def _catalog(self) -> Any:
-        name, properties = self._name, {**self._properties, **self._io.properties}
-        try:
-            kind = "py-catalog-impl" in properties or properties.get("type") or infer_catalog_type(name, properties)
-            rest = kind is CatalogType.REST or str(kind).lower() == "rest"
-            return _rest_catalog(name, properties) if rest and "uri" in properties else load_catalog(name, **properties)
-        except (ValueError, ImportError, exceptions.NotInstalledError, exceptions.NoSuchPropertyException) as error:
-            fix = "Check the target's `catalog`, which takes pyiceberg's properties."
-            raise UsageError(f"The Iceberg catalog {name} cannot be used: {error}", fix) from error
+        self._properties = {**given, **self._io.properties}
+        _conceal(given)
+        _conceal(Config().get_catalog_config(self._name) or {})
+        self._client: Any = None
+        self._lock = threading.Lock()
 
     def close(self) -> None:
-        if "_catalog" in vars(self):
-            self._catalog.close()
+        if self._client is not None:
+            self._client.close()
 
-    @contextmanager
-    def _errors(self) -> Iterator[None]:
+    def _connected(self) -> Any:
+        if self._client is None:
+            try:
+                self._client = load_catalog(self._name, **self._properties)
+            except _MISCONFIGURED as error:
+                fix = "Check the target's `catalog`, which takes pyiceberg's properties."
+                raise UsageError(f"The Iceberg catalog {self._name} cannot be used: {error}", fix) from error
+        return self._client
+
+    def _ask(self, request: Callable[[Any], Answer]) -> Answer:
+        """In turn, since Hive's client has one connection, and on a thread, since it and REST's would wait for ever.
+
+        A commit that arrives after it was given up is harmless: its requirements let only one try through.
+        """
+        answer: Future[Answer] = Future()
+
+        def run() -> None:
+            try:
+                answer.set_result(request(self._connected()))
+            except Exception as error:
+                answer.set_exception(error if isinstance(error, TailraceError) else self._explain(error))
+
+        with self._lock:
+            (thread := threading.Thread(target=run, name="catalog", daemon=True)).start()
+            thread.join(_PATIENCE)
+            if not answer.done():
+                self._client = None
+                raise Transient(f"The Iceberg catalog {self._name} did not answer in time.", "Check its `uri`.")
+        return answer.result()
+
+    def _explain(self, error: Exception) -> TailraceError:
         """Each kind of catalog raises its own client's errors."""
-        try:
-            yield
-        except TailraceError:
-            raise
-        except Exception as error:
-            message = f"The Iceberg catalog {self._name} failed: {' '.join(str(error).split())[:600]}"
-            if isinstance(error, _DENIED):
-                raise TailraceError(message, "Check the catalog's credentials.") from error
-            if type(error) in _REFUSED:
-                fix = f"Check its `uri` and `warehouse`, and that it allows tables under {self._folder.url}."
-                raise TailraceError(message, fix) from error
-            raise Transient(message) from error
+        message = f"The Iceberg catalog {self._name} failed: {' '.join(str(error).split())[:600]}"
+        if isinstance(error, _DENIED):
+            return TailraceError(message, "Check the catalog's credentials.")
+        if type(error) in _REFUSED:
+            fix = f"Check its `uri` and `warehouse`, and that it allows tables under {self._folder.url}."
+            return TailraceError(message, fix)
+        return Transient(message)
 
     def load(self, name: TableName) -> Table | None:
-        if self._file and not self._file.exists():
+        def request(catalog: Any) -> Table | None:
+            with suppress(exceptions.NoSuchTableError, exceptions.NoSuchNamespaceError):
+                table: Table = catalog.load_table(tuple(name))
+                table.io = self._io
+                return table
             return None
-        with self._errors(), suppress(exceptions.NoSuchTableError, exceptions.NoSuchNamespaceError):
-            table: Table = self._catalog.load_table(tuple(name))
-            table.io = self._io
-            return table
-        return None
+
+        return None if self._file and not self._file.exists() else self._ask(request)
 
     def create(self, name: TableName, schema: Schema) -> None:
-        with self._errors(), suppress(exceptions.TableAlreadyExistsError):
-            if self._file:
+        def request(catalog: Any) -> None:
+            catalog.create_namespace_if_not_exists((name.schema,))
+            with suppress(exceptions.TableAlreadyExistsError):
+                catalog.create_table(tuple(name), schema, self._location(name), properties=dict(_PROPERTIES))
+
+        if self._file:
+            with self._folder.storage.errors():
                 self._file.parent.mkdir(parents=True, exist_ok=True)
-            self._catalog.create_namespace_if_not_exists((name.schema,))
-            self._catalog.create_table(tuple(name), schema, self._location(name), properties=dict(_PROPERTIES))
+        self._ask(request)
 
     def commit(self, name: TableName, table: Table, requirements: Requirements, updates: Updates) -> bool:
-        with self._errors():
-            try:
+        def request(catalog: Any) -> bool:
+            table.catalog = catalog
+            with suppress(exceptions.CommitFailedException):
                 table._do_commit(updates, requirements)
-            except exceptions.CommitFailedException:
-                return False
-        return True
+                return True
+            return False
+
+        return self._ask(request)
 
 
 def _conceal(properties: Mapping[str, Any]) -> None:
@@ -189,16 +215,3 @@ def _conceal(properties: Mapping[str, Any]) -> None:
             conceal(str(value).partition(":")[2])  # A credential is id:secret.
         else:
             conceal_url(str(value))
-
-
-def _rest_catalog(name: str, properties: dict[str, Any]) -> Any:
-    from pyiceberg.catalog.rest import RestCatalog
-
-    class Rest(RestCatalog):
-        def _config_headers(self, session: Any) -> None:
-            """Precedes a session's first request. pyiceberg would wait for ever, and ask for keys to the store."""
-            super()._config_headers(session)
-            session.request = partial(session.request, timeout=_REQUEST_SECONDS)
-            del session.headers[_DELEGATION]
-
-    return Rest(name, **properties)
