@@ -4,8 +4,9 @@ Unlike LOAD DATA LOCAL, which is also slower, this is as strict as any INSERT an
 """
 
 import binascii
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,37 +17,43 @@ from pymysql.constants import COMMAND, FIELD_TYPE
 from tailrace.drivers.mysql import Connection
 from tailrace.model.errors import BadRow
 from tailrace.model.schema import Kind
-from tailrace.targets.mysql.inserts import Outcome, acceptable, contents, pieces
+from tailrace.targets.mysql.inserts import acceptable, contents
+from tailrace.targets.mysql.sending import Outcomes, exchange, pieces
 from tailrace.targets.sql.stored import StoredColumn
 
 _BULK_EXECUTE, _WITH_TYPES, _UNSIGNED = 0xFA, b"\x80\0", 0x80
-_REQUEST_BYTES = 4 << 20
 # A cell starts with 1 if it is NULL. Otherwise it starts with 0 and, unless it is a number, its length.
 _NULL, _LONG = b"\1", 251
 _SHORT_LEADS = pa.array([bytes([0, length]) for length in range(_LONG)], pa.binary())
+_NUMBERS = {
+    bytes([FIELD_TYPE.LONGLONG, 0]): pa.int64(),
+    bytes([FIELD_TYPE.LONGLONG, _UNSIGNED]): pa.uint64(),
+    bytes([FIELD_TYPE.DOUBLE, 0]): pa.float64(),
+}
+_FIELDS = {Kind.INT: FIELD_TYPE.LONGLONG, Kind.FLOAT: FIELD_TYPE.DOUBLE, Kind.BINARY: FIELD_TYPE.BLOB}
 _NOTHING = pa.scalar(b"", pa.binary())
 
 
 def insert(
     connection: Connection, head: str, columns: Sequence[StoredColumn], arrays: Sequence[pa.Array], limit: int
-) -> Generator[Outcome, None, None]:
+) -> Outcomes:
     """See `inserts.insert`."""
-    types, cells = zip(*map(_parameter, arrays, columns), strict=True)
-    parts = (part for cell in cells for part in cell)
-    rows = pc.binary_join_element_wise(*parts, _NOTHING, null_handling="replace")
+
+    def encode(some: list[pa.Array]) -> pa.Array:
+        parts = (part for cells in map(_cells, some, columns) for part in cells)
+        return pc.binary_join_element_wise(*parts, _NOTHING, null_handling="replace")
+
     with _prepared(connection, f"{head}({', '.join('?' * len(columns))})") as statement:
-        prefix = b"".join([statement, _WITH_TYPES, *types])
-        for piece in pieces(rows, _REQUEST_BYTES, len(prefix), limit):
-            connection.send(_BULK_EXECUTE, prefix + piece)
-            reply = connection._read_ok_packet()  # type: ignore[attr-defined]
-            yield Outcome(reply.affected_rows, reply.warning_count)
+        prefix = b"".join([statement, _WITH_TYPES, *map(_parameter_type, columns)])
+        requests = (prefix + piece for piece in pieces(arrays, encode, len(prefix), limit))
+        yield from exchange(connection, _BULK_EXECUTE, requests)
 
 
 @contextmanager
 def _prepared(connection: Connection, text: str) -> Iterator[bytes]:
     """Gives the statement's id."""
     connection.send(COMMAND.COM_STMT_PREPARE, text.encode())
-    receive = connection._read_packet  # type: ignore[attr-defined]
+    receive: Callable[[], Any] = connection._read_packet
     statement = receive().get_all_data()[1:5]
     while not receive().is_eof_packet():  # A description of each parameter.
         pass
@@ -57,17 +64,19 @@ def _prepared(connection: Connection, text: str) -> Iterator[bytes]:
             connection.send(COMMAND.COM_STMT_CLOSE, statement)
 
 
-def _parameter(values: pa.Array, column: StoredColumn) -> tuple[bytes, list[pa.Array]]:
-    """Its type, and the binary values that make its cells when joined."""
-    values, kind = acceptable(values, column), column.type.kind
+def _parameter_type(column: StoredColumn) -> bytes:
     if column.declared.startswith("bit"):
-        return bytes([FIELD_TYPE.LONGLONG, _UNSIGNED]), [_numbers(values, pa.uint64(), column)]
-    if kind is Kind.INT:
-        return bytes([FIELD_TYPE.LONGLONG, 0]), [_numbers(values, pa.int64(), column)]
-    if kind is Kind.FLOAT:
-        return bytes([FIELD_TYPE.DOUBLE, 0]), [_numbers(values, pa.float64(), column)]
-    values = _from_hex(values) if kind is Kind.BINARY else values.view(pa.binary())
-    return bytes([FIELD_TYPE.BLOB if kind is Kind.BINARY else FIELD_TYPE.VAR_STRING, 0]), [_leads(values), values]
+        return bytes([FIELD_TYPE.LONGLONG, _UNSIGNED])
+    return bytes([_FIELDS.get(column.type.kind, FIELD_TYPE.VAR_STRING), 0])
+
+
+def _cells(values: pa.Array, column: StoredColumn) -> list[pa.Array]:
+    """In parts, to be joined."""
+    values = acceptable(values, column)
+    if (number := _NUMBERS.get(_parameter_type(column))) is not None:
+        return [_numbers(values, number, column)]
+    values = _from_hex(values) if column.type.kind is Kind.BINARY else values.view(pa.binary())
+    return [_leads(values), values]
 
 
 def _numbers(values: pa.Array, type_: pa.DataType, column: StoredColumn) -> pa.Array:

@@ -4,54 +4,36 @@ LOAD DATA LOCAL is off by default in MySQL 8, and turns every error into a warni
 """
 
 import re
-from collections.abc import Generator, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from pymysql.constants import COMMAND
 
 from tailrace.drivers.mysql import Connection
 from tailrace.drivers.mysql_text import joined
 from tailrace.model.errors import BadRow
 from tailrace.model.schema import Kind
 from tailrace.targets.mysql.documents import with_decimals
+from tailrace.targets.mysql.sending import Outcomes, exchange, pieces
 from tailrace.targets.sql.stored import StoredColumn
 
-_STATEMENT_BYTES = 1 << 20
 _BACKSLASH, _QUOTE = b"\\'"
-
-
-class Outcome(NamedTuple):
-    """Of one request."""
-
-    rows: int
-    warnings: int
 
 
 def insert(
     connection: Connection, head: str, columns: Sequence[StoredColumn], arrays: Sequence[pa.Array], limit: int
-) -> Generator[Outcome, None, None]:
-    """Pauses after each request. `head` ends with VALUES, and `limit` is the server's max_allowed_packet."""
-    cells = pc.binary_join_element_wise(*map(constants, arrays, columns), pa.scalar(",", pa.string()))
+) -> Outcomes:
+    """`head` ends with VALUES, and `limit` is the server's max_allowed_packet."""
+
+    def encode(some: list[pa.Array]) -> pa.Array:
+        cells = pc.binary_join_element_wise(*map(constants, some, columns), pa.scalar(",", pa.string()))
+        return joined("(", cells, "),")
+
     prefix = head.encode()
-    for piece in pieces(joined("(", cells, "),"), _STATEMENT_BYTES, len(prefix), limit):
-        with connection.cursor() as cursor:
-            count = cursor.execute(prefix + piece[:-1])  # type: ignore[call-overload,unused-ignore]
-            yield Outcome(count, cursor.warning_count)
-
-
-def pieces(rows: pa.Array, size: int, overhead: int, limit: int) -> Iterator[memoryview]:
-    """The bytes of whole rows, about `size` at a time."""
-    _, offsets, data = rows.buffers()
-    bounds, text, start = np.frombuffer(offsets, np.int32, len(rows) + 1), memoryview(data or b""), 0
-    room = limit - overhead - 16
-    while start < len(rows):
-        end = max(int(np.searchsorted(bounds, int(bounds[start]) + min(size, room), "right")) - 1, start + 1)
-        if (taken := int(bounds[end] - bounds[start])) > room:
-            raise BadRow(f"the row takes {taken:,} bytes to send; raise the target's max_allowed_packet from {limit:,}")
-        yield text[bounds[start] : bounds[end]]
-        start = end
+    statements = (prefix + piece[:-1] for piece in pieces(arrays, encode, len(prefix), limit))
+    return exchange(connection, COMMAND.COM_QUERY, statements)
 
 
 def contents(values: pa.Array) -> np.ndarray:
