@@ -176,6 +176,52 @@ class TestTwoWay:
         table = catch_up(pair[0])[0]["targets"]["default"]["tables"]["public.items"]
         assert table["state"] == "suspended" and "never reloaded unasked" in table["reason"]
 
+    @pytest.mark.parametrize(
+        "sites",
+        [None, pytest.param(MariaDBServer, marks=pytest.mark.heavy)],
+        ids=["postgres", "mariadb"],
+        indirect=True,
+    )
+    def test_a_new_column_keeps_its_values_on_both_sides(self, sites, pair):
+        a, b, _ = sites
+        catch_up(*pair)
+        a.script("ALTER TABLE items ADD m int NOT NULL DEFAULT 4; UPDATE items SET m = 5 WHERE id = 1")
+        catch_up(*pair)
+        for site in (a, b):
+            site.sql("ALTER TABLE items ADD o int")
+        b.sql("UPDATE items SET o = 6 WHERE id = 2")
+        catch_up(*pair)
+        for site in (a, b):
+            assert site.sql("SELECT id, m, o FROM items ORDER BY id") == [(1, 5, None), (2, 4, 6)]
+        required = "SELECT is_nullable FROM information_schema.columns WHERE (table_name, column_name) = ('items', 'm')"
+        assert a.value(required) == "NO"
+        a.sql(
+            "ALTER TABLE items ADD drawn float DEFAULT ("
+            + ("random()" if a.url.startswith("postgres") else "rand()")
+            + ")"
+        )
+        operations.reload(read_task(pair[0].path), [])
+        assert "no column drawn" in catch_up(pair[0])[0]["targets"]["default"]["tables"].popitem()[1]["reason"]
+
+    @pytest.mark.heavy
+    def test_pairs_can_be_chained(self, sites, pair):
+        a, b, c = sites
+        tasks = [task.path for task in pair]
+        for name, source, target in (("b-to-c", b, c), ("c-to-b", c, b)):
+            ends = {
+                "source": {"url": source.url, "prepare": "auto"},
+                "target": pair[0].spec["target"] | {"url": target.url},
+            }
+            tasks.append({"name": name, **ends})
+        for task in tasks:
+            tailrace.run(task, until_caught_up=True)
+        a.sql("UPDATE items SET n = 1, updated_at = 5")
+        c.sql("UPDATE items SET n = 3, updated_at = 7 WHERE id = 2")
+        for index in (0, 2, 3, 1):
+            tailrace.run(tasks[index], until_caught_up=True)
+        for site in sites:
+            assert site.sql("SELECT id, n FROM items ORDER BY id") == [(1, 1), (2, 3)]
+
     @pytest.mark.heavy
     @pytest.mark.parametrize(
         "sites",

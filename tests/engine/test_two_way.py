@@ -1,7 +1,9 @@
-"""Two sites converge and fall silent under any interleaving, even when the same few values keep recurring."""
+"""Sites converge and fall silent under any interleaving, even when the same few values keep recurring."""
 
 import random
+from collections import defaultdict
 from dataclasses import replace
+from itertools import pairwise
 from types import SimpleNamespace
 
 import numpy as np
@@ -23,7 +25,7 @@ class Site:
     """A database with a log, and the cycle of the task that writes to it."""
 
     def __init__(self, name):
-        self.name, self.rows, self.log, self.applied = name, {ITEMS: {}, MESSAGES: {}}, [], 0
+        self.name, self.rows, self.log, self.applied = name, {ITEMS: {}, MESSAGES: {}}, [], defaultdict(int)
 
     def change(self, table, key, new):
         old = self.rows[table].pop(key, None)
@@ -45,12 +47,13 @@ class Site:
         return replace(rows, missing=dict.fromkeys(table.names, np.array([row is None for row in found])))
 
     def cycle(self, source, rule, chance):
-        after, self.applied = self.applied, chance.randint(self.applied + 1, len(source.log))
-        batches = [batch for transaction in source.log[after : self.applied] for batch in transaction]
+        after = self.applied[source]
+        through = self.applied[source] = chance.randint(after + 1, len(source.log))
+        batches = [batch for transaction in source.log[after:through] for batch in transaction]
         self.log.append([])
         pair = Pair(source.name, rule, source.name, self.name, MESSAGES.name.name)
         two_way = TwoWay(pair, self, 0, lambda route, batch: self.write(ITEMS, batch))
-        two_way.receive(batches, f"{after:05}", f"{self.applied:05}")
+        two_way.receive(batches, f"{after:05}", f"{through:05}")
         if changes := list(filter(len, (two_way.local(batch) for batch in batches if batch.table == "items"))):
             two_way.apply(ROUTE, Batch.concat(changes))
         for route, letters in two_way.letters([ROUTE]):
@@ -60,25 +63,29 @@ class Site:
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(40), pytest.param(range(40, 2000), marks=pytest.mark.soak)], ids=["few", "many"]
+    "seeds", [range(25), pytest.param(range(25, 2000), marks=pytest.mark.soak)], ids=["few", "many"]
 )
-def test_any_interleaving(seeds):
+@pytest.mark.parametrize("names", ["ab", "abc"], ids=["pair", "chain"])
+def test_any_interleaving(seeds, names):
     for seed in seeds:
-        chance, sites = random.Random(seed), [Site("a"), Site("b")]
-        rules = chance.choice([[Latest(latest="at")] * 2, ["source_wins", "target_wins"]])
+        chance, sites, tasks = random.Random(seed), list(map(Site, names)), []
+        by_time = chance.random() < 0.5
+        for one, other in pairwise(sites):
+            there, back = [Latest(latest="at")] * 2 if by_time else chance.sample(["source_wins", "target_wins"], 2)
+            tasks += [(one, other, Rule(there)), (other, one, Rule(back))]
         writes = chance.randint(2, 14)
-        for _ in range(200):
-            behind = [side for side in (0, 1) if sites[side].applied < len(sites[1 - side].log)]
+        for _ in range(400):
+            behind = [(source, site, rule) for source, site, rule in tasks if site.applied[source] < len(source.log)]
             if writes and (not behind or chance.random() < 0.55):
                 site, key, writes = chance.choice(sites), chance.choice("112"), writes - 1
                 site.log.append([])
                 site.change(ITEMS, key, chance.choice([None, {"id": key, "at": "1"}, {"id": key, "at": "2"}]))
             elif behind:
-                side = chance.choice(behind)
-                sites[side].cycle(sites[1 - side], Rule(rules[side]), chance)
+                source, site, rule = chance.choice(behind)
+                site.cycle(source, rule, chance)
             else:
                 break
         else:
             raise AssertionError(f"Seed {seed} never falls silent")
-        assert sites[0].rows[ITEMS] == sites[1].rows[ITEMS], seed
+        assert all(site.rows[ITEMS] == sites[0].rows[ITEMS] for site in sites), seed
         assert not any('"ask"' in row["body"] for site in sites for row in site.rows[MESSAGES].values()), seed

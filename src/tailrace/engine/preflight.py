@@ -104,7 +104,8 @@ def destination_problems(
     """A table that the task owns is checked as it was last made, since the task will alter it as needed."""
     problems = target.check([ours.get(destination.name, destination) for destination in wanted])
     for name, found in target.occupancy([d for d in wanted if d.name not in ours]).items():
-        if found.owner:
+        # In a chain of pairs, two tasks write the tables in the middle.
+        if found.owner and not settings.on_conflict:
             fix = "Write to another table with `as` or `schema`, or give both tasks an `origin_column`."
             problems.append(Problem(f"The target's table {name} belongs to task {found.owner}.", fix, table=str(name)))
         elif found.has_rows and settings.on_existing == "refuse" and not settings.on_conflict:

@@ -191,7 +191,7 @@ class Roster:
     def evolution(self, old: Destination | None, new: Destination) -> Evolution:
         """Under `on_schema_change: keep`, no column is dropped or narrowed."""
         if self.plan.settings.on_schema_change != "keep":
-            return Evolution(old, new)
+            return Evolution(old, new, two_way=self.two_way)
         wider = {}
         for was, now in Evolution(old, new).retyped:
             if not now.type.holds(was.type):
@@ -199,7 +199,8 @@ class Roster:
                     change = f"Column {now.name} changed from {was.type} to {now.type}"
                     raise TableError(f"{change}, and `on_schema_change` is keep.", "Use `cast`, or set it to follow.")
                 wider[now.name] = replace(now, type=was.type)
-        return Evolution(old, replace(new, columns=tuple(wider.get(c.name, c) for c in new.columns)), keep=True)
+        new = replace(new, columns=tuple(wider.get(column.name, column) for column in new.columns))
+        return Evolution(old, new, keep=True, two_way=self.two_way)
 
     def finish_evolutions(self) -> None:
         pending = {name: state.evolution for name, state in self.ledger.tables.items() if state.evolution}

@@ -77,6 +77,8 @@ class Evolution:
     """The value that existing rows get in a new column; NULL for the others."""
     keep: bool = False
     """Leave dropped columns in place."""
+    two_way: bool = False
+    """Applications write the table too, so a new column that it already has keeps its values."""
 
     @property
     def pairs(self) -> list[tuple[Column, Column]]:

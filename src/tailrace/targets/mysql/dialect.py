@@ -33,8 +33,13 @@ from tailrace.targets.sql.target import SqlTarget
 from tailrace.targets.sql.two_way import TwoWayTarget
 
 
+class MySQLTarget(TwoWayTarget):
+    # To drop the default afterwards would also have the other direction load the table again.
+    copies_defaults = True
+
+
 def create_target(endpoint: Endpoint) -> SqlTarget:
-    return TwoWayTarget(endpoint, MySQLDialect(endpoint))
+    return MySQLTarget(endpoint, MySQLDialect(endpoint))
 
 
 class MySQLDialect(MySQLGrammar, Dialect):

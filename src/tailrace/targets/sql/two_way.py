@@ -2,16 +2,17 @@
 
 import secrets
 from contextlib import suppress
+from dataclasses import replace
 
 from tailrace.model.batch import Rows
-from tailrace.model.destination import Destination
-from tailrace.model.errors import BadRow, Transient
+from tailrace.model.destination import Destination, Evolution
+from tailrace.model.errors import BadRow, TableError, Transient
 from tailrace.model.position import Position
 from tailrace.model.schema import TableName
 from tailrace.model.target import Cycle
 from tailrace.model.two_way import CONFLICTS, MESSAGES
 from tailrace.targets.sql.cycle import SqlCycle
-from tailrace.targets.sql.layout import create
+from tailrace.targets.sql.layout import create, planned
 from tailrace.targets.sql.table import SqlTable
 from tailrace.targets.sql.target import SqlTarget
 
@@ -32,6 +33,33 @@ class LockingCycle(SqlCycle):
 
 class TwoWayTarget(SqlTarget):
     two_way = True
+    copies_defaults = False
+    """A source of this engine gives a new column's default, and not just the value that its rows got."""
+
+    def evolve(self, evolution: Evolution) -> None:
+        if evolution.old and evolution.two_way:
+            evolution = replace(evolution, old=self._as_found(evolution.old, evolution))
+        super().evolve(evolution)
+
+    def _as_found(self, old: Destination, evolution: Evolution) -> Destination:
+        """With the new columns that the table already has, since the change may have been made here first."""
+        dialect, new, known = self._dialect, evolution.new, {column.name for _, column in evolution.pairs}
+        with dialect.session() as session:
+            if (stored := session.glance(new.name)) is None:
+                return old
+            fresh = [column for column in new.columns if column.name not in known]
+            absent = [column for column in fresh if dialect.fold(column.name) not in stored.columns]
+            # Its NULLs could win against the values on the other side.
+            if unknown := [column.name for column in absent if column.name not in evolution.added]:
+                message = f"{new.name} has no column {unknown[0]} on the target, and its values there cannot be told."
+                raise TableError(message, "Make the same change to the table on that side.")
+            while absent and self.copies_defaults:
+                column = planned(dialect, new, absent.pop(0))
+                text = evolution.added[column.name]
+                added = replace(column, default=None if text is None else dialect.constant(text, column))
+                self._control.begin(session)
+                session.query(*dialect.add_column(new.name, added), "COMMIT")
+        return replace(old, columns=(*old.columns, *(column for column in fresh if column not in absent)))
 
     def begin(self, cycle_id: int) -> Cycle:
         return LockingCycle(self._dialect, self._control, self._catalog, self._task, cycle_id)
