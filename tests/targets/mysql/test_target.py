@@ -9,10 +9,11 @@ import pytest
 
 from tailrace.conformance.target_rig import COLUMNS, Change, Rig, counted, delete, insert, update
 from tailrace.model.batch import Op, Rows
-from tailrace.model.destination import Evolution
+from tailrace.model.destination import Evolution, Mode
 from tailrace.model.errors import BadRow, TableError, TailraceError, Transient
 from tailrace.model.schema import TEXT, Column, Kind, Native, TableName, Type
 from tailrace.model.target import Care
+from tailrace.targets.mysql import sending
 from tailrace.targets.sql.control import Control
 from tests.harness.waiting import wait_until
 from tests.targets.mysql_driver import MySQLDriver
@@ -26,9 +27,9 @@ def rig(mysql_target, cleanup):
     cleanup.close()
 
 
-def joined(rig, table):
-    """A cycle in which a first load has joined and been changed."""
-    loader = rig.loader(Evolution(None, table))
+def joined(rig, table, old=None):
+    """A cycle in which a load has joined and been changed."""
+    loader = rig.loader(Evolution(old, table))
     loader.write(Rows.from_tuples(table.names, [("1", "loaded", None), ("2", "loaded", None)]), isolate=False)
     loader.finish()
     cycle = rig.begin()
@@ -37,8 +38,12 @@ def joined(rig, table):
     return loader, cycle
 
 
-def test_joining_a_load_commits_nothing(rig):
-    other, table = rig.create(rig.table("other")), rig.table()
+LAYOUTS = pytest.mark.parametrize("added", [{}, {"cycle_column": "_cycle"}], ids=["renamed", "copied"])
+
+
+@pytest.mark.parametrize("mode", [Mode.MIRROR, Mode.HISTORY])
+def test_joining_a_load_commits_nothing(rig, mode):
+    other, table = rig.create(rig.table("other")), rig.table(mode=mode)
     _, cycle = joined(rig, table)
     rig.write(cycle, other, [ONE])
     cycle.abort()
@@ -46,25 +51,71 @@ def test_joining_a_load_commits_nothing(rig):
     assert not rig.stored(other)
 
 
-def test_a_load_that_was_committed_gets_its_name_after_a_crash(rig, monkeypatch):
+def commit_and_crash(rig, loader, cycle):
     def lost(*_):
         raise Transient("The connection was lost.")
 
-    table = rig.table()
-    loader, cycle = joined(rig, table)
-    with monkeypatch.context() as patch, pytest.raises(Transient):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Transient):
         patch.setattr(Control, "keep_promises", lost)
         rig.commit(cycle)
     cycle.abort()
     loader.discard()
+
+
+@LAYOUTS
+def test_a_load_that_was_committed_gets_its_name_after_a_crash(rig, added):
+    table = replace(rig.table(), **added)
+    commit_and_crash(rig, *joined(rig, table))
     assert rig.driver.read(table.name, table.columns) is None
     assert Rig(rig.driver, rig.stack).checkpoint.cycle_id == 1
     assert rig.stored(table) == Counter([("1", "loaded", None)])
     assert rig.driver.sql("SELECT * FROM tailrace_joins") == []
 
 
-def test_a_step_reads_a_table_that_joins_in_its_cycle(rig):
-    copy, table = rig.create(rig.table("copy")), rig.table()
+def with_text_keys(rig):
+    """A table whose row cannot take the layout of `rig.table()`."""
+    old = rig.create(replace(rig.table(), columns=(replace(COLUMNS[0], type=Type(Kind.TEXT, 9)), *COLUMNS[1:])))
+    rig.apply(old, insert(id="old", body="x", n=None))
+    rig.driver.sql("ALTER TABLE items ADD note int DEFAULT 7, ADD INDEX mine (n)")
+    return old
+
+
+@pytest.mark.parametrize("ending", ["commit", "crash", "step"])
+def test_a_reload_that_the_old_rows_do_not_fit_shows_them_until_it_commits(rig, ending):
+    table, ids = rig.table(), "SELECT id, note FROM items"
+    loader, cycle = joined(rig, table, with_text_keys(rig))
+    cycle.abort()
+    cycle = rig.begin()
+    cycle.join(loader, 0)
+    rig.write(cycle, table, [delete("1")])
+    assert rig.driver.sql(ids) == [("old", 7)]
+    if ending == "crash":
+        commit_and_crash(rig, loader, cycle)
+        assert rig.driver.sql(ids) == [("old", 7)]
+        rig = Rig(rig.driver, rig.stack)
+    else:
+        if ending == "step":
+            cycle.execute("DO 1", {})
+        rig.commit(cycle)
+        loader.discard()
+    rig.apply(table, ONE)
+    assert sorted(rig.driver.sql(ids)) == [(1, 7), (2, 7)]
+    assert rig.driver.sql("SHOW INDEX FROM items WHERE key_name = 'mine'")
+    assert not rig.driver.sql("SHOW TABLES LIKE 'tailrace_load%'")
+
+
+def test_such_a_reload_keeps_the_users_foreign_keys(rig):
+    old = with_text_keys(rig)
+    rig.driver.sql("CREATE TABLE parent (n bigint PRIMARY KEY) ENGINE=InnoDB")
+    rig.driver.sql("ALTER TABLE items ADD FOREIGN KEY (n) REFERENCES parent (n)")
+    rig.load(Evolution(old, rig.table()), [("1", "one", "5")])
+    assert rig.driver.sql("SELECT id FROM items") == [(1,)]
+    assert "REFERENCES `parent`" in rig.driver.sql("SHOW CREATE TABLE items")[0][1]
+
+
+@LAYOUTS
+def test_a_step_reads_a_table_that_joins_in_its_cycle(rig, added):
+    copy, table = rig.create(rig.table("copy")), replace(rig.table(), **added)
     _, cycle = joined(rig, table)
     cycle.execute("INSERT INTO copy SELECT id, 'it\\'s :id', :id FROM `items` # :id;", {"id": 5})
     assert not rig.stored(copy)
@@ -96,6 +147,8 @@ def test_a_step_may_not_run_ddl(rig):
         ("set('a','b')", TEXT, "a,b", "b,a"),
         ("binary(2)", Type(Kind.BINARY), r"\x0100", r"\x01"),
         ("year", Type(Kind.INT, 16), "1999", "99"),
+        ("double(7,2)", Type(Kind.FLOAT, 64), "1.25", "1.255"),
+        ("bit(64)", Type(Kind.INT, 64), "1", "-1"),
         ("int unsigned", Type(Kind.INT, 64), "4294967295", "-1"),
     ],
 )
@@ -109,6 +162,44 @@ def test_a_column_of_the_users_changes_no_value(rig, declared, type_, good, bad)
         ({"id": "2"}, "v")
     ]
     assert rig.stored(table) == Counter([("1", good)])
+
+
+def test_values_of_every_length_arrive_across_several_requests(rig, monkeypatch):
+    monkeypatch.setattr(sending, "REQUEST_BYTES", 120_000)
+    table = rig.create(replace(rig.table(), columns=(*COLUMNS[:2], Column("data", Type(Kind.BINARY)))))
+    rows = [(str(-n), "'" * n, "\\x" + "fb" * n) for n in (0, 1, 250, 251, 252, 65535, 65536)] + [("1", None, None)]
+    rig.apply(table, *(insert(**dict(zip(table.names, row, strict=True))) for row in rows))
+    assert rig.stored(table) == Counter(rows)
+
+
+@pytest.mark.parametrize("mysql_target", ["mariadb"], indirect=True)
+def test_mariadb_gets_rows_in_bulk_and_no_statement_stays_prepared(rig):
+    def counter(name):
+        return int(rig.driver.sql(f"SHOW GLOBAL STATUS LIKE '{name}'")[0][1])
+
+    table, before = rig.create(rig.table()), counter("Com_stmt_execute")
+    rig.apply(table, ONE, insert(id="2", body="two", n="2"))
+    with pytest.raises(BadRow):
+        rig.apply(table, ONE)
+    assert counter("Com_stmt_execute") - before == 2
+    wait_until(lambda: counter("Prepared_stmt_count") == 0, "every statement to be closed")
+
+
+def test_the_servers_limits_hide_no_fault(mysql_target, cleanup):
+    for name, value in (("max_error_count", 0), ("max_allowed_packet", 1 << 20)):
+        restore = f"SET GLOBAL {name} = {mysql_target.value(f'SELECT @@global.{name}')}"
+        cleanup.callback(mysql_target.server.admin.sql, restore)
+        mysql_target.sql(f"SET GLOBAL {name} = {value}")
+    mysql_target.sql("CREATE TABLE items (id bigint PRIMARY KEY, body tinytext, n bigint) ENGINE=InnoDB")
+    rig = Rig(MySQLDriver(mysql_target), cleanup)
+    table, huge = rig.create(rig.table()), insert(id="2", body="x" * (2 << 20), n=None)
+    with pytest.raises(BadRow, match="max_error_count"):
+        rig.apply(table, ONE, insert(id="2", body="a" * 255 + " ", n=None), insert(id="3", body="", n=None))
+    with pytest.raises(BadRow, match="max_allowed_packet"):
+        rig.apply(table, huge)
+    with pytest.raises(TailraceError, match=r"(?s)quarantines.*max_allowed_packet"):
+        rig.apply(table, huge, care=Care(isolate=True))
+    cleanup.close()
 
 
 @pytest.mark.heavy

@@ -93,15 +93,19 @@ class Control(Records[Session]):
         self._set(session, self.epoch, updated_at=datetime.now(UTC))
         session.query("COMMIT")
 
-    def promise(self, session: Session, shadow: TableName, name: str) -> None:
+    def promise(self, session: Session, shadow: TableName, name: str, aside: str | None) -> None:
         """Makes the commit say that a shadow is now the table of this name, where renaming it would commit."""
-        session.query(*self._inserts(JOINS, [(shadow.name, shadow.schema, name)]))
+        session.query(*self._inserts(JOINS, [(shadow.name, shadow.schema, name, aside)]))
 
     def keep_promises(self, session: Session) -> None:
         """Runs after the commit, and again on opening in case of a crash."""
         if promises := session.query(f"{self._select(JOINS, *LAYOUTS[JOINS])} WHERE {self._ours()}"):
-            for shadow, schema, name in promises:
-                if session.glance(TableName(schema, shadow)):
+            for shadow, schema, name, aside in promises:
+                if not session.glance(TableName(schema, shadow)):
+                    continue
+                if aside:
+                    session.swap(TableName(schema, name), TableName(schema, shadow), aside)
+                else:
                     session.query(self._dialect.rename_table(TableName(schema, shadow), name))
             self.begin(session)
             session.query(f"DELETE FROM {self._table(JOINS)} WHERE {self._ours()}", "COMMIT")

@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from tailrace.model.batch import Rows
+from tailrace.model.batch import Packed, Rows
 from tailrace.model.destination import Destination
 from tailrace.model.errors import BadRow, Problem, TableError, TailraceError, Transient, UsageError
 from tailrace.model.schema import Column, TableName, Type
@@ -57,6 +57,10 @@ class Session(ABC):
     def append(self, table: Stored, columns: Sequence[StoredColumn], arrays: Sequence[pa.Array]) -> None:
         """The engine's bulk path."""
 
+    def append_packed(self, table: Stored, rows: Packed) -> None:
+        """Into all of its columns. See `Dialect.packing`."""
+        raise NotImplementedError
+
     @abstractmethod
     def unfit(self, values: pa.Array, source: Type, column: StoredColumn, thorough: bool) -> dict[int, str]:
         """Why the column cannot hold some values, by row. Those that raise `BadRow` are found only if `thorough`."""
@@ -89,6 +93,14 @@ class Session(ABC):
 
     def prepare(self, table: Stored, searches: int, indexed: bool) -> None:  # noqa: B027
         """Before a write that looks for so many rows: silences triggers and steers the planner until the commit."""
+
+    def imitate(self, table: TableName, successor: TableName) -> bool:
+        """Where DDL commits: makes an empty table just like it, unless `swap` would lose something of the user's."""
+        return False
+
+    def swap(self, table: TableName, successor: TableName, aside: str) -> None:
+        """In one step, the table is renamed `aside` and its successor takes its name."""
+        raise NotImplementedError
 
     def lock(self, name: str) -> None:  # noqa: B027
         """Keeps other tasks from the DDL of this name until the commit, and bounds the wait for the DDL's locks."""
@@ -157,6 +169,8 @@ class Dialect(Grammar, ABC):
     """If not, cycles wait while a view is open."""
     adds_defaults = True
     """A new column can fill the rows through a default, which is then dropped. If not, an UPDATE fills them."""
+    replaces_unseen = False
+    """See `Target.replaces_unseen`."""
     plain_indexes = True
     expression_indexes = False
     inline_keys = False
@@ -200,6 +214,10 @@ class Dialect(Grammar, ABC):
     def holding(self, column: StoredColumn, source: Type) -> StoredColumn:
         """The column as it is used for values of this type, where the engine has a stand-in: a number for a bool."""
         return column
+
+    def packing(self, table: Stored) -> str:
+        """See `Loader.packing`."""
+        return ""
 
     def stage(self, width: int) -> str:
         """A relation of the statement's arrays, in text columns named c0, c1 and so on."""

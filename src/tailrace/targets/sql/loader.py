@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from tailrace.model.batch import Rows
+from tailrace.model.batch import Packed, Rows
 from tailrace.model.destination import DELETED, VALID_FROM, Evolution, Mode
 from tailrace.model.errors import BadRow, TailraceError, Transient
 from tailrace.model.schema import TableName
@@ -36,11 +36,12 @@ class SqlLoader(Loader):
         self._dialect, self._control, self._on_discard = dialect, control, on_discard
         self.evolution = evolution
         # A name of its own once it is finished, so that a failover cannot take us back to part of it unnoticed.
-        self.names = [TableName(evolution.new.name.schema, prefix + secrets.token_hex(4)) for _ in range(2)]
-        self._filling, self.name = self.names
+        # The last two are for where DDL commits: a stand-in in the table's own layout, and the table that it replaces.
+        self.names = [TableName(evolution.new.name.schema, prefix + secrets.token_hex(4)) for _ in range(4)]
+        self._filling, self.name, self.successor, self.aside = self.names
         self.renamable = False
-        self.promised = False
-        """A commit may have made the shadow the table, so that only the next `open` can tell whether to drop it."""
+        self.promised: TableName | None = None
+        """A commit may have made this one the table, so that only the next `open` can tell whether to drop it."""
         self._count, self._lock = 0, threading.Lock()
 
     def create(self, session: Session, existing: Stored | None) -> None:
@@ -57,6 +58,7 @@ class SqlLoader(Loader):
         assert stored
         bare = replace(table, columns=loaded, mode=Mode.MIRROR, cycle_column=None, origin_column=None)
         self._shadow = SqlTable(self._dialect, bare, stored, "")
+        self.packing = self._dialect.packing(stored) if loaded == table.columns else ""
 
     def write(self, rows: Rows, isolate: bool) -> Written:
         with self._dialect.session() as session:
@@ -68,6 +70,14 @@ class SqlLoader(Loader):
         with self._lock:
             self._count += count
         return replace(screen.written, rows=count)
+
+    def write_packed(self, rows: Packed) -> None:
+        with self._dialect.session() as session:
+            self._control.begin(session)
+            session.append_packed(self._shadow.stored, rows)
+            session.query("COMMIT")
+        with self._lock:
+            self._count += len(rows)
 
     def finish(self) -> None:
         dialect, table, shadow = self._dialect, self.evolution.new, self._shadow
@@ -97,10 +107,9 @@ class SqlLoader(Loader):
 
     def discard(self) -> None:
         self._on_discard(self)
-        if self.promised:
-            return
+        names = self.names[:2] if self._dialect.transactional_ddl else self.names
         with suppress(TailraceError), self._dialect.session() as session:
-            drop(self._dialect, session, self.names)
+            drop(self._dialect, session, [name for name in names if name != self.promised])
 
     def rename(self, session: Session) -> None:
         session.query(self._dialect.rename_table(self.name, self.evolution.new.name.name))

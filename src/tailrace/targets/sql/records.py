@@ -70,7 +70,7 @@ LAYOUTS: Layouts = {
         "reason": TEXT,
         "row_data": _JSON,
     },
-    JOINS: {"shadow": TEXT, "schema_name": TEXT, "table_name": TEXT},
+    JOINS: {"shadow": TEXT, "schema_name": TEXT, "table_name": TEXT, "aside": TEXT},
 }
 _KEYS: dict[str, tuple[str, ...]] = {STATUS: (), TABLES: ("source_table",), CYCLES: ("id",), JOINS: ("shadow",)}
 
