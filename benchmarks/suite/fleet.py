@@ -23,6 +23,20 @@ def cpu_seconds(process):
     return sum(process.cpu_times()[:2])
 
 
+def record_idle(bench, groups, seconds):
+    before = {process: cpu_seconds(process) for group in groups.values() for process in group}
+    elapsed = timed(lambda: time.sleep(seconds))
+    used = {process: cpu_seconds(process) - earlier for process, earlier in before.items()}
+    for label, group in groups.items():
+        memory = [process.memory_full_info() for process in group]
+        bench.record(
+            label,
+            private_MB=mean(each.uss for each in memory) / 1e6,
+            proportional_MB=mean(each.pss for each in memory) / 1e6,
+            CPU_percent=100 * mean(used[process] for process in group) / elapsed,
+        )
+
+
 def run(bench):
     count, idle_seconds = bench.scaled(100, at_least=4), bench.scaled(20, at_least=3)
     sources, targets = (bench.enter_context(PostgresServer(settings=ROOMY)) for _ in range(2))
@@ -52,17 +66,12 @@ def run(bench):
         "tailrace run, idle": [psutil.Process(alone.process.pid)],
         "the server": [psutil.Process(server.command.process.pid)],
     }
-    before = {process: cpu_seconds(process) for group in groups.values() for process in group}
-    elapsed = timed(lambda: time.sleep(idle_seconds))
-    used = {process: cpu_seconds(process) - earlier for process, earlier in before.items()}
-    for label, group in groups.items():
-        memory = [process.memory_full_info() for process in group]
-        bench.record(
-            label,
-            private_MB=mean(each.uss for each in memory) / 1e6,
-            proportional_MB=mean(each.pss for each in memory) / 1e6,
-            CPU_percent=100 * mean(used[process] for process in group) / elapsed,
-        )
+    record_idle(bench, groups, idle_seconds)
+    # The difference is what being watched costs a task.
+    server.crash()
+    record_idle(bench, {"a fleet task, idle, with no server": groups["a fleet task, idle"]}, idle_seconds)
+    server.start()
+    start("all=true")
     listings = [timed(server.states) for _ in range(20)]
     bench.record(f"list {count}", median_ms=median(listings) * 1e3, worst_ms=max(listings) * 1e3)
     bench.record(f"bulk stop of {count // 2}", seconds=timed(lambda: server.call("POST", "/bulk/stop?tag=half")))
