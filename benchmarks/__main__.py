@@ -1,4 +1,4 @@
-"""python -m benchmarks [NAME...] [--rows N] [--json FILE]"""
+"""python -m benchmarks [NAME...] [--rows N] [--times N] [--json FILE]"""
 
 import argparse
 import importlib
@@ -6,6 +6,7 @@ import json
 import os
 import pkgutil
 import platform
+import statistics
 import sys
 import traceback
 from pathlib import Path
@@ -14,15 +15,16 @@ import psutil
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks import suite
-from benchmarks.bench import BULK_TRANSACTION, Bench
+from benchmarks import chart, suite
+from benchmarks.bench import BULK_TRANSACTION, FULL_SIZE, Bench
 from tests.servers.process import OFFLINE_ENVIRONMENT
 
 
 def parse_arguments(available):
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: all of {', '.join(available)}")
-    parser.add_argument("--rows", type=int, default=1_000_000, help="every size and duration scales with this")
+    parser.add_argument("--rows", type=int, default=FULL_SIZE, help="every size and duration scales with this")
+    parser.add_argument("--times", type=int, default=1, help="run each so often, and give each figure's median")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(available):
@@ -43,6 +45,19 @@ def show(console, name, about, results):
     console.print(f"\n[bold]{name}[/]: {about}", table)
 
 
+def run(module, rows):
+    with Bench(rows) as bench:
+        module.run(bench)
+    return bench.results
+
+
+def medians(runs):
+    return {
+        label: {name: statistics.median_low(found[label][name] for found in runs) for name in figures}
+        for label, figures in runs[0].items()
+    }
+
+
 def main():
     available = [module.name for module in pkgutil.iter_modules(suite.__path__)]
     arguments = parse_arguments(available)
@@ -54,14 +69,14 @@ def main():
     for name in arguments.names or available:
         module = importlib.import_module(f"{suite.__name__}.{name}")
         try:
-            with Bench(arguments.rows) as bench:
-                module.run(bench)
+            results[name] = medians([run(module, arguments.rows) for _ in range(arguments.times)])
         except Exception:  # A long run should still yield the other figures.
             traceback.print_exc()
             failed.append(name)
         else:
-            results[name] = bench.results
-            show(console, name, module.__doc__, bench.results)
+            show(console, name, module.__doc__, results[name])
+    if arguments.rows == FULL_SIZE and results.keys() >= chart.BARS.keys():
+        chart.draw(results)
     if arguments.json:
         arguments.json.write_text(json.dumps({"machine": machine, "rows": arguments.rows, **results}, indent=2))
     return f"Failed: {', '.join(failed)}" if failed else 0

@@ -28,16 +28,17 @@ class Bench(ExitStack):
     def __init__(self, rows):
         super().__init__()
         self.rows = rows
+        self.tls = False
         self.results = {}
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="tailrace-bench-")))
 
     @cached_property
     def source_server(self):
-        return self.enter_context(PostgresServer(settings=SETTINGS))
+        return self.enter_context(PostgresServer(settings=SETTINGS, tls=self.tls))
 
     @cached_property
     def target_server(self):
-        return self.enter_context(PostgresServer(settings=SETTINGS))
+        return self.enter_context(PostgresServer(settings=SETTINGS, tls=self.tls))
 
     def scaled(self, amount, *, at_least):
         """`amount` at full size, and less in a trial run."""

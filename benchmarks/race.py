@@ -4,11 +4,15 @@ from benchmarks.subscription import Subscription
 from benchmarks.usage import measure_catch_up
 from tests.harness.compare import assert_equal
 
+INTO_POSTGRES, RATIO = "Tailrace into PostgreSQL", "speed_against_subscription"
 
-def race(bench, source, backlog=None):
-    """Times the load; or, given a `backlog` statement to run after the load, the time to drain it."""
+
+def race(bench, workload, duckdb=False):
+    """Times the drain of the workload's backlog, or its load if it has none."""
+    source = workload.source(bench)
     subscription = Subscription(source, bench.postgres_target())
-    targets = {"Tailrace into PostgreSQL": bench.postgres_target(), "Tailrace into DuckDB": bench.duckdb_target()}
+    targets = {INTO_POSTGRES: bench.postgres_target()}
+    targets |= {"Tailrace into DuckDB": bench.duckdb_target()} if duckdb else {}
     tasks = {label: bench.task(source, target) for label, target in targets.items()}
     copies = [subscription.target, *targets.values()]
 
@@ -20,11 +24,11 @@ def race(bench, source, backlog=None):
         for label, task in tasks.items():
             bench.settle(*copies)
             usage = measure_catch_up(task)
-            bench.record(label, **usage, speed_against_subscription=native["seconds"] / usage["seconds"])
+            bench.record(label, **usage, **{RATIO: native["seconds"] / usage["seconds"]})
 
     heat(subscription.load)
-    if backlog:
-        source.sql(backlog)
-        heat(subscription.drain)
+    if workload.backlog:
+        workload.add_backlog(bench, source)
+        heat(lambda: subscription.drain(workload.last))
     for copy in copies:
         assert_equal(source, copy)

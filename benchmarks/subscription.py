@@ -24,10 +24,10 @@ class Subscription:
             until="SELECT bool_and(srsubstate IN ('s', 'r')) FROM pg_subscription_rel",
         )
 
-    def drain(self):
-        """Each workload's last transaction inserts the highest id, so its arrival marks the end."""
-        top = self.source.value("SELECT max(id) FROM orders")
-        return self._time(f"ALTER SUBSCRIPTION {self.name} ENABLE", until=f"SELECT max(id) = {top} FROM orders")
+    def drain(self, table):
+        """Each workload's last transaction inserts this table's highest id, so its arrival marks the end."""
+        top = self.source.value(f"SELECT max(id) FROM {table}")
+        return self._time(f"ALTER SUBSCRIPTION {self.name} ENABLE", until=f"SELECT max(id) = {top} FROM {table}")
 
     def stop(self):
         self.target.sql(f"ALTER SUBSCRIPTION {self.name} DISABLE")

@@ -1,7 +1,8 @@
 """Copying a table's existing rows."""
 
 from benchmarks.race import race
+from benchmarks.workloads import LOAD
 
 
 def run(bench):
-    race(bench, bench.orders(bench.rows))
+    race(bench, LOAD, duckdb=True)

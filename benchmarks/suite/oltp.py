@@ -1,7 +1,8 @@
 """Draining a backlog of small transactions that insert, update and delete."""
 
 from benchmarks.race import race
+from benchmarks.workloads import OLTP
 
 
 def run(bench):
-    race(bench, bench.orders(bench.rows), backlog=f"CALL oltp({bench.rows})")
+    race(bench, OLTP, duckdb=True)

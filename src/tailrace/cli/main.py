@@ -1,5 +1,6 @@
 """The `tailrace` command: its subcommands, signals, and how errors end it."""
 
+import gc
 import io
 import logging
 import os
@@ -25,6 +26,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+_GC_ALLOCATIONS = 50_000
 _COMMANDS = (
     *("demo", "init", "check", "run", "status", "verify", "reload", "cycles", "diagnose", "cutover", "drop"),
     *("connectors", "decode", "serve", "apply", "ls", "start", "stop", "rm", "tokens", "audit"),
@@ -65,6 +67,8 @@ def main() -> NoReturn:
         # A name that the locale cannot spell must not end a report.
         sys.stdout.reconfigure(errors="backslashreplace")
     configure_logging(as_json=False, debug=debug)
+    # Imports make many objects and no garbage, and a full collection of them all holds up every thread.
+    gc.set_threshold(_GC_ALLOCATIONS)
     status = 1
     try:
         app(arguments, prog_name="tailrace")

@@ -68,3 +68,8 @@ def show(status: "Status") -> None:
         if rows:
             say_grid(["table", "state", "read", "filtered", "written", "unmatched", "quarantined"], rows)
         say(*(f"\n{label} is {table.state}: {table.reason}" for label, table in target.tables.items() if table.reason))
+    if status.tuning:
+        say("")
+        say_grid(
+            ["tuning", "target", "chosen", "why"], ([c.name, c.target or "", c.value, c.reason] for c in status.tuning)
+        )

@@ -1,28 +1,24 @@
-"""Connections to PostgreSQL, its errors, and rows in and out by COPY."""
+"""Connections to PostgreSQL, its errors, and statements that take columns."""
 
 import re
 import select
-import struct
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 import psycopg
 import pyarrow as pa
-import pyarrow.compute as pc
 from psycopg.conninfo import conninfo_to_dict
-from psycopg.pq import ExecStatus
-from psycopg.pq.abc import PGconn, PGresult
-from pyarrow import csv
+from psycopg.pq.abc import PGconn
 
+from tailrace.drivers.postgres_binary import BINARY_ROWS, ENCODERS, encode_array
 from tailrace.model.batch import Rows
 from tailrace.model.errors import BadRow, TableError, TailraceError, Transient, UsageError
 from tailrace.model.schema import TableName
-from tailrace.model.source import CHUNK_BYTES
-
-Connection = psycopg.Connection[tuple[Any, ...]]
 
 # The first group fixes how values are spelled, whatever the database's own defaults are.
 _SETTINGS = {
@@ -59,8 +55,6 @@ _REFUSALS = {
     "permission denied|must be superuser|not permitted to log in": "`tailrace check TASK` prints the grants.",
     "certificate|does not support SSL|invalid .* value": "Check sslmode, sslrootcert and other options in its URL.",
 }
-# With its type given, or Arrow tries to import dateutil each time it infers one.
-_NOTHING = pa.scalar(b"", pa.binary())
 _TRANSIENT_STATES = ("08", "40", "53", "55006", "55P03", "57", "58", "25006", "25P03")
 
 
@@ -76,6 +70,17 @@ def readable(name: TableName) -> str:
     """For statements that a person will read. After a dot, even a reserved word needs no quotes."""
     plain = name.schema == "public" and re.fullmatch(r"[a-z_][a-z0-9_]*", name.name)
     return f"public.{name.name}" if plain else quote(*name)
+
+
+class Connection(psycopg.Connection[tuple[Any, ...]]):
+    """Fit for a `Pool`."""
+
+    def alive(self) -> bool:
+        # A server speaks to an idle connection only to say goodbye.
+        return not wait_readable(self.pgconn, 0)
+
+    def reset(self) -> bool:
+        return self.info.transaction_status == psycopg.pq.TransactionStatus.IDLE
 
 
 class Server:
@@ -100,7 +105,7 @@ class Server:
             self._parameters | {"client_encoding": "UTF8"} | ({"replication": "database"} if replication else {})
         )
         try:
-            connection = psycopg.connect(**parameters, autocommit=True, prepare_threshold=None)
+            connection = Connection.connect(**parameters, autocommit=True, prepare_threshold=None)
         except psycopg.OperationalError as error:
             reason = " ".join(str(error).partition("\n")[0].removeprefix("connection failed: ").split())
             message = f"Cannot connect to the {self.role}: {reason}"
@@ -155,79 +160,15 @@ def wait_readable(pgconn: PGconn, seconds: float) -> bool:
     return bool(poller.poll(max(seconds, 0) * 1000))
 
 
-def _raise_if_failed(result: PGresult) -> None:
-    if result.status == ExecStatus.FATAL_ERROR:
-        if result.error_field(psycopg.pq.DiagnosticField.SQLSTATE):
-            raise psycopg.errors.error_from_result(result)
-        raise psycopg.OperationalError(result.get_error_message())
+def run(
+    connection: Connection, statement: str, arrays: Sequence[pa.Array] = (), types: Sequence[str] = ()
+) -> psycopg.RawCursor[tuple[Any, ...]]:
+    """Runs a statement in which $1, $2 and so on are these columns as arrays, and % means nothing.
 
-
-def end_copy(pgconn: PGconn) -> None:
-    while (result := pgconn.get_result()) and result.status != ExecStatus.COPY_IN:
-        _raise_if_failed(result)
-
-
-def start_copy(connection: Connection, command: str) -> PGconn:
-    """After an error, the connection is good only for closing."""
-    pgconn = connection.pgconn
-    pgconn.send_query(command.encode())
-    while pgconn.flush() or pgconn.is_busy():
-        wait_readable(pgconn, 0.05)
-        pgconn.consume_input()
-    if result := pgconn.get_result():
-        _raise_if_failed(result)
-    return pgconn
-
-
-def copy_out(connection: Connection, query: str, names: Sequence[str]) -> Iterator[Rows]:
-    pgconn = start_copy(connection, f"COPY ({query}) TO STDOUT (FORMAT csv)")
-    take = pgconn.get_copy_data
-    # A first line to skip, or Arrow would take a value's leading U+FEFF for a byte order mark.
-    buffer, size = bytearray(b"-\n"), 0
-    while size >= 0:
-        size, row = take(1)
-        while size > 0:
-            buffer += row
-            size, row = take(1)
-        if size < 0:
-            end_copy(pgconn)
-        if len(buffer) >= CHUNK_BYTES or (size < 0 and len(buffer) > 2):
-            yield _parse(buffer, names)
-            buffer = bytearray(b"-\n")
-        if size == 0:
-            wait_readable(pgconn, 1)
-            pgconn.consume_input()
-
-
-def _parse(buffer: bytearray, names: Sequence[str]) -> Rows:
-    table = csv.read_csv(
-        pa.py_buffer(buffer),
-        csv.ReadOptions(column_names=list(names), skip_rows=1, use_threads=False, block_size=len(buffer) + 1),
-        csv.ParseOptions(newlines_in_values=True, ignore_empty_lines=False),
-        csv.ConvertOptions(
-            column_types=dict.fromkeys(names, pa.string()),
-            null_values=[""],
-            strings_can_be_null=True,
-            quoted_strings_can_be_null=False,
-            check_utf8=False,
-        ),
-    )
-    return Rows.from_arrow(table)
-
-
-def copy_in(connection: Connection, table: str, rows: Rows, names: Sequence[str]) -> None:
-    statement = f"COPY {table} ({', '.join(map(quote, names))}) FROM STDIN (FORMAT csv)"
-    with connection.cursor().copy(statement) as copy:
-        # In slices, so that the server parses one while we write the next.
-        for piece in rows.to_arrow(names).to_batches(4096):
-            sink = pa.BufferOutputStream()
-            csv.write_csv(piece, sink, csv.WriteOptions(include_header=False, batch_size=4096))
-            copy.write(memoryview(sink.getvalue()).cast("B"))
-
-
-def run(connection: Connection, statement: str, arrays: Sequence[pa.Array] = ()) -> psycopg.RawCursor[tuple[Any, ...]]:
-    """Runs a statement in which $1, $2 and so on are these columns as text[], and % means nothing."""
-    return psycopg.RawCursor(connection).execute(statement, [_TextArray(array) for array in arrays] or None)
+    Each is a text[], or an array of its entry in `types` where that is quicker. So the statement has to cast them.
+    """
+    parameters = [_Array.of(values, type_) for values, type_ in zip_longest(arrays, types, fillvalue="text")]
+    return psycopg.RawCursor(connection).execute(statement, parameters or None)
 
 
 def select_text(connection: Connection, query: str, arrays: Sequence[pa.Array], names: Sequence[str]) -> Rows:
@@ -239,24 +180,33 @@ def select_text(connection: Connection, query: str, arrays: Sequence[pa.Array], 
     return Rows(len(rows), cells)
 
 
-class _TextArray:
-    def __init__(self, values: pa.Array) -> None:
-        self.values = values
+@dataclass(frozen=True)
+class _Array:
+    oid: int
+    data: bytes
+
+    @staticmethod
+    def of(values: pa.Array, type_: str) -> "_Array":
+        known = psycopg.postgres.types
+        if len(values) >= BINARY_ROWS and type_ in ENCODERS:
+            with suppress(ValueError):
+                return _Array(known[type_].array_oid, encode_array(values, type_, known[type_].oid))
+        return _Array(known["text"].array_oid, encode_array(values, "text", known["text"].oid))
 
 
-class _TextArrayDumper(psycopg.adapt.Dumper):
-    """The binary form of text[]: a header, then each value after its length, built a column at a time."""
-
+class _ArrayDumper(psycopg.adapt.Dumper):
     format = psycopg.pq.Format.BINARY
-    oid = psycopg.postgres.types["text"].array_oid
 
-    def dump(self, obj: _TextArray) -> bytes:
-        values, count = obj.values.view(pa.binary()), len(obj.values)
-        header = struct.pack(">5i", 1, 1, psycopg.postgres.types["text"].oid, count, 1)
-        lengths = pc.binary_length(values).fill_null(-1).to_numpy().astype(">i4")
-        prefixes = pa.Array.from_buffers(pa.binary(4), count, [None, pa.py_buffer(lengths)]).cast(pa.binary())
-        joined = pc.binary_join_element_wise(prefixes, values, _NOTHING, null_handling="skip")
-        return header + bytes(memoryview(joined.buffers()[2])[: 4 * count + int(lengths.clip(0).sum())])
+    def get_key(self, obj: _Array, format: psycopg.adapt.PyFormat) -> Any:
+        return _Array, obj.oid
+
+    def upgrade(self, obj: _Array, format: psycopg.adapt.PyFormat) -> "_ArrayDumper":
+        dumper = _ArrayDumper(_Array)
+        dumper.oid = obj.oid
+        return dumper
+
+    def dump(self, obj: _Array) -> bytes:
+        return obj.data
 
 
-psycopg.adapters.register_dumper(_TextArray, _TextArrayDumper)
+psycopg.adapters.register_dumper(_Array, _ArrayDumper)

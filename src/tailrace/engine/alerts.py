@@ -19,8 +19,6 @@ from tailrace.model.settings import Alert, TaskSettings
 
 log = logging.getLogger(__name__)
 
-SPOOL_WARNING = 0.5
-"""The share of `spool.max` at which a lag alert fires whatever the lag, since at the cap every target waits."""
 _CHECK_SECONDS = 1
 _HEALTH_SECONDS = 5
 _RESEND_SECONDS = 30
@@ -81,7 +79,7 @@ class Alerts:
                 return f"The source keeps the task's log for about {left:,.0f} s more." if left < alert.seconds else ""
         lags = {name: target.lag_seconds for name, target in status.targets.items() if target.lag_seconds is not None}
         late = [f"{name} is {lag:,.0f} s behind." for name, lag in lags.items() if lag > alert.seconds]
-        if status.spool_bytes > SPOOL_WARNING * context.spool.max_bytes:
+        if context.spool.half_full:
             late.append("The spool is over half full. Once it is full, every target waits for the slowest.")
         return " ".join([*late, status.error]).strip() if late else "" if len(lags) == len(status.targets) else None
 

@@ -11,17 +11,18 @@ from dataclasses import dataclass, field, replace
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from tailrace.engine import tuning
 from tailrace.engine.context import Context
 from tailrace.engine.cycles import Cycles
 from tailrace.engine.ledger import Ledger
 from tailrace.engine.loads import Loads
 from tailrace.engine.meter import Meter
+from tailrace.engine.pace import Pace
 from tailrace.engine.preflight import require_same_source
 from tailrace.engine.roster import Roster
 from tailrace.engine.route import Route
 from tailrace.engine.runtime import Retry
 from tailrace.engine.steps import Steps
+from tailrace.engine.tuning import Tuner
 from tailrace.model.checkpoint import Counts, Phase
 from tailrace.model.errors import Gap, Stopped, TailraceError, Transient
 from tailrace.model.position import Position
@@ -73,6 +74,8 @@ class Applier:
         self.session: Session | None = None
         self.totals: dict[str, Counts] = {}
         self.meter = Meter()
+        self.tuner = Tuner(name, context.watcher.tuning, target.replaces_unseen)
+        self.pace = Pace(name, context.watcher.tuning)
         self.position: Position | None = None
         """As last committed. It outlasts a lost connection."""
         self.goal = ""
@@ -191,11 +194,10 @@ class Applier:
                     )
             if opening.adopt:
                 roster.adopt(opening.adopt, position.mark)
-        loads, steps = (
-            Loads(roster, context, self.wake, self._loaded_at),
-            Steps(plan.settings, self.name, ledger, context.runtime, self.wake),
-        )
-        session = Session(ledger, roster, loads, steps, Cycles(roster, loads, steps, context, self.totals, self.meter))
+        loads = Loads(roster, context, self.pace, self.wake, self._loaded_at)
+        steps = Steps(plan.settings, self.name, ledger, context.runtime, self.wake)
+        cycles = Cycles(roster, loads, steps, context, self.totals, self.meter, self.tuner)
+        session = Session(ledger, roster, loads, steps, cycles)
         self._start_reloads(session, self._asked_at)
         roster.reconcile(plan)
         if ledger.dirty:
@@ -254,7 +256,7 @@ class Applier:
             return 0
         settings = session.roster.plan.settings.targets[self.name]
         window = self.target.default_window if settings.window is None else settings.window
-        end = spool.reach(position, math.inf if window else tuning.CYCLE_BYTES, limit)
+        end = spool.reach(position, math.inf if window else self.tuner.cycle_bytes, limit)
         loads = [load for load in session.loads.ready(bool(settings.after_cycle)) if load.mark <= end.mark]
         awaited = any(position.mark < (mark or "") <= end.mark for mark in (self.goal, limit))
         if not loads and not awaited:

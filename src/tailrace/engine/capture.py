@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 
-from tailrace.engine import tuning
 from tailrace.engine.runtime import Retry, Runtime
 from tailrace.engine.spool import Spool
 from tailrace.model.batch import Batch, Rows
@@ -17,6 +16,7 @@ from tailrace.model.source import Need, Source, Stream
 
 log = logging.getLogger(__name__)
 
+_TURN_SECONDS = 0.025
 _RELEASE_SECONDS = 1
 _WARN_SECONDS = 300
 _OPENING_SECONDS = 15
@@ -64,7 +64,7 @@ class Capture:
         return bool(committed and self._spool.skip_to(committed))
 
     def _follow(self, stream: Stream, rewinds: int) -> None:
-        spool, released_at, rows = self._spool, time.monotonic(), 0
+        spool, released_at, linger = self._spool, time.monotonic(), _linger(())
         while rewinds == spool.rewinds:
             if self._runtime.stopping.wait(0.05 if spool.full else 0):
                 with suppress(TailraceError):
@@ -77,13 +77,12 @@ class Capture:
             self._warn_of_spool()
             if spool.full:
                 continue
-            chunk, before = stream.read(tuning.linger(rows)), spool.position
+            chunk, before = stream.read(linger), spool.position
             # Read after the chunk: a table that was wanted before a change committed is wanted for that change.
             omitted = self._omitted
             fresh = (batch.between(before.mark, LAST_MARK) for batch in chunk.batches if len(batch))
             batches = [_without(b, omitted[b.table]) for b in fresh if len(b) and b.table in omitted]
             spool.append(batches, omitted, chunk.position, rewinds)
-            rows = sum(map(len, chunk.batches))
             self.reading_time = max((int(batch.times[-1]) for batch in batches), default=None)
             self.heard_at, self.cpu_seconds = time.time(), time.thread_time()
             if batches:
@@ -91,14 +90,23 @@ class Capture:
             if spool.position > before:
                 self._retry.progressed()
             self._retry.connected()
+            linger = _linger(chunk.batches)
+            if batches and chunk.position and linger < _TURN_SECONDS:
+                # Small reads and small cycles are mostly Python, so side by side they only slow each other.
+                spool.wait_until_taken(_TURN_SECONDS)
 
     def _warn_of_spool(self) -> None:
         spool = self._spool
-        if spool.nbytes > spool.max_bytes / 2:
+        if spool.half_full:
             state = "full, so capture waits" if spool.full else "over half full. Once it is full, capture will wait"
             if time.monotonic() - self._warned.get(state, -_WARN_SECONDS) >= _WARN_SECONDS:
                 self._warned[state] = time.monotonic()
                 log.warning("The spool is %s for the slowest target. See `tailrace diagnose` and `spool.max`.", state)
+
+
+def _linger(last_read: Sequence[Batch]) -> float:
+    """Reads are short while changes trickle, and long when they pour: decoding costs per read, not per row."""
+    return min(max(sum(len(batch) * 50e-6 + batch.nbytes * 20e-9 for batch in last_read), 0.001), 0.25)
 
 
 def _without(batch: Batch, names: frozenset[str]) -> Batch:

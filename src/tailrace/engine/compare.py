@@ -15,8 +15,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tailrace.engine import tuning
 from tailrace.engine.home import disk_error
+from tailrace.engine.pace import first_threads
 from tailrace.formats import typed
 from tailrace.model.batch import Mask, Rows, as_mask
 from tailrace.model.errors import TableError, Transient
@@ -101,7 +101,7 @@ class Comparison:
                 if len(rows):
                     visit(side, rows)
 
-        with ThreadPoolExecutor(tuning.load_threads()) as pool:
+        with ThreadPoolExecutor(first_threads()) as pool:
             for future in [pool.submit(read, side, part) for side, part in self._parts]:
                 future.result()
 

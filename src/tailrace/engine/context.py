@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from tailrace.engine.home import Home
+from tailrace.engine.pace import Throttle
 from tailrace.engine.runtime import Runtime
 from tailrace.engine.spool import Spool
 from tailrace.engine.watcher import Watcher
@@ -17,6 +18,7 @@ class Context:
     identity: str
     spool: Spool
     watcher: Watcher
+    throttle: Throttle
     first_mark: str
     """Past everything that was committed before the task started."""
     site: str

@@ -15,6 +15,7 @@ from tailrace.engine.meter import Meter
 from tailrace.engine.roster import Roster, intend, made
 from tailrace.engine.route import Cut, Mismatch, Route
 from tailrace.engine.steps import Steps
+from tailrace.engine.tuning import Tuner
 from tailrace.engine.two_way import Pair
 from tailrace.engine.writer import WRITING, Policy, RouteFailed, Writer
 from tailrace.model.checkpoint import Counts, CycleRecord, Phase, TableState
@@ -31,10 +32,17 @@ _MAX_RACES = 20
 
 class Cycles:
     def __init__(
-        self, roster: Roster, loads: Loads, steps: Steps, context: Context, totals: dict[str, Counts], meter: Meter
+        self,
+        roster: Roster,
+        loads: Loads,
+        steps: Steps,
+        context: Context,
+        totals: dict[str, Counts],
+        meter: Meter,
+        tuner: Tuner,
     ) -> None:
         self._roster, self._loads, self._steps, self._context, self._totals = roster, loads, steps, context, totals
-        self._ledger, self._meter = roster.ledger, meter
+        self._ledger, self._meter, self._tuner = roster.ledger, meter, tuner
         rule, messages = roster.plan.settings.targets[roster.target].on_conflict, roster.plan.messages
         self._pair = None
         if rule and messages:
@@ -92,13 +100,15 @@ class Cycles:
         fresh = spool.segments(start.mark, end.mark) if end > start else []
         earliest = min((load.mark for load in self._joining), default=start.mark)
         segments = spool.segments(earliest, end.mark) if earliest < start.mark else fresh
+        begun = time.monotonic()
         with self._ledger.cycle() as cycle:
-            writer = Writer(cycle, start.mark, end.mark, checkpoint, policy, self._meter)
+            writer = Writer(cycle, start.mark, end.mark, checkpoint, policy, self._meter, self._tuner)
             for load, route in self._joining.items():
                 if route.shape is not load.shape:
                     route.shape, route.state = load.shape, replace(route.state, source=load.shape.table)
                 writer.join(load, route)
             writer.apply(segments, roster.readers, len(segments) - len(fresh))
+            written = time.monotonic()
             routes = roster.routes | {route.name: route for route in self._joining.values()}
             applied_at = checkpoint.source_committed_at
             if writer.last_time is not None:
@@ -121,6 +131,13 @@ class Cycles:
         if record:
             failpoint("cycle.committed")
             self._steps.committed(record)
+        if record and not self._joining:
+            nbytes, rows = sum(s.nbytes for s in fresh), sum(counts.read for counts in record.tables.values())
+            now, behind = (
+                time.monotonic(),
+                spool.first_after(end.mark) is not None and nbytes >= self._tuner.cycle_bytes,
+            )
+            self._tuner.cycled(nbytes, rows, now - begun, now - written, behind)
         self._settle(routes, writer, states)
 
     def _next_states(self, routes: dict[str, Route], writer: Writer, end: str) -> dict[str, TableState]:

@@ -187,6 +187,13 @@ class _Observation:
         shares = self.shares[name].items()
         return {what.removeprefix(SHAPING): share for what, share in shares if what.startswith(SHAPING)}
 
+    def of_override(self, name: str | None) -> Verdict | None:
+        for choice in self.after.tuning:
+            if choice.slows and name in (choice.target, None) and (name or choice.name.startswith("load_")):
+                evidence = f"`tuning.{choice.name}` holds the task back: it is {choice.value}, {choice.reason}."
+                return Layer.ENGINE, evidence, "Remove it from the task file, unless that is what you want."
+        return None
+
     def of_target(self, name: str) -> Verdict | None:
         applier, (samples, watch), spool = self.appliers[name], self.targets[name], self.context.spool
         if _mostly(samples.obstacles):
@@ -204,6 +211,8 @@ class _Observation:
         behind = late or (self.after.targets[name].lag_seconds or 0) > _LATE_SECONDS
         if not behind or writing + sum(shaping.values()) < (0.5 if late else 0.9):
             return None
+        if override := self.of_override(name):
+            return override
         if sum(shaping.values()) > writing:
             table = max(shaping, key=lambda table: shaping[table])
             fix = "Simplify that table's expressions, or leave them to the target."
@@ -263,7 +272,9 @@ def diagnose(task: Task) -> Diagnosis:
     seen = _Observation(task)
     slowest = sorted(seen.appliers, key=lambda name: -(seen.after.targets[name].lag_seconds or 0))
     blamed, verdict = next(((name, found) for name in slowest if (found := seen.of_target(name))), (None, None))
-    report = _report(seen.after, verdict or seen.of_reading() or seen.calm(), blamed, seen.source)
+    report = _report(
+        seen.after, verdict or seen.of_reading() or seen.of_override(None) or seen.calm(), blamed, seen.source
+    )
     before, report.lag_seconds = _lag(seen.before), _lag(seen.after)
     if report.layer is None and (report.lag_seconds or 0) < _LATE_SECONDS:
         report.catch_up_seconds = 0

@@ -1,6 +1,9 @@
 """Keeps a task's own process small and quick to start."""
 
+import os
 import sys
+
+_BLAS_THREADS = "OPENBLAS_NUM_THREADS"
 
 
 class _NoPandas:
@@ -14,7 +17,13 @@ def spare_pandas() -> None:
 
     Call this before any other use of Arrow, and only in a process of our own. pandas can still be imported.
     """
+    # NumPy's linear algebra would start a thread per core, each of which spins for a tenth of a second.
+    if ours := _BLAS_THREADS not in os.environ:
+        os.environ[_BLAS_THREADS] = "1"
     import pyarrow as pa
+
+    if ours:
+        del os.environ[_BLAS_THREADS]
 
     sys.meta_path.insert(0, finder := _NoPandas())
     try:

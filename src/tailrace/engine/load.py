@@ -5,20 +5,20 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from tailrace.engine.pace import Pace, Piece, Throttle, Watched
 from tailrace.engine.shelf import Shelf
-from tailrace.model.batch import Batch, Op, Rows
+from tailrace.model.batch import Batch, Op, Packed, Rows
 from tailrace.model.checkpoint import Counts, Rejection
 from tailrace.model.destination import Destination, Evolution
 from tailrace.model.errors import BadRow, Stopped, TableError, TailraceError
 from tailrace.model.failpoints import failpoint
-from tailrace.model.schema import Table
 from tailrace.model.source import Part, Snapshot
 from tailrace.model.target import Loader, Target, View
 from tailrace.shape.shape import Memory, Outcome, Shape
@@ -53,6 +53,19 @@ class Way(Enum):
     """For two-way: every row goes through the rule for conflicts, and none is removed."""
 
 
+@dataclass(frozen=True)
+class Means:
+    """What the loads of one snapshot share."""
+
+    snapshot: Snapshot
+    target: Target
+    pool: ThreadPoolExecutor
+    pace: Pace
+    throttle: Throttle
+    shelf: Shelf
+    folder: Path
+
+
 class Load:
     def __init__(
         self, name: str, shape: Shape, evolution: Evolution, way: Way, replacing: bool, quarantine: bool
@@ -65,7 +78,6 @@ class Load:
         self.batches: list[Callable[[], Batch]] = []
         self.memory = Memory()
         self.outcomes: list[Outcome] = []
-        self.isolate = False
         self.error: TailraceError | None = None
         self.started_at, self.finished_at = time.monotonic(), 0.0
         self.rows_read = 0
@@ -83,18 +95,19 @@ class Load:
     def rejected(self) -> list[Rejection]:
         return [rejection for outcome in self.outcomes for rejection in outcome.rejected]
 
-    def run(self, snapshot: Snapshot, target: Target, pool: ThreadPoolExecutor, shelf: Shelf, folder: Path) -> None:
+    def run(self, means: Means) -> None:
         with self._lock:
             if self._cancelled:
                 return
             self._running = True
         try:
-            parts, self.memory = self.shape.read(_Watched(snapshot, self._note), self.outcomes)
+            snapshot = Watched(means.snapshot, partial(self._note, means))
             if self._way is Way.DIFFERENCE:
-                with closing(target.view()) as view:
-                    self._mend(parts, view, shelf, folder)
+                parts, self.memory = self.shape.read(snapshot, self.outcomes)
+                with closing(means.target.view()) as view:
+                    self._mend(parts, view, means.shelf, means.folder)
             else:
-                self._copy(parts, target, pool, shelf)
+                self._copy(snapshot, means)
             refuse_bad_rows(self.rejected, self._quarantine)
             failpoint("load.finished")
         except TailraceError as error:
@@ -112,44 +125,79 @@ class Load:
                 self.discard()
             self.finished_at = time.monotonic()
 
-    def _note(self, rows: Rows) -> None:
+    def _require_wanted(self) -> None:
         if self._cancelled or self.error:
             raise Stopped
+
+    def _note(self, means: Means, rows: Rows | Packed) -> None:
+        self._require_wanted()
         self.rows_read += len(rows)
+        means.pace.copied(rows.nbytes)
+        means.throttle.spend(rows.nbytes, self._require_wanted)
 
     def _batch(self, op: Op, rows: Rows) -> Batch:
         return Batch.of(self.shape.table.id, op, rows, self.mark, self.time)
 
-    def _copy(self, parts: Sequence[Part], target: Target, pool: ThreadPoolExecutor, shelf: Shelf) -> None:
-        self.loader = target.loader(self.evolution) if self._way is Way.REPLACE else None
-        if not self.loader and self.replacing and self._way is Way.REPLACE:
-            self.batches.append(partial(self._batch, Op.TRUNCATE, Rows(1)))
+    def _copy(self, snapshot: Snapshot, means: Means) -> None:
+        self.loader = means.target.loader(self.evolution) if self._way is Way.REPLACE else None
+        if not self._pass_through(snapshot, means):
+            if not self.loader and self.replacing and self._way is Way.REPLACE:
+                self.batches.append(partial(self._batch, Op.TRUNCATE, Rows(1)))
+            parts, self.memory = self.shape.read(snapshot, self.outcomes)
+            self._each(parts, partial(self._write, means.shelf), means)
+        if self.loader:
+            self.loader.finish()
 
-        def copy(part: Part) -> None:
+    def _pass_through(self, snapshot: Snapshot, means: Means) -> bool:
+        """Where the engines and the types match, and nothing is shaped. Returns whether that worked."""
+        loader, columns = self.loader, self.shape.unchanged
+        parts = (
+            loader and loader.packing and columns and snapshot.packed_parts(self.shape.table, columns, loader.packing)
+        )
+        if not loader or not parts:
+            return False
+
+        def write(rows: Packed) -> None:
+            loader.write_packed(rows)
+            self.outcomes.append(Outcome(Counts(read=len(rows), written=len(rows))))
+
+        try:
+            self._each(parts, write, means)
+        except BadRow:
+            loader.discard()
+            self.error, self.outcomes, self.rows_read = None, [], 0
+            self.loader = means.target.loader(self.evolution)
+            return False
+        return True
+
+    def _each(
+        self, parts: Sequence[Callable[[], Iterator[Piece]]], write: Callable[[Piece], None], means: Means
+    ) -> None:
+        def copy(part: Callable[[], Iterator[Piece]]) -> None:
             try:
-                for rows in filter(len, part()):
-                    if self.loader:
-                        self._write(self.loader, rows)
-                    else:
-                        self.batches.append(shelf.put(self._batch(Op.LOAD, rows)))
-                    failpoint("load.rows")
-                    refuse_bad_rows(self.rejected, self._quarantine)
+                with means.pace.turn(means.snapshot):
+                    self._require_wanted()
+                    for rows in filter(len, part()):
+                        write(rows)
+                        failpoint("load.rows")
+                        refuse_bad_rows(self.rejected, self._quarantine)
             except TailraceError as error:
                 self.error = self.error or error
             except Stopped:
                 pass
 
-        list(pool.map(copy, parts))
-        if self.error or self._cancelled:
-            raise Stopped
-        if self.loader:
-            self.loader.finish()
+        list(means.pool.map(copy, parts))
+        if self.error:
+            raise self.error
+        self._require_wanted()
 
-    def _write(self, loader: Loader, rows: Rows) -> None:
+    def _write(self, shelf: Shelf, rows: Rows) -> None:
+        if not self.loader:
+            return self.batches.append(shelf.put(self._batch(Op.LOAD, rows)))
         try:
-            written = loader.write(rows, isolate=False)
+            written = self.loader.write(rows, isolate=False)
         except BadRow:
-            written = loader.write(rows, isolate=True)
+            written = self.loader.write(rows, isolate=True)
         self.outcomes.append(Outcome(Counts(written=written.rows), written.rejected))
 
     def _mend(self, parts: Sequence[Part], view: View, shelf: Shelf, folder: Path) -> None:
@@ -178,21 +226,3 @@ class Load:
         if loader:
             with suppress(TailraceError):
                 loader.discard()
-
-
-class _Watched(Snapshot):
-    """Shows each piece that is read to `note`, which may raise."""
-
-    def __init__(self, snapshot: Snapshot, note: Callable[[Rows], None]) -> None:
-        self._snapshot, self._note, self.position = snapshot, note, snapshot.position
-
-    def parts(self, table: Table, columns: Sequence[str]) -> Sequence[Part]:
-        def watched(part: Part) -> Iterator[Rows]:
-            for rows in part():
-                self._note(rows)
-                yield rows
-
-        return [partial(watched, part) for part in self._snapshot.parts(table, columns)]
-
-    def close(self) -> None:
-        self._snapshot.close()

@@ -8,9 +8,9 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
-from tailrace.engine import tuning
 from tailrace.engine.context import Context
-from tailrace.engine.load import Load, Way
+from tailrace.engine.load import Load, Means, Way
+from tailrace.engine.pace import Pace
 from tailrace.engine.preflight import destination_problems, owned, refusal
 from tailrace.engine.roster import Roster, intend
 from tailrace.engine.runtime import Retry
@@ -29,8 +29,10 @@ _DEBOUNCE_SECONDS = 1
 
 
 class Loads:
-    def __init__(self, roster: Roster, context: Context, wake: Callable[[], None], loaded_at: dict[str, float]) -> None:
-        self._loaded_at = loaded_at
+    def __init__(
+        self, roster: Roster, context: Context, pace: Pace, wake: Callable[[], None], loaded_at: dict[str, float]
+    ) -> None:
+        self._pace, self._loaded_at = pace, loaded_at
         self._roster, self._context, self._wake = roster, context, wake
         self._target = roster.ledger.target
         self._retry = Retry(context.runtime, f"Load into {roster.target}")
@@ -153,9 +155,14 @@ class Loads:
         failpoint("load.snapshot")
         for load in group:
             load.mark, load.time = snapshot.position.mark, started
-        shelf, threads = Shelf(context.home.folder), tuning.load_threads()
-        with closing(snapshot), ThreadPoolExecutor(threads) as parts, ThreadPoolExecutor(threads) as tables:
-            list(tables.map(lambda load: load.run(snapshot, self._target, parts, shelf, context.home.folder), group))
+        pace, folder = self._pace, context.home.folder
+        with (
+            closing(snapshot),
+            ThreadPoolExecutor(pace.most_threads) as parts,
+            ThreadPoolExecutor(pace.threads) as tables,
+        ):
+            means = Means(snapshot, self._target, parts, pace, context.throttle, Shelf(folder), folder)
+            list(tables.map(lambda load: load.run(means), group))
         self._wake()
 
     def ready(self, together: bool) -> list[Load]:

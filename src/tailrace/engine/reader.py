@@ -1,6 +1,5 @@
 """A source's changes as Arrow tables, for a program of the user's own."""
 
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
@@ -81,10 +80,7 @@ class Reader:
             raise TailraceError(error.message, "Call `drop`, then read afresh.") from error
 
     def _follow(self, bookmark: _Bookmark, goal: str) -> Iterator[tuple[str, pa.Table]]:
-        deadline = time.monotonic() + 5
-        # The stream of the last call holds the log a moment longer.
-        while self._source.reader() and time.monotonic() < deadline:
-            time.sleep(0.02)
+        self._source.lasting_reader()
         with closing(self._source.changes(bookmark.position)) as stream:
             while bookmark.position.mark < goal:
                 chunk = stream.read(_LINGER_SECONDS)

@@ -61,6 +61,8 @@ class Reporter:
             status.targets[name] = replace(known, lag_seconds=lag, error=troubles.get(f"Target {name}", ""))
         if context:
             status.position, status.spool_bytes = context.spool.position.mark, context.spool.nbytes
+            status.tuning = [c for a in appliers.values() for c in (*a.tuner.choices(), a.pace.choice())]
+            status.tuning.append(context.throttle.choice())
         tables = [table for target in status.targets.values() for table in target.tables.values()]
         if troubles:
             status.state = State.RETRYING

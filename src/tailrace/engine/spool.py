@@ -60,12 +60,16 @@ class Spool:
         self._shelf = Shelf(folder)
         self._targets: dict[object, Position | None] = {}
         self._loads: dict[object, str] = {}
-        self._lock = threading.RLock()
+        self._lock = threading.Condition()
 
     @property
     def full(self) -> bool:
         """The oldest transaction may exceed the cap, or it could never be applied."""
         return self.nbytes >= self.max_bytes and bool(self._entries)
+
+    @property
+    def half_full(self) -> bool:
+        return self.nbytes > self.max_bytes / 2
 
     def restart(self) -> tuple[Position, int]:
         """Where a new stream must start, and the number of rewinds that it is good for."""
@@ -160,6 +164,14 @@ class Spool:
         with self._lock:
             self._targets[target] = position
             self._trim()
+            self._lock.notify_all()
+
+    def wait_until_taken(self, seconds: float) -> None:
+        """Until some target has committed every change."""
+        with self._lock:
+            self._lock.wait_for(
+                lambda: any(p and not self.first_after(p.mark) for p in self._targets.values()), seconds
+            )
 
     def leave(self, target: object) -> None:
         with self._lock:

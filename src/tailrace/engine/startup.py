@@ -21,8 +21,7 @@ from tailrace.model.target import Target
 
 log = logging.getLogger(__name__)
 
-_READER_GRACE_POLLS = 20
-"""A reader that has just been killed is gone within this many."""
+_READER_GRACE_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -99,20 +98,18 @@ class Startup:
         if afresh:
             source.start_afresh()
             position = source.head()
-        mark = max(watcher.head, position or watcher.head).mark
+        mark = max(filter(None, (watcher.plan.head, position))).mark
         return Started(identity, watcher, position or min(positions), Opening(position, origin), mark, site)
 
     def _wait_for_log(self) -> None:
-        polls = 0
-        while reader := self._source.reader():
-            polls += 1
-            if polls == _READER_GRACE_POLLS:
-                message = f"The task seems to be running elsewhere: {reader}."
-                if self._start.bounded and not self._start.standby:
-                    raise Transient(message, "Run this command there, or stop that copy first.")
-                self.waiting = message
-                log.warning("%s Waiting to take over.", message)
-            self._runtime.sleep(0.05 if polls < _READER_GRACE_POLLS else 0.5)
+        if reader := self._source.lasting_reader(_READER_GRACE_SECONDS):
+            message = f"The task seems to be running elsewhere: {reader}."
+            if self._start.bounded and not self._start.standby:
+                raise Transient(message, "Run this command there, or stop that copy first.")
+            self.waiting = message
+            log.warning("%s Waiting to take over.", message)
+            while self._source.reader():
+                self._runtime.sleep(0.5)
         self.waiting = ""
 
     def _checkpoints(self) -> dict[str, Checkpoint]:

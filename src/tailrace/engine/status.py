@@ -61,6 +61,18 @@ class TargetStatus:
 
 
 @dataclass
+class Choice:
+    """What self-tuning chose, under its key in `tuning`."""
+
+    name: str
+    value: str
+    reason: str
+    target: str | None = None
+    slows: bool = False
+    """It is an override, and holds the task back now."""
+
+
+@dataclass
 class Status:
     name: str
     state: State = State.STOPPED
@@ -72,6 +84,7 @@ class Status:
     """How far the source's log has been captured."""
     spool_bytes: int = 0
     targets: dict[str, TargetStatus] = field(default_factory=dict)
+    tuning: list[Choice] = field(default_factory=list)
     updated_at: datetime = field(default_factory=lambda: datetime.now(UTC))
     format_version: int = 1
 
@@ -86,4 +99,4 @@ def at_rest(saved: Status) -> Status:
     """Without what holds only while the task runs."""
     targets = {name: replace(target, lag_seconds=None, error="") for name, target in saved.targets.items()}
     state, error = (State.FAILED, saved.error) if saved.state is State.FAILED else (State.STOPPED, "")
-    return replace(saved, state=state, error=error, pid=None, spool_bytes=0, targets=targets)
+    return replace(saved, state=state, error=error, pid=None, spool_bytes=0, targets=targets, tuning=[])

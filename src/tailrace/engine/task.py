@@ -17,6 +17,7 @@ from tailrace.engine.capture import Capture
 from tailrace.engine.context import Context
 from tailrace.engine.edits import Edits
 from tailrace.engine.home import Busy, Home, disk_error
+from tailrace.engine.pace import Throttle
 from tailrace.engine.report import Reporter
 from tailrace.engine.runtime import Retry, Runtime
 from tailrace.engine.spool import Spool
@@ -82,7 +83,7 @@ class Task:
             applier.wake()
         self._join(time.monotonic() + 0.5)
         closers = [self._source.close, *(target.close for target in self._targets.values())]
-        self._join(deadline - 1.5, [runtime.spawn("closing", close) for close in closers])
+        self._join(deadline - 1.5 * self._startup.undoable, [runtime.spawn("closing", close) for close in closers])
         if self._startup.undoable and not any(applier.opened for applier in self.appliers.values()):
             self._join(deadline, [runtime.spawn("undoing", self._undo)])
         if self._locked:
@@ -116,8 +117,17 @@ class Task:
         self._take_lock()
         started = self._startup.run()
         spool = Spool(self.home.folder, started.position, self.settings.spool.max)
+        watcher, throttle = started.watcher, Throttle(started.watcher.tuning)
         context = Context(
-            self.runtime, self.home, self._source, started.identity, spool, started.watcher, started.mark, started.site
+            self.runtime,
+            self.home,
+            self._source,
+            started.identity,
+            spool,
+            watcher,
+            throttle,
+            started.mark,
+            started.site,
         )
         capture = Capture(self._source, started.identity, spool, self.runtime)
         context.watcher.announce = lambda plan: capture.want(plan.needs)

@@ -10,6 +10,7 @@ from pathlib import Path
 from tailrace.engine.applier import Applier, Hold
 from tailrace.engine.compare import Comparison, Difference
 from tailrace.engine.load import comparable_parts
+from tailrace.engine.pace import Watched
 from tailrace.engine.route import Route
 from tailrace.engine.task import Task
 from tailrace.engine.verification import RowDifference, TableVerification, Verdict, Verification
@@ -88,11 +89,12 @@ def _at_one_position(task: Task, applier: Applier, names: Sequence[str]) -> dict
             hold.mark = snapshot.position.mark
             applier.wake()
             view, routes = task.result(applier, hold.reached) or (None, {})
+            paced = Watched(snapshot, lambda rows: task.context.throttle.spend(rows.nbytes, task.runtime.sleep))
             if view:
                 with closing(view):
                     for name in filter(routes.__contains__, names):
                         try:
-                            results[name] = _compare(applier.name, routes[name], snapshot, view, task.home.folder)
+                            results[name] = _compare(applier.name, routes[name], paced, view, task.home.folder)
                         except Stale:
                             continue
     finally:

@@ -6,12 +6,10 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from tailrace.engine import tuning
 from tailrace.engine.plan import Plan, draft
 from tailrace.engine.preflight import refusal
 from tailrace.model.errors import Transient
-from tailrace.model.position import Position
-from tailrace.model.settings import TaskSettings
+from tailrace.model.settings import TaskSettings, Tuning
 from tailrace.model.source import Source
 from tailrace.model.target import Target
 
@@ -19,6 +17,9 @@ log = logging.getLogger(__name__)
 
 _SETTLING_TRIES = 4
 _LOCK_RETRY_SECONDS = 1
+_REVIEW_SECONDS = 2
+_REVIEW_SHARE = 0.05
+"""Reading the catalog takes at most so much of the time."""
 
 
 class Watcher:
@@ -34,11 +35,8 @@ class Watcher:
         self.announce: Callable[[Plan], None] = lambda plan: None
         """Called with a new plan before anyone else can see it."""
 
-    @property
-    def head(self) -> Position:
-        """As of the last change to the plan."""
-        assert self.plan.head
-        return self.plan.head
+    def tuning(self) -> Tuning:
+        return self.plan.settings.tuning
 
     def request(self) -> None:
         self.due_at = 0
@@ -63,7 +61,7 @@ class Watcher:
             raise
         self.read_at = since or started
         waiting = any(problem.waiting for problem in self.plan.source_problems)
-        interval = _LOCK_RETRY_SECONDS if waiting else tuning.review_interval(seconds)
+        interval = _LOCK_RETRY_SECONDS if waiting else max(_REVIEW_SECONDS, seconds / _REVIEW_SHARE)
         self.due_at = min(self.due_at, time.monotonic() + interval)
 
     def _settle(self, plan: Plan, targets: Mapping[str, Target]) -> Plan:

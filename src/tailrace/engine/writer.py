@@ -2,16 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
 
-from tailrace.engine import tuning
 from tailrace.engine.load import Load, refuse_bad_rows
 from tailrace.engine.meter import Meter
 from tailrace.engine.route import Cut, Route, conform
 from tailrace.engine.spool import Segment
+from tailrace.engine.tuning import Tuner, write_bytes
 from tailrace.engine.two_way import Pair, TwoWay
 from tailrace.model.batch import Batch, Op
 from tailrace.model.checkpoint import Checkpoint
@@ -24,6 +24,7 @@ from tailrace.shape.shape import Memory, Outcome
 WRITING, SHAPING = "writing", "shaping "
 """Activities on the meter. The second is followed by a table's name."""
 _NET_BYTES = 256 << 20
+_SMALL_BYTES = 1 << 20
 
 
 class RouteFailed(Exception):
@@ -45,9 +46,9 @@ class Writer:
     """Changes nothing but the cycle. What the routes should become, if it commits, is left in its attributes."""
 
     def __init__(
-        self, cycle: Cycle, after: str, through: str, checkpoint: Checkpoint, policy: Policy, meter: Meter
+        self, cycle: Cycle, after: str, through: str, checkpoint: Checkpoint, policy: Policy, meter: Meter, tuner: Tuner
     ) -> None:
-        self._meter = meter
+        self._meter, self._tuner = meter, tuner
         self._cycle, self._after, self._through, self._policy = cycle, after, through, policy
         self.next_seq = checkpoint.next_seq
         self._two_way = policy.pair and TwoWay(policy.pair, cycle, checkpoint.cycle_id + 1, self._write)
@@ -96,7 +97,7 @@ class Writer:
                         self._take(route, batch, self._after, segment)
                     for route in self._joined.get(batch.table, ()):
                         self._take(route, batch, route.state.since, segment)
-            if self._waiting_bytes >= tuning.WRITE_BYTES:
+            if self._has_gathered_enough():
                 self._flush()
         self._flush()
         self._flush_net()
@@ -105,6 +106,14 @@ class Writer:
             for route, letters in self._two_way.letters(routes):
                 with self._blaming(route):
                     self._two_way.reply(route, letters)
+
+    def _has_gathered_enough(self) -> bool:
+        """Inserts have nothing to fold, so a good amount of them is not copied just to be joined to more."""
+        if self._waiting_bytes < _SMALL_BYTES:
+            return False
+        enough = write_bytes(sum(len(route.destination.columns) for route, _ in self._waiting.values()))
+        folds = any(batch.has_old.any() for _, batches in self._waiting.values() for batch in batches)
+        return self._waiting_bytes >= (enough if folds else enough // 4)
 
     def _take(self, route: Route, batch: Batch, after: str, segment: Segment) -> None:
         batch = batch.between(max(after, route.state.since), self._through)
@@ -176,8 +185,11 @@ class Writer:
         lenient = self._policy.overwrite or bool(route.state.started_from and not self._two_way)
         # Under the user's own key, the row in the way may be one that is about to move.
         overwrite = table.inexact or (lenient and not route.shape.rekeyed)
-        with self._meter.spending(WRITING):
-            written = self._cycle.write(route.destination, batch, Care(self.next_seq, route.isolate, overwrite))
+        ordinary = route.destination.mode is Mode.MIRROR and not (route.isolate or self._two_way)
+        applying = self._tuner.applying(route.name, batch) if ordinary else nullcontext(False)
+        with self._meter.spending(WRITING), applying as replace:
+            care = Care(self.next_seq, route.isolate, overwrite, replace)
+            written = self._cycle.write(route.destination, batch, care)
         self.next_seq += 2 * len(batch)
         self.wrote = True
         outcome.counts.written += written.rows

@@ -140,6 +140,21 @@ class Rows:
 
 
 @dataclass(frozen=True, slots=True)
+class Packed:
+    """Rows in their engine's own bulk format, on their way to a target of the same engine. See `Loader.packing`."""
+
+    length: int
+    data: memoryview
+
+    def __len__(self) -> int:
+        return self.length
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes
+
+
+@dataclass(frozen=True, slots=True)
 class Batch:
     """Changes in commit order; every array has one entry per change.
 

@@ -23,7 +23,7 @@ def conceal_url(url: str) -> None:
 
 
 def redact(text: str) -> str:
-    text = _NAMED_SECRET.sub(r"\1***", _URL_PASSWORD.sub(r"\1***\3", text))
+    text = _URL_PASSWORD.sub(r"\1***\3", _NAMED_SECRET.sub(r"\1***", text))
     if not _masks:
         return text
     known = "|".join(map(re.escape, sorted(_masks, key=len, reverse=True)))

@@ -28,6 +28,10 @@ def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
+def _per_second(value: object) -> object:
+    return value.removesuffix("/s") if isinstance(value, str) else value
+
+
 Duration = Annotated[float, BeforeValidator(seconds, str)]
 Names = Annotated[list[str], BeforeValidator(_listed, str | list[str])]
 Name = Annotated[str, Field(pattern=NAME_PATTERN, max_length=100)]
@@ -149,6 +153,15 @@ class SpoolSettings(Section):
     max: ByteSize = ByteSize(20 * 10**9)
 
 
+class Tuning(Section):
+    """What is left out is chosen from what is measured."""
+
+    cycle_size: ByteSize | None = Field(None, gt=0)
+    apply: Literal["merge", "replace"] | None = None
+    load_threads: int | None = Field(None, ge=1, le=64)
+    load_rate: Annotated[ByteSize, BeforeValidator(_per_second, str | int), Field(gt=0)] | None = None
+
+
 class TaskSettings(Section):
     version: Annotated[Literal[1], BeforeValidator(lambda value: 1 if value == "1" else value)] = 1
     name: Name = ""
@@ -161,6 +174,7 @@ class TaskSettings(Section):
     on_bad_row: Literal["suspend", "stop", "quarantine"] | None = None
     on_schema_change: Literal["follow", "keep", "suspend"] = "follow"
     spool: SpoolSettings = Field(default_factory=SpoolSettings)
+    tuning: Tuning = Field(default_factory=Tuning)
     alerts: list[Alert] = []
     _path: Path | None = PrivateAttr(None)
     _content: bytes = PrivateAttr(b"")

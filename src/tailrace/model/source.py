@@ -3,12 +3,13 @@
 Methods of `Source` are called from several threads. Drivers' errors are raised as the kinds in `errors`.
 """
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from tailrace.model.batch import Chunk, Rows
+from tailrace.model.batch import Chunk, Packed, Rows
 from tailrace.model.errors import Problem, UsageError
 from tailrace.model.position import Position
 from tailrace.model.schema import Alteration, Table
@@ -17,6 +18,7 @@ CHUNK_BYTES = 8 << 20
 """About how much a source gathers into one chunk, or one piece of a load."""
 
 Part = Callable[[], Iterator[Rows]]
+PackedPart = Callable[[], Iterator[Packed]]
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,10 @@ class Snapshot(ABC):
 
         They may run in parallel, and more than once. They raise `Stale` if the table has since been altered.
         """
+
+    def packed_parts(self, table: Table, columns: Sequence[str], packing: str) -> Sequence[PackedPart] | None:
+        """Like `parts`, if these columns can be had in just the form that a `Loader.packing` names."""
+        return None
 
     @abstractmethod
     def close(self) -> None: ...
@@ -141,9 +147,20 @@ class Source(ABC):
         """Describes another process that is reading this task's log, where the source can tell."""
         return None
 
+    def lasting_reader(self, seconds: float = 5) -> str | None:
+        """`reader`, after waiting for it to go: one that has just left holds the log a moment longer."""
+        deadline = time.monotonic() + seconds
+        while (reader := self.reader()) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return reader
+
     def messages(self) -> Table | None:
         """For two-way: the table `two_way.MESSAGES`, if it exists. The task needs it like any other."""
         return None
+
+    def recognises(self, position: Position) -> bool:
+        """Whether a position that some task took from a source of this identity is in this log. Only reads."""
+        return True
 
     def health(self, captured: Position) -> LogHealth:
         """Only reads, and is quick. It is called from another process too, when the task is not running."""

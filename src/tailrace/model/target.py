@@ -8,10 +8,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tailrace.model.batch import Batch, Rows
+from tailrace.model.batch import Batch, Packed, Rows
 from tailrace.model.checkpoint import Checkpoint, CycleRecord, Quarantined, Rejection
 from tailrace.model.destination import Destination, Evolution, Mode
 from tailrace.model.errors import Problem, UsageError
+from tailrace.model.position import Position
 from tailrace.model.schema import TableName
 
 
@@ -25,6 +26,8 @@ class Care:
     """An earlier try raised `BadRow`: take the time to find the rows at fault, and return them as rejected."""
     overwrite: bool = False
     """While isolating, an insert may replace a row that is in its way."""
+    replace: bool = False
+    """To update a mirror's rows, delete and insert them."""
 
 
 @dataclass
@@ -48,9 +51,16 @@ class Occupancy:
 class Loader(ABC):
     """A bulk path for one table's rows, which no reader sees until a cycle joins it."""
 
+    packing = ""
+    """Names the engine's own format and the columns' types, if it takes rows that way. See `Snapshot.packed_parts`."""
+
     @abstractmethod
     def write(self, rows: Rows, isolate: bool) -> Written:
         """Called from several threads at once. See `Care.isolate`."""
+
+    def write_packed(self, rows: Packed) -> None:
+        """Likewise. After a `BadRow`, the engine starts again with another loader and `write`."""
+        raise NotImplementedError
 
     @abstractmethod
     def finish(self) -> None:
@@ -130,6 +140,8 @@ class Target(ABC):
     """Can look a missing cell up in what it stored."""
     shares_tables = False
     """Supports `origin_column`."""
+    replaces_unseen = False
+    """Heeds `Care.replace`, and nobody can tell: it has no triggers and no log that others read."""
     two_way = False
     """Supports `on_conflict`: has `site`, `feeders` and `Cycle.lock`."""
 
@@ -183,8 +195,8 @@ class Target(ABC):
         """A random name for this database. Makes it, and the tables of `two_way`, if need be. Needs no `open`."""
         raise NotImplementedError
 
-    def feeders(self) -> dict[TableName, str]:
-        """For each table that any task writes here, the identity of that task's source. Only reads."""
+    def feeders(self) -> dict[TableName, tuple[str, Position]]:
+        """For each table that any task writes here: the identity of its source, and its position. Only reads."""
         raise NotImplementedError
 
     def obstacle(self) -> Problem | None:

@@ -24,7 +24,10 @@ MAX_VALUES = 200_000
 MAX_DEPTH = 20
 
 _REFERENCE = re.compile(r"\$(\$?)\{([^}]*)\}")
-_SECRET_KEY = re.compile(r"(?i)password|secret|token|passphrase|credential|private_key$|account_key|webhook|notify")
+_SECRET_KEY = re.compile(
+    r"(?i)password|secret|token|passphrase|credential|private_key$|account_key|webhook|notify"
+    r"|authorization|connection.string|user.info|jaas|api_?key"
+)
 
 Location = tuple[str | int, ...]
 Resolver = Callable[[str, Path], str]

@@ -69,6 +69,14 @@ class Shape:
     def needs(self) -> list[Need]:
         return [self.need, *(Need(lookup.table, lookup.reads) for lookup in self.lookups)]
 
+    @property
+    def unchanged(self) -> list[str]:
+        """The source's name for each of the destination's columns, if every row goes there as it is. Else empty."""
+        if self.where or self.computed or self.lookups or self.aggregate or self.rekeyed:
+            return []
+        origins = {new: name for name, new in self.names.items()}
+        return [origins[name] for name in self.destination.names]
+
     def remember(self, snapshot: Snapshot) -> Memory:
         return Memory(tuple(lookup.read(snapshot) for lookup in self.lookups))
 

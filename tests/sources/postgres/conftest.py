@@ -3,7 +3,7 @@ from contextlib import closing
 
 import pytest
 
-from tailrace.model.connector import Endpoint, Options
+from tailrace.model.connector import Endpoint
 from tailrace.sources.postgres import CONNECTOR
 from tests.servers.postgres_database import PINNED
 
@@ -15,7 +15,7 @@ def postgres_version(request):
 
 @pytest.fixture
 def reader(source, cleanup):
-    with closing(CONNECTOR.create(Endpoint(source.url, Options(), "shop"))) as reader:
+    with closing(CONNECTOR.create(Endpoint(source.url, CONNECTOR.options(), "shop"))) as reader:
         yield reader
         cleanup.close()
 

@@ -3,7 +3,7 @@ from contextlib import contextmanager
 import pytest
 
 from tailrace.conformance.sources import SourceConformance, SourceDriver, Writer
-from tailrace.model.connector import Endpoint, Options
+from tailrace.model.connector import Endpoint
 from tailrace.sources.postgres import CONNECTOR
 
 SAMPLES = [
@@ -46,7 +46,7 @@ class PostgresDriver(SourceDriver):
             database.sql(f"ALTER DATABASE {database.name} SET {setting}")
 
     def open(self, task):
-        return CONNECTOR.create(Endpoint(self.database.url, Options(), task))
+        return CONNECTOR.create(Endpoint(self.database.url, CONNECTOR.options(), task))
 
     def create(self, table, keyed=True):
         self.database.sql(f"CREATE TABLE {table} (id int {'PRIMARY KEY' if keyed else ''}, body text)")

@@ -6,13 +6,13 @@ from contextlib import closing
 import pytest
 
 from tailrace.conformance.follower import Follower, load, needs, publish
-from tailrace.model.connector import Endpoint, Options
+from tailrace.model.connector import Endpoint
 from tailrace.model.errors import Gap
 from tailrace.sources.postgres import CONNECTOR
 
 
 def open_source(cleanup, url):
-    return cleanup.enter_context(closing(CONNECTOR.create(Endpoint(url, Options(), "shop"))))
+    return cleanup.enter_context(closing(CONNECTOR.create(Endpoint(url, CONNECTOR.options(), "shop"))))
 
 
 def ids_after(reader, position):

@@ -1,4 +1,12 @@
-from tailrace.model.connector import Connector
+from pydantic import ByteSize, Field
+
+from tailrace.model.connector import Connector, Options
+
+
+class PostgresOptions(Options):
+    read_backlog_over: ByteSize = Field(ByteSize(32 << 20), gt=0)
+    """A task that connects further behind than this reads the backlog by SQL."""
+
 
 CONNECTOR = Connector(
     title="PostgreSQL",
@@ -6,4 +14,5 @@ CONNECTOR = Connector(
     method="logical replication (pgoutput)",
     guarantee="every committed change, in commit order",
     tested_against="real PostgreSQL 14, 15 and 18",
+    options=PostgresOptions,
 )

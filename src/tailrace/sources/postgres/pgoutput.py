@@ -15,7 +15,6 @@ from tailrace.model.errors import TailraceError
 
 EPOCH = 946_684_800_000_000  # PostgreSQL counts microseconds from the year 2000.
 
-_HEADER = 25  # 'w', two log positions and a time come before each message.
 _PADDING = bytes(32)  # Lets a read at a fixed distance from a short last message stay inside the buffer.
 _HEX = np.frombuffer(b"".join(b"%02X" % byte for byte in range(256)), np.uint16)
 _OPS = np.zeros(256, np.uint8)
@@ -72,7 +71,8 @@ class _Buffer:
 
 
 class Decoder:
-    def __init__(self) -> None:
+    def __init__(self, header: int) -> None:
+        self._header = header
         self._relations: dict[int, _Relation] = {}
         self._in_transaction = False
         self._open = (0, 0, 0)  # The commit position, time and id of the latest transaction begun.
@@ -82,8 +82,8 @@ class Decoder:
         """`starts` has the offset of each CopyData message in `data`, which this takes over."""
         buffer = _Buffer(data)
         keepalive = buffer.byte[starts] == _KEEPALIVE
-        kinds = np.where(keepalive, _KEEPALIVE, buffer.byte[starts + _HEADER])
-        bodies = starts + (_HEADER + 1)
+        kinds = np.where(keepalive, _KEEPALIVE, buffer.byte[starts + self._header])
+        bodies = starts + (self._header + 1)
         if not _KNOWN[kinds].all():
             unknown = chr(kinds[~_KNOWN[kinds]][0])
             raise TailraceError(f"The source sent a message of unknown type {unknown!r}.", "Upgrade Tailrace.")

@@ -3,22 +3,26 @@
 import logging
 import secrets
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import partial
+from typing import TypeVar
 
-from tailrace.drivers.postgres import Connection, Server, copy_out, literal, quote, sqlstate
-from tailrace.model.batch import Rows
+from tailrace.drivers.pool import Pool
+from tailrace.drivers.postgres import Connection, Server, literal, quote, sqlstate
+from tailrace.drivers.postgres_copy import copy_out, copy_out_packed, packing_of
 from tailrace.model.errors import Stale, TableError, TailraceError
 from tailrace.model.position import Position
 from tailrace.model.schema import Table
-from tailrace.model.source import Part, Snapshot
+from tailrace.model.source import PackedPart, Part, Snapshot
 from tailrace.sources.postgres.pgoutput import lsn_of, mark
 from tailrace.sources.postgres.timeline import current_timeline
 
 log = logging.getLogger(__name__)
 
-_PAGES_PER_PART = 4096
+Piece = TypeVar("Piece")
+
+_PAGES_PER_PART = 2048
 _GONE = ("42P01", "42703", "3F000")
 
 
@@ -28,11 +32,13 @@ def temporary_slot(server: Server) -> Iterator[tuple[str, Position, str]]:
     name = f"tailrace_snapshot_{secrets.token_hex(6)}"
     with closing(server.connect(replication=True)) as connection, server.errors():
         timeline, made = current_timeline(connection), threading.Event()
-        threading.Thread(target=_report_wait, args=(server, connection.info.backend_pid, made), daemon=True).start()
+        reporter = threading.Thread(target=_report_wait, args=(server, connection.info.backend_pid, made), daemon=True)
+        reporter.start()
         try:
             cursor = connection.execute(f"CREATE_REPLICATION_SLOT {name} TEMPORARY LOGICAL pgoutput EXPORT_SNAPSHOT")
         finally:
             made.set()
+            reporter.join()
         _, lsn, snapshot, _ = cursor.fetchall()[0]
         yield name, Position(mark(lsn_of(lsn)), timeline), snapshot
         connection.execute(f"DROP_REPLICATION_SLOT {name}")
@@ -50,7 +56,7 @@ def _report_wait(server: Server, pid: int, made: threading.Event) -> None:
 class PostgresSnapshot(Snapshot):
     def __init__(self, server: Server) -> None:
         self._server = server
-        self._idle: list[Connection] = []
+        self._pool = Pool(server.connect)
         self._holder = server.connect()
         try:
             # Exported again by an ordinary connection, so that the slot can go at once.
@@ -70,31 +76,37 @@ class PostgresSnapshot(Snapshot):
     @contextmanager
     def _reading(self, table: Table) -> Iterator[Connection]:
         try:
-            connection = self._idle.pop()
-        except IndexError:
-            connection = self._server.connect()
-        try:
-            with self._server.errors():
+            with self._pool.lend() as connection, self._server.errors():
                 self._enter(connection, self._name)
                 yield connection
                 connection.execute("COMMIT")
-        except BaseException as error:
-            connection.close()
-            if isinstance(error, TableError) and sqlstate(error) in _GONE:
+        except TableError as error:
+            if sqlstate(error) in _GONE:
                 raise Stale("it was altered while it was being read") from error
             raise
-        self._idle.append(connection)
 
     def parts(self, table: Table, columns: Sequence[str]) -> Sequence[Part]:
+        copy = partial(copy_out, names=columns)
+        return [partial(self._read, table, columns, pages, copy) for pages in self._ranges(table)]
+
+    def packed_parts(self, table: Table, columns: Sequence[str], packing: str) -> Sequence[PackedPart] | None:
+        types = {column.name: str(column.type) if column.type.native else "" for column in table.columns}
+        if packing_of(types[name] for name in columns) != packing:
+            return None
+        return [partial(self._read, table, columns, pages, copy_out_packed) for pages in self._ranges(table)]
+
+    def _ranges(self, table: Table) -> list[str]:
         with self._reading(table) as connection:
             query = """SELECT coalesce(max(pg_relation_size(leaf)), 0) / current_setting('block_size')::int
                        FROM unnest(%s::oid[]) leaf"""
             pages = connection.execute(query, [list(table.fingerprint["leaves"])]).fetchall()[0][0]
         cuts = [f"'({page},0)'" for page in range(_PAGES_PER_PART, pages, _PAGES_PER_PART)]
         ranges = zip(["true", *(f"ctid >= {c}" for c in cuts)], [*(f"ctid < {c}" for c in cuts), "true"], strict=True)
-        return [partial(self._read, table, columns, f"{low} AND {high}") for low, high in ranges]
+        return [f"{low} AND {high}" for low, high in ranges]
 
-    def _read(self, table: Table, columns: Sequence[str], condition: str) -> Iterator[Rows]:
+    def _read(
+        self, table: Table, columns: Sequence[str], condition: str, copy: Callable[[Connection, str], Iterator[Piece]]
+    ) -> Iterator[Piece]:
         name = quote(*table.name)
         source = name if table.parts else f"ONLY {name}"
         with self._reading(table) as connection:
@@ -106,8 +118,8 @@ class PostgresSnapshot(Snapshot):
             if not connection.execute(query, [name, table.id, list(table.fingerprint["leaves"])]).fetchall()[0][0]:
                 raise Stale("it was rewritten while it was being read")
             select = f"SELECT {', '.join(map(quote, columns))} FROM {source} WHERE {condition}"
-            yield from copy_out(connection, select, columns)
+            yield from copy(connection, select)
 
     def close(self) -> None:
-        for connection in (self._holder, *self._idle):
-            connection.close()
+        self._pool.close()
+        self._holder.close()

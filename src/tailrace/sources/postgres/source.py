@@ -11,6 +11,7 @@ from functools import cached_property
 
 import numpy as np
 
+from tailrace.drivers.pool import Pool
 from tailrace.drivers.postgres import Connection, Server, quote, sqlstate
 from tailrace.model.batch import Batch, Indices, Op
 from tailrace.model.connector import Endpoint
@@ -19,6 +20,7 @@ from tailrace.model.position import Position
 from tailrace.model.schema import Alteration, Table
 from tailrace.model.source import LogHealth, Need, Snapshot, Source, Stream
 from tailrace.model.two_way import MESSAGES
+from tailrace.sources.postgres.backlog import BacklogStream, is_backlog
 from tailrace.sources.postgres.catalog import read_tables
 from tailrace.sources.postgres.generated import add_generated
 from tailrace.sources.postgres.harmless import harmless
@@ -36,22 +38,15 @@ class PostgresSource(Source):
     def __init__(self, endpoint: Endpoint) -> None:
         self._task = endpoint.task
         self._server = Server(endpoint.url, "source", search_path="", synchronous_commit="local")
-        self._idle: list[Connection] = []
+        self._pool = Pool(self._server.connect)
         self._known: dict[str, Table] = {}
+        self._backlog_bytes: int = endpoint.options.read_backlog_over
+        self._backlog: BacklogStream | None = None
 
     @contextmanager
     def _connected(self) -> Iterator[Connection]:
-        try:
-            connection = self._idle.pop()
-        except IndexError:
-            connection = self._server.connect()
-        try:
-            with self._server.errors():
-                yield connection
-        except BaseException:
-            connection.close()
-            raise
-        self._idle.append(connection)
+        with self._pool.lend() as connection, self._server.errors():
+            yield connection
 
     @cached_property
     def _name(self) -> str:
@@ -169,7 +164,10 @@ class PostgresSource(Source):
     def health(self, captured: Position) -> LogHealth:
         name = self._name
         with self._connected() as connection:
-            return health(connection, name, lsn_of(captured.mark))
+            found = health(connection, name, lsn_of(captured.mark))
+        if self._backlog and self._backlog.reading:
+            return replace(found, sender_waits=False, facts=found.facts | {"reading": "the backlog, by SQL"})
+        return found
 
     def round_trip(self) -> float:
         with self._connected() as connection:
@@ -178,6 +176,23 @@ class PostgresSource(Source):
             return time.monotonic() - started
 
     def changes(self, after: Position) -> Stream:
+        stream, name = self._open(after), self._name
+        try:
+            with self._connected() as connection:
+                if not is_backlog(connection, name, stream.sender, after, self._backlog_bytes):
+                    return stream
+            step = self._backlog_bytes // 2
+            self._backlog = BacklogStream(self._server, name, stream, self._reopen, self._finish, step)
+        except BaseException:
+            stream.close()
+            raise
+        return self._backlog
+
+    def _reopen(self, after: Position) -> PostgresStream:
+        self.lasting_reader()
+        return self._open(after)
+
+    def _open(self, after: Position) -> PostgresStream:
         self._require_log(after)
         stream = PostgresStream(self._server, self._name, after, self._finish)
         try:
@@ -249,11 +264,7 @@ class PostgresSource(Source):
         return Position(mark(lsn_of(found) - 1)) if found else head
 
     def _drop_slot(self) -> bool:
-        deadline = time.monotonic() + 5
-        # A reader that has just left holds the slot a moment longer.
-        while (reader := self.reader()) and time.monotonic() < deadline:
-            time.sleep(0.05)
-        if reader:
+        if reader := self.lasting_reader():
             raise TailraceError(f"The task is running elsewhere: {reader}.", "Stop it first.")
         with self._connected() as connection:
             query = "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name = %s"
@@ -272,5 +283,4 @@ class PostgresSource(Source):
 
     def close(self) -> None:
         self._server.interrupt()
-        while self._idle:
-            self._idle.pop().close()
+        self._pool.close()

@@ -2,43 +2,43 @@
 
 import struct
 import time
-from collections.abc import Callable
-from dataclasses import replace
 
-import numpy as np
-
-from tailrace.drivers.postgres import Server, end_copy, literal, quote, sqlstate, start_copy, wait_readable
-from tailrace.model.batch import Batch, Chunk, Indices
+from tailrace.drivers.postgres import Server, literal, quote, sqlstate, wait_readable
+from tailrace.drivers.postgres_copy import end_copy, start_copy
+from tailrace.model.batch import Chunk
 from tailrace.model.errors import Gap, TableError, TailraceError, Transient
 from tailrace.model.position import Position
 from tailrace.model.source import CHUNK_BYTES, Stream
-from tailrace.sources.postgres.pgoutput import EPOCH, Decoder, lsn_of, mark
+from tailrace.sources.postgres.inbox import Finish, Inbox
+from tailrace.sources.postgres.pgoutput import EPOCH, lsn_of
 from tailrace.sources.postgres.timeline import current_timeline, require_ancestor
 
+_HEADER = 25  # 'w', two log positions and a time come before each message.
 _IDLE_SECONDS = 0.1
 _SILENCE_SECONDS = 120
 _PAUSE_SECONDS = 0.02
 
 
 class PostgresStream(Stream):
-    def __init__(self, server: Server, slot: str, after: Position, finish: Callable[[Batch, Indices], Batch]) -> None:
+    def __init__(self, server: Server, slot: str, after: Position, finish: Finish) -> None:
         self._server = server
-        self._finish = finish
-        self._decoder = Decoder()
-        self._buffer, self._ends = bytearray(), [0]
-        self._received = lsn_of(after.mark)
         self._heard = time.monotonic()
         self._connection = server.connect(replication=True)
         options = f"proto_version '1', publication_names {literal(quote(slot))}"
         try:
             with server.errors():
-                self._timeline = current_timeline(self._connection)
-                require_ancestor(self._connection, self._timeline, after)
+                self.sender, timeline = self._connection.info.backend_pid, current_timeline(self._connection)
+                require_ancestor(self._connection, timeline, after)
+                self._inbox = Inbox(_HEADER, after, timeline, finish)
                 command = f"START_REPLICATION SLOT {quote(slot)} LOGICAL {after.mark} ({options})"
                 self._pgconn = start_copy(self._connection, command)
         except BaseException:
             self.close()
             raise
+
+    @property
+    def position(self) -> Position:
+        return self._inbox.position
 
     def read(self, linger: float) -> Chunk:
         try:
@@ -51,18 +51,10 @@ class PostgresStream(Stream):
                     f"The log cannot be read past a time when the publication was gone. {error.message}"
                 ) from error
             raise TailraceError(error.message, error.fix) from error
-        buffer, ends = self._buffer, self._ends
-        decoded = self._decoder.decode(buffer, np.array(ends[:-1]))
-        self._buffer = buffer[ends[decoded.used] : ends[-1]]
-        self._ends = [end - ends[decoded.used] for end in ends[decoded.used :]]
-        chunk = Chunk([self._finish(batch, decoded.xids) for batch in decoded.batches])
-        if decoded.lsn is None:
-            return chunk
-        self._received = max(self._received, decoded.lsn)
-        return replace(chunk, position=Position(mark(self._received), self._timeline))
+        return self._inbox.take()
 
     def _gather(self, linger: float) -> bool:
-        buffer, note, pgconn = self._buffer, self._ends.append, self._pgconn
+        buffer, note, pgconn = self._inbox.buffer, self._inbox.ends.append, self._pgconn
         take, start = pgconn.get_copy_data, len(buffer)
         deadline = None
         while True:
@@ -85,6 +77,8 @@ class PostgresStream(Stream):
                 if len(buffer) == before or not wait_readable(pgconn, 0):
                     # Once our window is full, the server's one write per message no longer costs a packet each.
                     time.sleep(min(_PAUSE_SECONDS, deadline - now))
+                    if not wait_readable(pgconn, 0):
+                        return True
             elif wait_readable(pgconn, _IDLE_SECONDS):
                 self._heard = now
             elif now - self._heard > _SILENCE_SECONDS:
@@ -101,7 +95,7 @@ class PostgresStream(Stream):
 
     def _report(self, flushed: int, ask_reply: bool) -> None:
         now = time.time_ns() // 1000 - EPOCH
-        self._pgconn.put_copy_data(struct.pack(">cqqqq?", b"r", self._received, flushed, flushed, now, ask_reply))
+        self._pgconn.put_copy_data(struct.pack(">cqqqq?", b"r", self._inbox.received, flushed, flushed, now, ask_reply))
         self._pgconn.flush()
 
     def close(self) -> None:

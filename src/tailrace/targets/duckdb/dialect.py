@@ -22,7 +22,7 @@ def create_target(endpoint: Endpoint) -> SqlTarget:
 class DuckDBDialect(Dialect):
     title = "DuckDB"
     row_id = ("rowid",)
-    keeps_order = True
+    keeps_order = replaces_unseen = True
     savepoints = False
     alters_keys = False
     plain_indexes = False  # Its joins do not use them, and they forbid ALTER TABLE.

@@ -5,7 +5,8 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 
 from tailrace.drivers.pool import Pool
-from tailrace.drivers.postgres import Server, copy_out, literal
+from tailrace.drivers.postgres import Server, literal
+from tailrace.drivers.postgres_copy import copy_out, packing_of
 from tailrace.model.batch import Rows
 from tailrace.model.connector import Endpoint
 from tailrace.model.errors import Problem
@@ -66,9 +67,12 @@ class PostgresDialect(Dialect):
     def type_name(self, type_: Type) -> str:
         return type_name(type_)
 
+    def packing(self, table: Stored) -> str:
+        return packing_of(column.declared for column in table.columns.values())
+
     def stage(self, width: int) -> str:
         # In the select list, unnest streams. In FROM it would first store every row.
-        return f"(SELECT {', '.join(f'unnest(${i + 1}::text[]) AS c{i}' for i in range(width))}) stage"
+        return f"(SELECT {', '.join(f'unnest(${i + 1}) AS c{i}' for i in range(width))}) stage"
 
     def parse(self, text: str, column: StoredColumn) -> str:
         # With its scale a number reads as it will be stored, and too large a one still fails.

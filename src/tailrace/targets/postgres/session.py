@@ -10,9 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from psycopg.pq import TransactionStatus
 
-from tailrace.drivers.postgres import Connection, Server, copy_in, literal, quote, run, select_text, wait_readable
+from tailrace.drivers.postgres import Connection, Server, literal, quote, run, select_text
+from tailrace.drivers.postgres_copy import copy_in, copy_in_packed
 from tailrace.formats.lossy import lossy_pattern
-from tailrace.model.batch import Indices, Rows, as_mask
+from tailrace.model.batch import Indices, Packed, Rows, as_mask
 from tailrace.model.destination import Destination
 from tailrace.model.errors import Problem, TailraceError
 from tailrace.model.schema import Column, Kind, TableName, Type
@@ -22,6 +23,7 @@ from tailrace.targets.postgres.types import definitions, has_schema, is_native, 
 from tailrace.targets.sql.dialect import Session, Stored, StoredColumn
 from tailrace.targets.sql.obstacle import lock_problem
 from tailrace.targets.sql.screen import bisect
+from tailrace.targets.sql.stage import Stage
 
 _SEQUENCES = """
 SELECT DISTINCT a.attname, s.seqrelid::regclass::text, s.seqincrement > 0
@@ -60,8 +62,7 @@ class PostgresSession(Session):
             raise
 
     def alive(self) -> bool:
-        # A server speaks to an idle connection only to say goodbye.
-        return not wait_readable(self.connection.pgconn, 0)
+        return self.connection.alive()
 
     def close(self) -> None:
         self.connection.close()
@@ -103,6 +104,10 @@ class PostgresSession(Session):
         with self._server.errors():
             return run(self.connection, statement, arrays).rowcount
 
+    def change(self, statement: str, stage: Stage) -> int:
+        with self._server.errors():
+            return run(self.connection, statement, stage.arrays, [column.base for column in stage.columns]).rowcount
+
     def select(self, query: str, arrays: Sequence[pa.Array], names: Sequence[str]) -> Rows:
         with self._server.errors():
             return select_text(self.connection, query, arrays, names)
@@ -110,7 +115,11 @@ class PostgresSession(Session):
     def append(self, table: Stored, columns: Sequence[StoredColumn], arrays: Sequence[pa.Array]) -> None:
         cells = {column.name: array for column, array in zip(columns, arrays, strict=True)}
         with self._server.errors():
-            copy_in(self.connection, quote(*table.name), Rows(len(arrays[0]), cells), list(cells))
+            copy_in(self.connection, quote(*table.name), Rows(len(arrays[0]), cells))
+
+    def append_packed(self, table: Stored, rows: Packed) -> None:
+        with self._server.errors():
+            copy_in_packed(self.connection, quote(*table.name), list(table.columns), [rows.data])
 
     def unfit(self, values: pa.Array, source: Type, column: StoredColumn, thorough: bool) -> dict[int, str]:
         if is_native(source) and str(source) == column.declared:

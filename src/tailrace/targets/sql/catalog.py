@@ -10,6 +10,7 @@ from tailrace.model.errors import Problem, TableError
 from tailrace.model.schema import TableName
 from tailrace.targets.sql.dialect import Dialect, Session, Stored
 from tailrace.targets.sql.layout import planned
+from tailrace.targets.sql.stored import Naming
 
 _FRESH_SECONDS = 30  # How long a trigger or an index that the user adds can go unnoticed.
 
@@ -60,7 +61,7 @@ def refuse(problems: Iterable[Problem]) -> None:
             raise TableError(problem.message, "\n".join(filter(None, [problem.fix, *problem.statements])))
 
 
-def name_problems(dialect: Dialect, table: Destination, stored: Stored | None = None) -> list[Problem]:
+def name_problems(dialect: Naming, table: Destination, stored: Stored | None = None) -> list[Problem]:
     names, where = [column.name for column in table.all_columns], str(table.name)
     fix = "Give it another name with `as` or `rename` in the task file."
     messages = [
@@ -80,7 +81,7 @@ def name_problems(dialect: Dialect, table: Destination, stored: Stored | None = 
     return [Problem(message, fix, table=where) for message in messages]
 
 
-def twin_problems(dialect: Dialect, names: Iterable[TableName], owned: Iterable[TableName]) -> list[Problem]:
+def twin_problems(dialect: Naming, names: Iterable[TableName], owned: Iterable[TableName]) -> list[Problem]:
     """A table that is already written keeps its name."""
     taken, groups = set(owned), defaultdict(set)
     for name in (*names, *taken):

@@ -130,7 +130,8 @@ class Merge:
         if not len(rows):
             return 0
         table = self._table
-        if table.has_other_unique or any(table.column(name).fixed for name in names if name not in self._key):
+        fixed = any(table.column(name).fixed for name in names if name not in self._key)
+        if table.has_other_unique or fixed or (self._care.replace and self._mode is Mode.MIRROR):
             return self._replace(rows, names)
         found, failed = self._screen.attempt(rows, lambda some: table.update(self._session, some, names))
         self._written.rows += found

@@ -1,7 +1,6 @@
 """The target contract, for any dialect."""
 
 import threading
-from collections import defaultdict
 from collections.abc import Sequence
 
 from tailrace.model.checkpoint import Checkpoint, CycleRecord, Quarantined
@@ -27,6 +26,7 @@ class SqlTarget(Target):
 
     def __init__(self, endpoint: Endpoint, dialect: Dialect) -> None:
         self._dialect, self._task = dialect, endpoint.task
+        self.replaces_unseen = dialect.replaces_unseen
         self._control = Control(dialect, endpoint.task, endpoint.name)
         self._prefix = shadow_prefix(endpoint.task, endpoint.name)
         # A cycle sees its own uncommitted DDL, so the threads that start loads keep a catalog apart.
@@ -57,18 +57,10 @@ class SqlTarget(Target):
         return problems + twin_problems(dialect, names, owned)
 
     def occupancy(self, tables: Sequence[Destination]) -> dict[TableName, Occupancy]:
-        dialect, result, writers = self._dialect, {}, defaultdict(list)
-        with dialect.session(write=False) as session:
+        with self._dialect.session(write=False) as session:
             stored = self._committed.read(session, [table.name for table in tables])
-            for name, task, shares in self._control.writers(session):
-                if task != self._task:
-                    writers[dialect.fold_table(name)].append((task, shares))
-            for table in tables:
-                others = writers[dialect.fold_table(table.name)]
-                owner = min((task for task, shares in others if not (shares and table.origin_column)), default=None)
-                if table.name in stored:
-                    result[table.name] = Occupancy(self._has_rows(session, table, stored[table.name]), owner)
-        return result
+            rivals, there = self._control.rivals(session, tables), (t for t in tables if t.name in stored)
+            return {t.name: Occupancy(self._has_rows(session, t, stored[t.name]), rivals[t.name]) for t in there}
 
     def _has_rows(self, session: Session, table: Destination, stored: Stored) -> bool:
         shared = self._dialect.fold(table.origin_column or "") in stored.columns

@@ -1,0 +1,38 @@
+"""Messages of the log that have arrived, and the chunks that they make."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from tailrace.model.batch import Batch, Chunk, Indices
+from tailrace.model.position import Position
+from tailrace.sources.postgres.pgoutput import Decoder, lsn_of, mark
+
+Finish = Callable[[Batch, Indices], Batch]
+"""Completes a batch, given the ids of the transactions that were read with it."""
+
+
+class Inbox:
+    """`header` is the number of bytes that wrap each of pgoutput's messages."""
+
+    def __init__(self, header: int, after: Position, timeline: str, finish: Finish) -> None:
+        self._decoder, self._timeline, self._finish = Decoder(header), timeline, finish
+        self.buffer, self.ends = bytearray(), [0]
+        self.received = lsn_of(after.mark)
+
+    @property
+    def position(self) -> Position:
+        return Position(mark(self.received), self._timeline)
+
+    def take(self) -> Chunk:
+        """Messages that cannot be decoded without those to come are kept."""
+        buffer, ends = self.buffer, self.ends
+        decoded = self._decoder.decode(buffer, np.array(ends[:-1], np.int64))
+        self.buffer = buffer[ends[decoded.used] : ends[-1]]
+        self.ends = [end - ends[decoded.used] for end in ends[decoded.used :]]
+        chunk = Chunk([self._finish(batch, decoded.xids) for batch in decoded.batches])
+        if decoded.lsn is None:
+            return chunk
+        self.received = max(self.received, decoded.lsn)
+        return replace(chunk, position=self.position)
