@@ -129,7 +129,6 @@ class JournalCycle(Cycle):
             for name, rows in self._rows.items():
                 tables[name] += rows
             task["checkpoint"] = to_json(checkpoint)
-            task.setdefault("exceptions", []).extend(map(to_json, rejected))
             if record:
                 task["cycles"][str(record.id)] = to_json(record)
 

@@ -1,4 +1,5 @@
 import functools
+import re
 from contextlib import ExitStack
 
 import pytest
@@ -7,7 +8,9 @@ from tailrace.conformance.targets import Rig
 from tests.servers.mysql import MariaDBServer, MySQLServer
 from tests.targets.drivers import DuckDBDriver, PostgresDriver
 
-_SHARED = ("soft_delete", "changes", "history-keyless", "keep]", "keep-", "share_a_table")
+_SHARED = re.compile(
+    r"[\[-](soft_delete|changes|history-keyless|keep|request)[\]-]|share_a_table|cut_at_any|replayed.*mirror-keyed"
+)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -16,7 +19,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         slower = item.get_closest_marker("heavy") and item.path.match("targets/*/test_conformance.py")
         ours = item.path.parent.name in ("mysql", "generic", "vendors")
-        if slower and ours and any(word in item.name for word in _SHARED):
+        if slower and ours and _SHARED.search(item.name):
             item.add_marker(pytest.mark.soak)
 
 

@@ -2,19 +2,24 @@ from contextlib import closing
 
 import pytest
 
-from tailrace.conformance.target_url import UrlDriver
 from tailrace.model.schema import TableName
 from tests.targets.drivers import PostgresDriver
+from tests.targets.lost_replies import CuttingDriver
 from tests.targets.mysql_driver import as_the_source_had_it
-from tests.targets.vendors.simulator import Db2, Oracle, SqlServer
+from tests.targets.vendors.engines import Db2, Oracle, SqlServer
 
 
-class SimulatedDriver(UrlDriver):
+class SimulatedDriver(CuttingDriver):
     """Reads what was stored straight from PostgreSQL."""
 
     def __init__(self, simulator):
         self.simulator = simulator
-        super().__init__(simulator.url)
+        super().__init__(simulator.url, simulator.network)
+        if self.dialect.title == "Oracle":
+            self.awkward_names = (
+                "Pick.List %s $1 ",
+                ["select", "Mixed Case", "it's; -- \\", "100%s {0} $1 ? :x", "長さ", "t", "s", "c0", "n"],
+            )
 
     def read(self, table, columns):
         if not columns:

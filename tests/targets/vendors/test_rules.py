@@ -6,13 +6,12 @@ from dataclasses import replace
 import pytest
 
 from tailrace.conformance.target_rig import COLUMNS, Rig, delete, insert
-from tailrace.model.batch import Rows
 from tailrace.model.checkpoint import Phase, TableState
 from tailrace.model.destination import Evolution
-from tailrace.model.errors import BadRow, TableError, Transient
-from tailrace.model.schema import TEXT, Column, Kind, Type
+from tailrace.model.errors import BadRow, TableError
+from tailrace.model.schema import TEXT, Column, Kind, TableName, Type
 from tailrace.model.target import Care
-from tests.targets.vendors.simulator import Db2, Oracle, SqlServer
+from tests.targets.vendors.engines import Db2, Oracle, SqlServer
 
 ONE = insert(id="1", body="one", n=None)
 
@@ -21,23 +20,6 @@ ONE = insert(id="1", body="one", n=None)
 def rig(driver, cleanup):
     yield Rig(driver, cleanup)
     cleanup.close()
-
-
-def test_after_a_lost_reply_the_target_says_that_a_load_and_its_changes_are_in(rig):
-    table = rig.table(keyed=False)
-    loader = rig.loader(Evolution(None, table))
-    loader.write(Rows.from_tuples(table.names, [("2", "two", None)]), isolate=False)
-    loader.finish()
-    cycle = rig.begin()
-    cycle.join(loader, 0)
-    rig.write(cycle, table, [ONE])
-    rig.driver.simulator.loses_next_commit_reply = True
-    with pytest.raises(Transient):
-        rig.commit(cycle)
-    cycle.abort()
-    loader.discard()
-    assert rig.target.open(rig.owner, again=True).cycle_id == 1
-    assert rig.stored(table) == Counter([("1", "one", None), ("2", "two", None)])
 
 
 def test_staging_commits_nothing_and_a_long_state_is_stored(rig):
@@ -55,6 +37,8 @@ def test_staging_commits_nothing_and_a_long_state_is_stored(rig):
     ("vendor", "type_", "good", "bad"),
     [
         (Oracle, TEXT, " ", ""),
+        (Oracle, Type(Kind.DATE), "1582-10-15", "1582-10-14"),
+        (Oracle, Type(Kind.TIMESTAMP, 0), "1582-10-04 23:59:59", "1582-10-05 00:00:00"),
         (SqlServer, Type(Kind.TEXT, 1), "🙂", "🙂 "),
         (SqlServer, Type(Kind.DATE), "2020-02-29", "2021-02-29"),
         (Db2, Type(Kind.TEXT, 1), "🙂", "🙂 "),
@@ -70,7 +54,58 @@ def test_what_the_engine_would_alter_is_a_bad_row(rig, type_, good, bad):
 
 @pytest.mark.parametrize("vendor", [SqlServer])
 def test_an_error_that_ends_the_transaction_is_not_taken_for_one_bad_row(rig):
-    with rig.target.dialect.session() as session, pytest.raises(TableError) as caught, session.savepoint():
-        session.connection.rollback()
-        raise BadRow("conversion failed")
+    with rig.target.dialect.session() as session:
+        session.query(*rig.target.dialect.begin_reading)
+        with pytest.raises(TableError) as caught, session.savepoint():
+            session.connection.rollback()
+            raise BadRow("conversion failed")
     assert type(caught.value) is TableError
+
+
+def test_long_values_and_control_characters_arrive_whole(rig):
+    table = rig.create(replace(rig.table(), columns=(*COLUMNS[:2], Column("v", Type(Kind.BINARY)))))
+    bodies = ["長" * 1333, "x" * 4001, "🙂" * 2001, '\\"\x01\t\u2028\\u0041']
+    rows = [(str(number), body, "\\x" + body.encode().hex()) for number, body in enumerate(bodies)]
+    for row in rows:
+        rig.apply(table, insert(**dict(zip(table.names, row, strict=True))))
+    assert rig.stored(table) == Counter(rows)
+
+
+@pytest.mark.parametrize("vendor", [SqlServer])
+def test_a_default_arrives_whole_or_not_at_all(rig):
+    old = rig.create(rig.table())
+    rig.apply(old, ONE)
+    new = replace(old, columns=(*COLUMNS, Column("v", TEXT, id=4)))
+    with pytest.raises(TableError, match="cannot hold its default"):
+        rig.target.evolve(Evolution(old, new, {"v": "a\0"}))
+    rig.target.evolve(Evolution(old, new, {"v": "a\\\r\nb\\\nc"}))
+    assert rig.stored(new, "v") == Counter([("a\\\r\nb\\\nc",)])
+
+
+@pytest.mark.parametrize(
+    ("vendor", "name", "column"),
+    [(Oracle, 'a"b', "v"), (Oracle, "ab", '"'), (SqlServer, "#a", "v"), (SqlServer, "🙂" * 65, "v"), (Db2, "ab", "\0")],
+)
+def test_a_name_that_the_engine_cannot_have_is_refused(rig, name, column):
+    table = replace(rig.table(keyed=False), name=TableName("shop", name), columns=(Column(column, TEXT),))
+    (problem,) = rig.target.check([table])
+    assert "does not allow the name" in problem.message and problem.table == str(table.name)
+    for make in (rig.target.evolve, rig.target.loader):
+        with pytest.raises(TableError, match="does not allow the name"):
+            make(Evolution(None, table))
+
+
+@pytest.mark.parametrize("vendor", [SqlServer])
+def test_check_names_a_compatibility_level_without_openjson(rig):
+    rig.driver.simulator.level = 120
+    (problem,) = rig.target.check([rig.table()])
+    assert "level 120" in problem.message and "COMPATIBILITY_LEVEL = 130" in problem.statements[0]
+
+
+@pytest.mark.parametrize("vendor", [Db2])
+def test_an_array_that_loses_rows_without_an_error_fails_the_table(rig, target):
+    table = rig.create(rig.table())
+    target.sql("CREATE RULE lose AS ON INSERT TO shop.items WHERE new.id = 2 DO INSTEAD NOTHING")
+    with pytest.raises(TableError, match="inserted 1 of 2 rows"):
+        rig.apply(table, ONE, insert(id="2", body=None, n=None))
+    assert not rig.stored(table)

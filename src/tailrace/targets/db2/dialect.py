@@ -11,10 +11,11 @@ from tailrace.drivers import db2
 from tailrace.model.batch import Mask
 from tailrace.model.connector import Endpoint
 from tailrace.model.schema import Kind, TableName, Type
+from tailrace.targets.db2.session import Db2Session
 from tailrace.targets.sql.bound_session import BoundSession
+from tailrace.targets.sql.bound_target import BoundTarget
 from tailrace.targets.sql.stored import Key, StoredColumn
-from tailrace.targets.sql.target import SqlTarget
-from tailrace.targets.sql.vendor import CatalogQueries, VendorDialect
+from tailrace.targets.sql.vendor import CatalogQueries, Numbers, VendorDialect
 
 _TABLE = "tabschema = {schema} AND tabname = {name}"
 CATALOG = CatalogQueries(
@@ -36,12 +37,13 @@ CATALOG = CatalogQueries(
 )
 _STAGE = "SESSION.tailrace_stage"
 _UTF8 = 1208
+_NUMBERS = Numbers({16: "SMALLINT", 32: "INTEGER", 64: "BIGINT"}, {32: "REAL", 64: "DOUBLE"}, "DECIMAL", 31)
 _PLAIN = {Kind.BOOL: "SMALLINT", Kind.DATE: "DATE", Kind.BINARY: "BLOB(1G)"}
 _SHORT_TEXT = (Kind.UUID, Kind.TIME, Kind.TIMETZ, Kind.INTERVAL)
 
 
-def create_target(endpoint: Endpoint) -> SqlTarget:
-    return SqlTarget(endpoint, Db2Dialect(db2.Server(endpoint.url, "target")))
+def create_target(endpoint: Endpoint) -> BoundTarget:
+    return BoundTarget(endpoint, Db2Dialect(db2.Server(endpoint.url, "target")))
 
 
 class Db2Dialect(VendorDialect):
@@ -63,18 +65,17 @@ class Db2Dialect(VendorDialect):
     exact = r"(SMALL|BIG)INT|INTEGER|DECIMAL|DATE|TIME|VARBINARY|BLOB|REAL|DOUBLE"
     ping = "SELECT 1 FROM sysibm.sysdummy1"
 
+    def session_on(self, connection: Any) -> Db2Session:
+        return Db2Session(self, connection)
+
     def stop_autocommit(self, connection: Any) -> None:
         connection.set_autocommit(False)
 
     def type_name(self, type_: Type) -> str:
-        size, scale = type_.precision, type_.scale or 0
+        if number := _NUMBERS.holding(type_):
+            return number
+        size = type_.precision
         match type_.kind:
-            case Kind.INT:
-                return "SMALLINT" if (size or 64) <= 16 else "INTEGER" if (size or 64) <= 32 else "BIGINT"
-            case Kind.FLOAT:
-                return "REAL" if (size or 64) <= 32 else "DOUBLE"
-            case Kind.DECIMAL if size and 0 <= scale <= size <= 31:
-                return f"DECIMAL({size},{scale})"
             case Kind.TEXT if size and size <= 2000:
                 return f"VARCHAR({4 * size})"
             case Kind.BINARY if size and size <= 8000:
@@ -88,12 +89,11 @@ class Db2Dialect(VendorDialect):
     def column(self, *facts: Any) -> StoredColumn:
         name, family, length, scale, codepage, nulls, generated, identity = facts
         type_ = db2.logical_type(family, length, scale, "CHAR" in family and not codepage)
-        # Its `=` pads the shorter text with blanks. `base` marks text that needs no trying.
+        loose = type_.kind is Kind.TEXT or "CHAR" in family  # `=` pads the shorter with blanks, FOR BIT DATA too.
+        # `base` marks text that needs no trying.
         base = "UTF-8" if codepage == _UTF8 and family.strip() in ("VARCHAR", "CLOB") else ""
         computed = generated == "A" and identity != "Y"
-        return StoredColumn(
-            name, str(type_), type_, nulls == "Y", None, computed, loose=type_.kind is Kind.TEXT, base=base
-        )
+        return StoredColumn(name, str(type_), type_, nulls == "Y", None, computed, loose=loose, base=base)
 
     def is_exact(self, column: StoredColumn) -> bool:
         return bool(column.base) or super().is_exact(column)
@@ -111,7 +111,7 @@ class Db2Dialect(VendorDialect):
 
     def identical(self, left: str, right: str, column: StoredColumn) -> str:
         if self.indexable(column.declared):
-            return f"HEX({left}) = HEX({right})" if column.type.kind is Kind.TEXT else f"{left} = {right}"
+            return f"HEX({left}) = HEX({right})" if column.loose else f"{left} = {right}"
         return f"HASH({left}, 2) = HASH({right}, 2)"  # SHA-256, as large values have no `=`.
 
     def convert(self, value: str, column: StoredColumn, to: Type) -> str:
@@ -122,6 +122,9 @@ class Db2Dialect(VendorDialect):
     def make_stage(self, session: BoundSession, parts: Sequence[str]) -> str:
         session.query(f"DECLARE GLOBAL TEMPORARY TABLE {_STAGE} ({', '.join(parts)}) WITH REPLACE NOT LOGGED")
         return _STAGE
+
+    def fold(self, name: str) -> str:
+        return name.rstrip(" ")
 
     def literal(self, value: object) -> str:
         return f"BX'{value.hex()}'" if isinstance(value, bytes) else super().literal(value)

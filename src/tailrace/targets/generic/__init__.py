@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 from tailrace.model.connector import Connector
 
 CONNECTOR = Connector(
@@ -8,3 +10,4 @@ CONNECTOR = Connector(
     tested_against="real SQLite, PostgreSQL 15 and MariaDB 10.11",
     extra="sql",
 )
+SQLITE = replace(CONNECTOR, title="SQLite", tested_against="real SQLite")

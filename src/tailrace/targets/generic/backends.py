@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from datetime import datetime
 from pathlib import Path
@@ -13,25 +13,25 @@ from sqlalchemy.dialects import mysql
 
 from tailrace.drivers.alchemy import Server
 from tailrace.model.connector import Endpoint
-from tailrace.model.errors import UsageError
+from tailrace.model.errors import Problem, UsageError
 from tailrace.model.schema import Kind, TableName, Type
 from tailrace.targets.generic.dialect import GenericDialect
 from tailrace.targets.generic.session import GenericSession
 from tailrace.targets.mysql.grammar import MySQLGrammar, cast, exact_collation
 from tailrace.targets.sql.bound_session import BoundSession
+from tailrace.targets.sql.bound_target import BoundTarget
 from tailrace.targets.sql.grammar import Grammar, both, listed
 from tailrace.targets.sql.stored import Stored, StoredColumn
-from tailrace.targets.sql.target import SqlTarget
 
 
-def create_target(endpoint: Endpoint) -> SqlTarget:
-    server = Server(endpoint.url, "target", endpoint.folder)
+def create_target(endpoint: Endpoint) -> BoundTarget:
+    server = Server(re.sub("(?i)^(?=sqlite)", "sql+", endpoint.url), "target", endpoint.folder)
     known = {"sqlite": SQLite, "postgresql": PostgreSQL, "mysql": MySQL, "mariadb": MySQL}
-    return SqlTarget(endpoint, known.get(server.url.get_backend_name(), GenericDialect)(endpoint, server))
+    return BoundTarget(endpoint, known.get(server.url.get_backend_name(), GenericDialect)(endpoint, server))
 
 
 class _Known(GenericDialect):
-    renames_tables = has_snapshots = True
+    renames_tables = has_snapshots = savepoints = True
     merges = False
     insert_rows = 500
     snapshot_statements: tuple[str, ...]
@@ -47,27 +47,31 @@ class SQLite(_Known):
     has_schemas = alters_keys = alters_columns = False
     key_characters, large, exact = None, "(?!)", "(BIGINT|INTEGER|DOUBLE|TEXT|BLOB|BOOLEAN)$"
     begin = ("BEGIN IMMEDIATE",)
-    # Views outlive a table that is made again only with the old way of renaming.
-    settings = ("PRAGMA busy_timeout = 30000", "PRAGMA foreign_keys = OFF", "PRAGMA legacy_alter_table = ON")
+    settings = (
+        "PRAGMA busy_timeout = 30000",
+        "PRAGMA foreign_keys = OFF",
+        "PRAGMA synchronous = FULL",  # Some builds default to less, and the source's log is released on our commits.
+        "PRAGMA legacy_alter_table = ON",  # Only so do views outlive a table that is made again.
+    )
     temporary = "TABLE IF EXISTS temp."
     snapshot_statements = ("BEGIN", "SELECT count(*) FROM sqlite_master")
 
     def __init__(self, endpoint: Endpoint, server: Server) -> None:
         super().__init__(endpoint, server)
         if not server.url.database or server.url.database.endswith(":memory:"):
-            raise UsageError("The URL of the target names no file.", "Write sql+sqlite:///relative or :////absolute.")
+            raise UsageError("The URL of the target names no file.", "Write sqlite:///relative or sqlite:////absolute.")
         self.title, self._path, self._logged = "SQLite", Path(server.url.database), False
         self.objects = {kind: self.objects[kind] for kind in (Kind.BOOL, Kind.INT, Kind.FLOAT)}
 
     def connect(self) -> GenericSession:
-        if not os.access(self._path.parent, os.W_OK):
-            raise UsageError(f"Cannot write {self._path}.", "Check that its folder exists, and who may write there.")
         session = super().connect()
         session.connection.connection.dbapi_connection.isolation_level = None  # type: ignore[union-attr]
         return session
 
     @contextmanager
     def session(self, write: bool = True) -> Iterator[BoundSession]:
+        if not os.access(self._path.parent, os.W_OK):
+            raise UsageError(f"Cannot write {self._path}.", "Check that its folder exists, and who may write there.")
         if not (write or self._path.exists()):
             with closing(GenericSession(self, sa.create_engine("sqlite://", poolclass=sa.NullPool).connect())) as empty:
                 yield empty
@@ -122,7 +126,9 @@ class PostgreSQL(_Known):
     transactional_ddl = not_null = True
     name_bytes = 63
     key_characters, large = None, "(?!)"
-    exact = r"(BIGINT|SMALLINT|DOUBLE PRECISION|TEXT|BYTEA|DATE|TIMESTAMP WITH(OUT)? TIME ZONE)$|NUMERIC|VARCHAR"
+    exact = (
+        r"(BIGINT|SMALLINT|DOUBLE PRECISION|TEXT|BYTEA|DATE|TIMESTAMP WITH(OUT)? TIME ZONE|(NUMERIC|VARCHAR)\(.*\))$"
+    )
     settings = ("SET TimeZone = 'UTC'", "SET DateStyle = ISO", "SET extra_float_digits = 3", "SET lock_timeout = '30s'")
     temporary = "TABLE IF EXISTS pg_temp."
     snapshot_statements = ("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY", "SELECT 1")
@@ -148,7 +154,10 @@ class MySQL(MySQLGrammar, _Known):
     has_schemas = False
     holds_nul = not_null = True
     key_characters = 750
-    exact = r"(BIGINT|SMALLINT)(\(\d+\))?$|DOUBLE$|DECIMAL|DATE|LONGBLOB|VARBINARY|(LONGTEXT|VARCHAR).* COLLATE utf8mb4"
+    exact = (
+        r"((BIGINT|SMALLINT)(\(\d+\))?|DOUBLE|DATE|DATETIME\(6\)|LONGBLOB)$|DECIMAL|VARBINARY"
+        r"|(LONGTEXT|VARCHAR).* COLLATE utf8mb4"
+    )
     settings = (
         "SET NAMES utf8mb4, time_zone = '+00:00', sql_mode = 'STRICT_ALL_TABLES,NO_AUTO_VALUE_ON_ZERO'",
         "SET foreign_key_checks = 0, lock_wait_timeout = 5",
@@ -167,6 +176,22 @@ class MySQL(MySQLGrammar, _Known):
     def is_active(self, session: GenericSession, name: TableName, foreign_keys: bool) -> bool:
         where = f"event_object_schema = database() AND event_object_table = {self.literal(name.name)}"
         return bool(session.query(f"SELECT 1 FROM information_schema.triggers WHERE {where}"))
+
+    def problems(self, session: BoundSession, tables: Sequence[Stored]) -> list[Problem]:
+        query = """SELECT t.table_name, t.engine FROM information_schema.tables t
+                   JOIN information_schema.engines e ON e.engine = t.engine
+                   WHERE t.table_schema = database() AND e.transactions <> 'YES'"""
+        engines = dict(session.query(query))
+        return [
+            Problem(
+                f"{name} on the target is a {engines[name.name]} table, which has no transactions.",
+                "Convert it.",
+                self.for_user([f"ALTER TABLE {self.table(name)} ENGINE=InnoDB"]),
+                str(name),
+            )
+            for name in (table.name for table in tables)
+            if name.name in engines
+        ]
 
     def is_loose(self, declared: str) -> bool:
         return not declared.endswith(self._collation)

@@ -34,7 +34,7 @@ _OBJECTS: dict[Kind, Callable[[str], object]] = {
 
 
 class GenericDialect(BoundDialect):
-    transactional_ddl = not_null = renames_tables = False
+    transactional_ddl = not_null = renames_tables = savepoints = False
     insert_rows = 1
     key_characters: int | None = 250
     large = r"(?i)text|lob|\(max\)|image"
@@ -145,7 +145,7 @@ class GenericDialect(BoundDialect):
         if not (name := session.stages.get(signature(parts))):
             name = TableName(self.control_schema, self.own_stage_prefix + secrets.token_hex(4))
             with self.session() as other:
-                other.query(self.create_table(name, parts), "COMMIT")
+                other.query(self.create_table(name, parts))
             session.stages[signature(parts)] = name
         session.query(f"DELETE FROM {self.table(name)}")
         return self.table(name)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
@@ -10,6 +11,7 @@ from tailrace.drivers.alchemy import logical_type
 from tailrace.model.errors import TailraceError
 from tailrace.model.schema import Kind, TableName
 from tailrace.targets.sql.bound_session import BoundSession
+from tailrace.targets.sql.dialect import Session
 from tailrace.targets.sql.stored import Index, Stored, StoredColumn
 
 if TYPE_CHECKING:
@@ -50,15 +52,37 @@ class GenericSession(BoundSession):
         with self.errors(), closing(self.connection.exec_driver_sql(statement, values, options)) as result:
             yield _Cursor(result)
 
-    def many(self, statement: str, columns: Sequence[StoredColumn], values: Sequence[Sequence[object]]) -> None:
+    def many(self, statement: str, columns: Sequence[StoredColumn], values: Sequence[Sequence[object]]) -> int:
+        rows = list(map(self._parameters, zip(*values, strict=True)))
         with self.errors():
-            self.connection.exec_driver_sql(statement, list(map(self._parameters, zip(*values, strict=True))))
+            count = self.connection.exec_driver_sql(statement, rows, {"preserve_rowcount": True}).rowcount
+        return count if self.connection.dialect.supports_sane_multi_rowcount else -1
+
+    def query(self, *statements: str) -> list[tuple[Any, ...]]:
+        """Some engines allow nothing but a commit after DDL."""
+        if self.dialect.temporary:
+            return super().query(*statements)
+        steps = ([each, "COMMIT"] if each.startswith(("CREATE ", "ALTER ", "DROP ")) else [each] for each in statements)
+        return super().query(*chain.from_iterable(steps))
+
+    @contextmanager
+    def trial(self) -> Iterator[Session]:
+        if self.dialect.savepoints:
+            yield self
+            return
+        with self.dialect.session() as other:
+            assert isinstance(other, GenericSession)
+            yield _Trial(other)
+
+    def reset(self) -> bool:
+        """SQLAlchemy would replace a lost connection by one without our settings."""
+        return super().reset() and not self.connection.invalidated
 
     def close(self) -> None:
         with suppress(TailraceError), self.errors():
             self.connection.rollback()
             while self.stages:
-                self.query(f"DROP TABLE {self.dialect.table(self.stages.popitem()[1])}", "COMMIT")
+                self.query(f"DROP TABLE {self.dialect.table(self.stages.popitem()[1])}")
         super().close()
 
     def _place(self, name: TableName) -> tuple[str, str | None]:
@@ -134,3 +158,19 @@ class GenericSession(BoundSession):
         for name in self.tables_named(self.dialect.stage_prefix):
             if not name.name.startswith(self.dialect.own_stage_prefix):
                 self.query(f"DROP TABLE {self.dialect.table(name)}", "COMMIT")
+
+
+class _Trial(GenericSession):
+    """A connection with nothing to lose, so that a rollback does for a savepoint."""
+
+    def __init__(self, lent: GenericSession) -> None:
+        super().__init__(lent.dialect, lent.connection)
+        self.stages = lent.stages
+
+    @contextmanager
+    def savepoint(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            with self.errors():
+                self.connection.rollback()

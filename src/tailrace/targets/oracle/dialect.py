@@ -14,14 +14,14 @@ from tailrace.model.connector import Endpoint
 from tailrace.model.destination import Destination
 from tailrace.model.errors import TableError
 from tailrace.model.schema import Column, Kind, TableName, Type
-from tailrace.targets.sql.bound import as_kind, signature
+from tailrace.targets.sql.bound import signature
 from tailrace.targets.sql.bound_session import BoundSession
+from tailrace.targets.sql.bound_target import BoundTarget
 from tailrace.targets.sql.dialect import Session
 from tailrace.targets.sql.grammar import ALWAYS
 from tailrace.targets.sql.layout import compared
 from tailrace.targets.sql.stored import Index, StoredColumn
-from tailrace.targets.sql.target import SqlTarget
-from tailrace.targets.sql.vendor import CatalogQueries, VendorDialect
+from tailrace.targets.sql.vendor import CatalogQueries, Numbers, VendorDialect
 
 CATALOG = CatalogQueries(
     columns="""
@@ -44,14 +44,24 @@ CATALOG = CatalogQueries(
               WHERE {name} IN (c.table_name, p.table_name) AND c.status = 'ENABLED'""",
     shadows="SELECT USER, table_name FROM user_tables WHERE table_name LIKE 'tailrace%'",
 )
-_SHORT_BYTES = 2000
+_SHORT_BYTES, _SHORT_CHARACTERS = 2000, 1000
+# Bound as a LOB, each value would cost round trips of its own.
+_LONG = {
+    "CLOB": oracledb.DB_TYPE_LONG,
+    "NCLOB": oracledb.DB_TYPE_LONG_NVARCHAR,
+    "BLOB": oracledb.DB_TYPE_LONG_RAW,
+    "JSON": oracledb.DB_TYPE_CLOB,
+}
 _NAME_IN_USE = 955
+_NUMBERS = Numbers(
+    {16: "NUMBER(5,0)", 32: "NUMBER(10,0)", 64: "NUMBER(19,0)"}, {32: "BINARY_FLOAT", 64: "BINARY_DOUBLE"}, "NUMBER", 38
+)
 _PLAIN = {Kind.BOOL: "NUMBER(1,0)", Kind.DATE: "DATE", Kind.BINARY: "BLOB"}
 _SHORT_TEXT = (Kind.UUID, Kind.TIME, Kind.TIMETZ, Kind.INTERVAL, Kind.TIMESTAMP, Kind.TIMESTAMPTZ)
 
 
-def create_target(endpoint: Endpoint) -> SqlTarget:
-    return SqlTarget(endpoint, OracleDialect(oracle.Server(endpoint.url, "target")))
+def create_target(endpoint: Endpoint) -> BoundTarget:
+    return BoundTarget(endpoint, OracleDialect(oracle.Server(endpoint.url, "target")))
 
 
 class OracleDialect(VendorDialect):
@@ -64,13 +74,13 @@ class OracleDialect(VendorDialect):
     savepoint_statements = ("SAVEPOINT tailrace", "ROLLBACK TO SAVEPOINT tailrace")
     transactional_ddl = has_schemas = False
     has_snapshots = True
-    name_bytes = 128
+    name_bytes, forbidden_in_names = 128, '"'
     insert_rows = 1
     constant_characters, large_text = 900, "TO_CLOB"
     number = "NUMBER(10,0)"
     key_characters = 1000
     large = "LOB$|^JSON"
-    exact = r"NUMBER\(|BINARY_|DATE|TIMESTAMP|RAW|BLOB"
+    exact = r"NUMBER\(\d+,\d|BINARY_|DATE|TIMESTAMP|RAW|BLOB"
     ping = "SELECT 1 FROM dual"
 
     def __init__(self, server: oracle.Server) -> None:
@@ -82,17 +92,13 @@ class OracleDialect(VendorDialect):
         session.query("SET TRANSACTION READ ONLY")
 
     def type_name(self, type_: Type) -> str:
-        size, scale = type_.precision, type_.scale or 0
+        if number := _NUMBERS.holding(type_):
+            return number
+        size = type_.precision
         match type_.kind:
-            case Kind.INT:
-                return f"NUMBER({len(str(2 ** ((size or 64) - 1)))},0)"
-            case Kind.FLOAT:
-                return "BINARY_FLOAT" if (size or 64) <= 32 else "BINARY_DOUBLE"
-            case Kind.DECIMAL if size and 0 <= scale <= size <= 38:
-                return f"NUMBER({size},{scale})"
             case Kind.DECIMAL if type_.native and type_.native.engine == oracle.ENGINE:
                 return "NUMBER"
-            case Kind.TEXT if size and size <= 1000:
+            case Kind.TEXT if size and size <= _SHORT_CHARACTERS:
                 return f"VARCHAR2({size} CHAR)"
             case Kind.BINARY if size and size <= _SHORT_BYTES:
                 return f"RAW({size})"
@@ -116,10 +122,9 @@ class OracleDialect(VendorDialect):
         )
 
     def holding(self, column: StoredColumn, source: Type) -> StoredColumn:
-        if (source.kind, column.declared) == (Kind.DATE, "DATE"):
-            return as_kind(column, Kind.DATE)
-        if (source.kind, column.type.kind) == (Kind.BOOL, Kind.DECIMAL):
-            return as_kind(column, Kind.BOOL)
+        day = (source.kind, column.declared) == (Kind.DATE, "DATE")
+        if day or (source.kind, column.type.kind) == (Kind.BOOL, Kind.DECIMAL):
+            return replace(column, type=replace(column.type, kind=source.kind))
         return super().holding(column, source)
 
     def is_exact(self, column: StoredColumn) -> bool:
@@ -133,7 +138,9 @@ class OracleDialect(VendorDialect):
         return self._unicode
 
     def misfits(self, values: pa.Array, column: StoredColumn) -> Mask:
-        """Oracle would store an empty value as NULL."""
+        """Oracle would store an empty value as NULL, and the ten days that its calendar skips as the next."""
+        if column.type.kind in (Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMPTZ):
+            return as_mask(pc.match_substring_regex(values, "^1582-10-(0[5-9]|1[0-4])"))
         return as_mask(pc.equal(values, "\\x" if column.type.kind is Kind.BINARY else ""))
 
     def marker(self, number: int) -> str:
@@ -151,14 +158,9 @@ class OracleDialect(VendorDialect):
 
     def size_parameters(self, cursor: Any, columns: Sequence[StoredColumn], values: Sequence[Sequence[Any]]) -> None:
         def type_of(column: StoredColumn, some: Sequence[Any]) -> Any:
-            # Each large value costs round trips of its own, so short ones are sent as what they are.
-            long = (
-                not self.indexable(column.declared)
-                and max(map(len, filter(None, some)), default=0) * 4 > 2 * _SHORT_BYTES
-            )
-            if column.type.kind is Kind.BINARY:
-                return oracledb.DB_TYPE_BLOB if long else oracledb.DB_TYPE_RAW
-            return oracledb.DB_TYPE_CLOB if long else oracledb.DB_TYPE_VARCHAR
+            if column.declared in _LONG and max(map(len, filter(None, some)), default=0) > _SHORT_CHARACTERS:
+                return _LONG[column.declared]
+            return oracledb.DB_TYPE_RAW if column.type.kind is Kind.BINARY else oracledb.DB_TYPE_VARCHAR
 
         cursor.setinputsizes(*map(type_of, columns, values))
 

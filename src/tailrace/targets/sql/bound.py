@@ -6,7 +6,6 @@ import threading
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
-from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
@@ -18,10 +17,10 @@ from tailrace.drivers import spelling
 from tailrace.drivers.pool import Pool
 from tailrace.model.batch import Mask
 from tailrace.model.destination import Destination
-from tailrace.model.errors import BadRow, Transient
+from tailrace.model.errors import BadRow, Problem, Transient
 from tailrace.model.schema import Column, Kind, TableName, Type
 from tailrace.targets.sql.bound_session import BLANK, BoundSession, BoundSnapshot
-from tailrace.targets.sql.dialect import SAVEPOINT, Dialect, Session, Snapshot, StoredColumn, timed
+from tailrace.targets.sql.dialect import SAVEPOINT, Dialect, Session, Snapshot, Stored, StoredColumn, timed
 from tailrace.targets.sql.fit import misfits, standing_in
 from tailrace.targets.sql.layout import compared
 
@@ -41,6 +40,8 @@ class BoundDialect(Dialect):
     exact = "(?!)"
     """A pattern for those known to keep all that `fit.misfits` lets through. Others are tried, and read back."""
     ping = "SELECT 1"
+    forbidden_in_names = ""
+    """Characters that no quoting gets into a name."""
 
     def __init__(self) -> None:
         self._pool = Pool(self.connect)
@@ -75,6 +76,14 @@ class BoundDialect(Dialect):
 
     def round_trip(self) -> float | None:
         return timed(self, self.ping)
+
+    def problems(self, session: BoundSession, tables: Sequence[Stored]) -> list[Problem]:
+        """For `check`: what is wrong with the database, or with these tables of it."""
+        return []
+
+    def impossible_names(self, table: Destination) -> list[str]:
+        names = [*(table.name if self.has_schemas else [table.name.name]), *(c.name for c in table.all_columns)]
+        return [name for name in names if set(name) & {BLANK, *self.forbidden_in_names}]
 
     def column_type(self, table: Destination, column: Column) -> str:
         keys, name = compared(table), self.type_name(column.type)
@@ -118,15 +127,9 @@ class BoundDialect(Dialect):
 
     def bind(self, values: pa.Array, column: StoredColumn) -> list[Any]:
         """As text, but for bytes: Python's types have too few digits, and drivers differ in how they send them."""
-        match column.type.kind:
-            case Kind.BOOL:
-                values = pc.equal(values, "t").cast(pa.int8()).cast(pa.string())
-            case Kind.TIMESTAMP | Kind.TIMESTAMPTZ:
-                values = pc.replace_substring(values, "+00", "")
-                values = pc.replace_substring_regex(values, r"^(.{10})$", r"\1 00:00:00")
-            case Kind.BINARY:
-                return [None if value is None else bytes.fromhex(value[2:]) for value in values.to_pylist()]
-        return list(values.to_pylist())
+        if column.type.kind is Kind.BINARY:
+            return [None if value is None else bytes.fromhex(value[2:]) for value in values.to_pylist()]
+        return list(standard_texts(values, column).to_pylist())
 
     def texts(self, values: Sequence[Any], column: StoredColumn) -> pa.Array:
         """Canonical text of what the driver returns for `spell`."""
@@ -145,8 +148,8 @@ class BoundDialect(Dialect):
 
     def constant(self, text: str, column: StoredColumn) -> str:
         values = pa.array([text], pa.string())
-        if misfits(values, column.type).any() or self.misfits(values, column).any():
-            raise BadRow(f"{column.declared} cannot hold {text[:80]}")
+        if BLANK in text or misfits(values, column.type).any() or self.misfits(values, column).any():
+            raise BadRow(f"{column.declared} cannot have the constant {text[:80]!r}")
         (value,) = self.bind(values, column)
         return self.parse(self.literal(value), column)
 
@@ -170,10 +173,15 @@ class BoundDialect(Dialect):
         return [f"DROP TABLE {self.table(name)}"] if session.glance(name) else []
 
 
+def standard_texts(values: pa.Array, column: StoredColumn) -> pa.Array:
+    """Canonical text as every engine reads it: booleans as digits, and moments without their zone, which is UTC."""
+    if column.type.kind is Kind.BOOL:
+        return pc.equal(values, "t").cast(pa.int8()).cast(pa.string())
+    if column.type.kind in (Kind.TIMESTAMP, Kind.TIMESTAMPTZ):
+        return pc.replace_substring_regex(pc.replace_substring(values, "+00", ""), r"^(.{10})$", r"\1 00:00:00")
+    return values
+
+
 def signature(parts: Sequence[str]) -> str:
     """Tells stages of different columns apart, where one outlives its statement."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:10]
-
-
-def as_kind(column: StoredColumn, kind: Kind) -> StoredColumn:
-    return replace(column, type=replace(column.type, kind=kind))

@@ -2,7 +2,8 @@
 
 from abc import abstractmethod
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
 from datetime import date
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,7 @@ import pyarrow.compute as pc
 from tailrace.drivers.dbapi import fetch_pieces
 from tailrace.model.batch import Mask, Rows, as_mask
 from tailrace.model.destination import Destination
-from tailrace.model.errors import Problem, TableError, TailraceError
+from tailrace.model.errors import Problem, TableError, TailraceError, Transient
 from tailrace.model.schema import Column, Kind, TableName, Type
 from tailrace.targets.sql.dialect import Outputs, Session, Snapshot, Stored, StoredColumn
 from tailrace.targets.sql.fit import misfits, reasons, refused
@@ -48,8 +49,8 @@ class BoundSession(Session):
         """Runs it. What it gives has `rowcount`, `fetchmany`, and `description` if there are rows."""
 
     @abstractmethod
-    def many(self, statement: str, columns: Sequence[StoredColumn], values: Sequence[Sequence[object]]) -> None:
-        """Runs it with an array of values for each parameter."""
+    def many(self, statement: str, columns: Sequence[StoredColumn], values: Sequence[Sequence[object]]) -> int:
+        """Runs it with an array of values for each parameter. Returns the rows changed, or -1 if that is unknown."""
 
     @abstractmethod
     def has_schema(self, schema: str) -> bool: ...
@@ -67,9 +68,16 @@ class BoundSession(Session):
 
     def reset(self) -> bool:
         with suppress(TailraceError), self.errors():
-            self.connection.rollback()
-            return not self._spoilt
+            return self.connection.rollback() is not False and not self._spoilt
         return False
+
+    def commit(self) -> None:
+        spoilt, self._spoilt = self._spoilt, True  # After a failed commit, SQLAlchemy sends no rollback.
+        with self.errors():
+            # DB-API wants an exception, but IBM's drivers may only return False.
+            if self.connection.commit() is False:
+                raise Transient("The target did not confirm a commit.")
+        self._spoilt = spoilt
 
     def close(self) -> None:
         with suppress(TailraceError), self.errors():
@@ -81,8 +89,7 @@ class BoundSession(Session):
         rows = []
         for statement in statements:
             if statement == "COMMIT":
-                with self.errors():
-                    self.connection.commit()
+                self.commit()
                 continue
             with self.cursor(statement) as cursor:
                 rows = [tuple(row) for row in cursor.fetchall()] if cursor.description else []
@@ -98,12 +105,18 @@ class BoundSession(Session):
     def _bound(self, statement: str, count: int) -> str:
         return self.with_markers(statement, [self.dialect.marker(number + 1) for number in range(count)])
 
-    def _insert(self, head: str, columns: Sequence[StoredColumn], arrays: Sequence[pa.Array]) -> None:
+    def send(self, head: str, columns: Sequence[StoredColumn], arrays: Sequence[pa.Array]) -> int:
+        """Inserts these rows in one request. `head` follows INSERT INTO. Returns what `many` does."""
         values = ", ".join(self.dialect.parse(BLANK, column) for column in columns)
         statement = self._bound(f"INSERT INTO {head} VALUES ({values})", len(columns))
+        return self.many(statement, columns, list(map(self.dialect.bind, arrays, columns)))
+
+    def _insert(self, head: str, columns: Sequence[StoredColumn], arrays: Sequence[pa.Array]) -> None:
         for start in range(0, len(arrays[0]), _ARRAY_ROWS):
-            pieces = (array.slice(start, _ARRAY_ROWS) for array in arrays)
-            self.many(statement, columns, list(map(self.dialect.bind, pieces, columns)))
+            pieces = [array.slice(start, _ARRAY_ROWS) for array in arrays]
+            if (count := self.send(head, columns, pieces)) not in (-1, len(pieces[0])):
+                message = f"The target inserted {count} of {len(pieces[0])} rows, and gave no error."
+                raise TableError(message, "Remove whatever makes it ignore rows, such as an option of an index.")
 
     def append(self, table: Stored, columns: Sequence[StoredColumn], arrays: Sequence[pa.Array]) -> None:
         names = ", ".join(self.dialect.quote(column.name) for column in columns)
@@ -131,6 +144,10 @@ class BoundSession(Session):
         cells = zip(outputs.items(), values, strict=True)
         return Rows(len(records), {name: self.dialect.texts(some, column) for (name, column), some in cells})
 
+    def trial(self) -> AbstractContextManager[Session]:
+        """Where values can be tried, inside `savepoint`, at no risk to this transaction."""
+        return nullcontext(self)
+
     def unfit(self, values: pa.Array, source: Type, column: StoredColumn, thorough: bool) -> dict[int, str]:
         dialect = self.dialect
         if values.null_count == len(values):
@@ -141,7 +158,8 @@ class BoundSession(Session):
         wrong |= dialect.misfits(values, column)
         if not dialect.is_exact(column):
             query = f"SELECT {dialect.spell('s.c0', column)} AS v0, s.c1 AS v1 FROM {BLANK} s"
-            wrong |= refused(self, query, values, wrong, column, lambda some: dialect.expected(some, column))
+            with self.trial() as session:
+                wrong |= refused(session, query, values, wrong, column, lambda some: dialect.expected(some, column))
         return reasons(values, wrong, column)
 
     def provide(self, schema: str, columns: Sequence[Column]) -> None:
@@ -150,8 +168,9 @@ class BoundSession(Session):
         self.query("COMMIT")
 
     def problems(self, tables: Sequence[tuple[Destination, Stored | None]], control: Stored | None) -> list[Problem]:
-        active = (table.name for table, stored in tables if stored and stored.triggers)
-        return [Problem(self._active(name), _ACTIVE_FIX, table=str(name)) for name in active]
+        existing = [replace(stored, name=table.name) for table, stored in tables if stored]
+        active = [Problem(self._active(t.name), _ACTIVE_FIX, table=str(t.name)) for t in existing if t.triggers]
+        return self.dialect.problems(self, existing) + active
 
     def prepare(self, table: Stored, searches: int, indexed: bool) -> None:
         if table.triggers:

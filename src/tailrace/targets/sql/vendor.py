@@ -1,14 +1,14 @@
 """A dialect on a vendor's own DB-API driver, whose catalog is read by a few queries."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
 from tailrace.drivers.dbapi import DbapiServer
 from tailrace.model.errors import TailraceError
-from tailrace.model.schema import TableName
+from tailrace.model.schema import Kind, TableName, Type
 from tailrace.targets.sql.bound import BoundDialect
 from tailrace.targets.sql.bound_session import BoundSession
 from tailrace.targets.sql.stored import Stored, StoredColumn, indexes_of
@@ -28,6 +28,25 @@ class CatalogQueries:
     """The schema and name of each table whose name starts with tailrace."""
     schema: str = ""
     """A row if the schema exists."""
+
+
+@dataclass(frozen=True)
+class Numbers:
+    """An engine's numeric types."""
+
+    integers: Mapping[int, str]
+    """By bits, narrowest first, as are `floats`."""
+    floats: Mapping[int, str]
+    decimal: str
+    digits: int
+    """The most that `decimal` has."""
+
+    def holding(self, type_: Type) -> str | None:
+        size, scale = type_.precision, type_.scale or 0
+        if type_.kind is Kind.DECIMAL:
+            return f"{self.decimal}({size},{scale})" if size and 0 <= scale <= size <= self.digits else None
+        names = {Kind.INT: self.integers, Kind.FLOAT: self.floats}.get(type_.kind, {})
+        return next((name for bits, name in names.items() if bits >= (size or 64)), None)
 
 
 class VendorDialect(BoundDialect):
@@ -51,8 +70,11 @@ class VendorDialect(BoundDialect):
     def size_parameters(self, cursor: Any, columns: Sequence[StoredColumn], values: Sequence[Sequence[Any]]) -> None:
         """Before an array of them is bound, where the driver would guess wrong."""
 
+    def session_on(self, connection: Any) -> "VendorSession":
+        return VendorSession(self, connection)
+
     def connect(self) -> "VendorSession":
-        session = VendorSession(self, self.server.connect())
+        session = self.session_on(self.server.connect())
         try:
             with session.errors():
                 self.stop_autocommit(session.connection)
@@ -91,10 +113,11 @@ class VendorSession(BoundSession):
             cursor.execute(statement, *([tuple(parameters)] if parameters else []))
             yield cursor
 
-    def many(self, statement: str, columns: Sequence[StoredColumn], values: Sequence[Sequence[object]]) -> None:
+    def many(self, statement: str, columns: Sequence[StoredColumn], values: Sequence[Sequence[object]]) -> int:
         with self._cursor() as cursor:
             self.dialect.size_parameters(cursor, columns, values)
             cursor.executemany(statement, list(zip(*values, strict=True)))
+            return int(cursor.rowcount)
 
     def _ask(self, query: str, name: TableName) -> list[tuple[Any, ...]]:
         return self.query(query.format(schema=self.dialect.literal(name.schema), name=self.dialect.literal(name.name)))

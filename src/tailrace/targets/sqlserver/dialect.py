@@ -1,23 +1,26 @@
 """SQL Server and Azure SQL Database as a SQL target."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
-import mssql_python
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from tailrace.drivers import sqlserver
 from tailrace.model.batch import Mask
 from tailrace.model.connector import Endpoint
+from tailrace.model.destination import Destination
+from tailrace.model.errors import Problem
 from tailrace.model.schema import Kind, TableName, Type
 from tailrace.targets.sql.bound_session import BoundSession
+from tailrace.targets.sql.bound_target import BoundTarget
 from tailrace.targets.sql.grammar import listed
 from tailrace.targets.sql.stored import Stored, StoredColumn
-from tailrace.targets.sql.target import SqlTarget
-from tailrace.targets.sql.vendor import CatalogQueries, VendorDialect
+from tailrace.targets.sql.vendor import CatalogQueries, Numbers, VendorDialect
+from tailrace.targets.sqlserver.session import SqlServerSession
 
 _TABLE = "OBJECT_ID(QUOTENAME({schema}) + N'.' + QUOTENAME({name}), N'U')"
 CATALOG = CatalogQueries(
@@ -41,12 +44,13 @@ CATALOG = CatalogQueries(
 )
 _EXACT = "Latin1_General_100_BIN2"
 _STAGE = "#tailrace_stage"
+_NUMBERS = Numbers({16: "smallint", 32: "int", 64: "bigint"}, {32: "real", 64: "float"}, "decimal", 38)
 _PLAIN = {Kind.BOOL: "bit", Kind.DATE: "date", Kind.UUID: "uniqueidentifier"}
 _TIMED = {Kind.TIME: "time", Kind.TIMESTAMP: "datetime2", Kind.TIMESTAMPTZ: "datetimeoffset"}
 
 
-def create_target(endpoint: Endpoint) -> SqlTarget:
-    return SqlTarget(endpoint, SqlServerDialect(sqlserver.Server(endpoint.url, "target")))
+def create_target(endpoint: Endpoint) -> BoundTarget:
+    return BoundTarget(endpoint, SqlServerDialect(sqlserver.Server(endpoint.url, "target")))
 
 
 class SqlServerDialect(VendorDialect):
@@ -54,6 +58,7 @@ class SqlServerDialect(VendorDialect):
     catalog = CATALOG
     settings = ("SET NOCOUNT OFF", "SET XACT_ABORT OFF", "SET ANSI_WARNINGS ON", "SET LOCK_TIMEOUT 30000")
     savepoint_statements = ("SAVE TRANSACTION tailrace", "ROLLBACK TRANSACTION tailrace")
+    begin_reading = ("SELECT TOP 1 1 FROM sys.schemas",)  # A savepoint needs a transaction, and starts none.
     quoted_text = r"""'[^']*' | "[^"]*" | \[(?:[^\]]|\]\])*\]"""
     alters_keys = False
     key_characters = 220  # Of two UTF-16 units each, in an index of 900 bytes.
@@ -62,15 +67,27 @@ class SqlServerDialect(VendorDialect):
         r"bit|(big|small)?int|real|float|decimal|numeric|date$|datetime2|datetimeoffset|time\(|unique|nvarchar|varbin"
     )
 
+    def session_on(self, connection: Any) -> SqlServerSession:
+        return SqlServerSession(self, connection)
+
+    def problems(self, session: BoundSession, tables: Sequence[Stored]) -> list[Problem]:
+        ((level,),) = session.query("SELECT compatibility_level FROM sys.databases WHERE name = DB_NAME()")
+        if level >= 130:
+            return []
+        message = f"The target's database has compatibility level {level}, and OPENJSON needs 130."
+        return [Problem(message, "Raise it.", ("ALTER DATABASE CURRENT SET COMPATIBILITY_LEVEL = 130;",))]
+
+    def impossible_names(self, table: Destination) -> list[str]:
+        """A table named #x is temporary, whatever its schema, and sp_rename cuts a long name in silence."""
+        names = [*table.name, *(column.name for column in table.all_columns)]
+        temporary = [table.name.name] if table.name.name.startswith("#") else []
+        return super().impossible_names(table) + temporary + [n for n in names if len(n.encode("utf-16-le")) > 2 * 128]
+
     def type_name(self, type_: Type) -> str:
-        size, scale = type_.precision, type_.scale or 0
+        if number := _NUMBERS.holding(type_):
+            return number
+        size = type_.precision
         match type_.kind:
-            case Kind.INT:
-                return "smallint" if (size or 64) <= 16 else "int" if (size or 64) <= 32 else "bigint"
-            case Kind.FLOAT:
-                return "real" if (size or 64) <= 32 else "float"
-            case Kind.DECIMAL if size and 0 <= scale <= size <= 38:
-                return f"decimal({size},{scale})"
             case Kind.BINARY:
                 return f"varbinary({size if size and size <= 8000 else 'max'})"
             case Kind.TEXT if size and size <= 2000:
@@ -109,10 +126,6 @@ class SqlServerDialect(VendorDialect):
         # Only the newer types read an ISO date alike in every language.
         return f"CAST({text} AS datetime2)" if column.declared in ("datetime", "smalldatetime") else text
 
-    def size_parameters(self, cursor: Any, columns: Sequence[StoredColumn], values: Sequence[Sequence[Any]]) -> None:
-        units = (max((len(text.encode("utf-16-le")) // 2 for text in some if text), default=1) for some in values)
-        cursor.setinputsizes([(mssql_python.SQL_WVARCHAR, size, 0) for size in units])
-
     def spell(self, value: str, column: StoredColumn) -> str:
         zoneless = column.type.kind is Kind.TIMESTAMPTZ and not column.declared.startswith("datetimeoffset")
         return sqlserver.selected(value, replace(column.type, kind=Kind.TIMESTAMP) if zoneless else column.type)
@@ -140,10 +153,10 @@ class SqlServerDialect(VendorDialect):
     def literal(self, value: object) -> str:
         if isinstance(value, datetime):
             return f"'{value.isoformat()}'"
-        # A backslash before a line break would join the lines.
-        return (
-            sqlserver.literal(value).replace("\\\n", "\\\\\n\n") if isinstance(value, str) else super().literal(value)
-        )
+        if not isinstance(value, str):
+            return super().literal(value)
+        # A backslash before a line break joins the lines, so one more of each is given up to that.
+        return "N" + re.sub(r"\\(\r?\n)", r"\\\\\1\1", super().literal(value))
 
     def first(self, query: str, count: int) -> str:
         return f"SELECT TOP {count} {query.removeprefix('SELECT ')}"
