@@ -1,5 +1,6 @@
 """Connections to any database that SQLAlchemy has a dialect for, its errors, and its types."""
 
+import logging
 import re
 import socket
 from collections.abc import Iterator
@@ -58,7 +59,9 @@ class Server:
         if self.url.get_backend_name() == "sqlite" and self.url.database:
             self.url = self.url.set(database=str(folder / self.url.database))
         try:
-            self.engine = sa.create_engine(self.url, pool_pre_ping=True, hide_parameters=True)
+            self.engine = sa.create_engine(
+                self.url, pool_pre_ping=True, hide_parameters=True, pool_logging_name=__name__
+            )
         except exc.NoSuchModuleError:
             fix = "Install the package that provides it; docs/generic-source.md lists some."
             raise UsageError(f"SQLAlchemy has no dialect {self.url.drivername} for the {role}.", fix) from None
@@ -67,6 +70,9 @@ class Server:
             raise UsageError(message, "Install it with pip, or name another after + in the URL.") from None
         except (exc.ArgumentError, ValueError, TypeError) as error:
             raise UsageError(f"The URL of the {role} is not valid: {error}", fix) from None
+        # It logs a traceback for each cursor that it cannot close on a connection that is lost.
+        if isinstance(self.engine.pool.logger, logging.Logger):
+            self.engine.pool.logger.disabled = True
 
     def quote(self, *names: str) -> str:
         """For `exec_driver_sql` with parameters: where the driver gives % a meaning, it comes doubled."""
@@ -107,6 +113,12 @@ def cancel(connection: Any) -> None:
         method()
     elif isinstance(cut := getattr(connection, "_sock", None), socket.socket):  # PyMySQL
         socket.socket.shutdown(cut, socket.SHUT_RDWR)
+
+
+def abandon(connection: Any) -> None:
+    """PyMySQL would read the rest of an unfinished result, even from a connection that is closed."""
+    if getattr(result := getattr(connection, "_result", None), "unbuffered_active", False):
+        result.unbuffered_active = False  # type: ignore[union-attr]
 
 
 def _reason(error: Exception) -> str:

@@ -52,15 +52,16 @@ class Address:
     options: dict[str, str]
 
     @staticmethod
-    def of(url: str, role: str, last_part: str = "database") -> "Address":
+    def of(url: str, role: str, last_part: str = "database", form: str = "") -> "Address":
+        """With `form`, an example of the whole URL, the path is the caller's to judge."""
         with suppress(ValueError):
             parts = urlsplit(url)
             database = unquote(parts.path.removeprefix("/"))
-            if parts.hostname and database and not parts.fragment and "@" not in parts.path:
+            if parts.hostname and (database or form) and not parts.fragment and "@" not in parts.path:
                 user, password = unquote(parts.username or ""), unquote(parts.password or "")
                 options = dict(parse_qsl(parts.query, keep_blank_values=True))
                 return Address(unquote(parts.hostname), parts.port, database, user, password, options)
-        form = f"{url.partition(':')[0]}://user:password@host:port/{last_part}"
+        form = form or f"{url.partition(':')[0]}://user:password@host:port/{last_part}"
         fix = f"Write {form}, with the password as ${{NAME}} or %-encoded."
         raise UsageError(f"The URL of the {role} is not valid.", fix)
 

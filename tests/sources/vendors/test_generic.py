@@ -1,5 +1,6 @@
 """The sql+ source, on real PostgreSQL and MariaDB."""
 
+import gc
 import sqlite3
 import threading
 from contextlib import closing
@@ -12,7 +13,7 @@ from tailrace.conformance.follower import Follower, needs, publish
 from tailrace.conformance.source_threads import watching_threads
 from tailrace.model.batch import Op
 from tailrace.model.connector import Endpoint
-from tailrace.model.errors import TailraceError, UsageError
+from tailrace.model.errors import Stopped, TailraceError, UsageError
 from tailrace.sources.generic import CONNECTOR
 from tailrace.sources.generic.database import Database
 from tests.harness.compare import assert_equal
@@ -45,6 +46,26 @@ def test_closing_breaks_off_a_look_that_waits_on_the_database(any_sql, cleanup, 
             assert not threads.alive()
     with open_source(database.generic_url) as source:
         assert "refused" not in needs(source, "items")[0].table.fingerprint
+
+
+@pytest.mark.heavy
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("dialect", LOCKS)
+def test_a_read_that_is_broken_off_prints_no_traceback(any_sql, monkeypatch, caplog, dialect):
+    monkeypatch.setattr("tailrace.drivers.dbapi.CHUNK_BYTES", 1000)
+    database = any_sql(dialect)
+    numbers = {"postgresql": "generate_series(1, 20000) seq", "mysql": "seq_1_to_20000"}[dialect]
+    database.sql(f"CREATE TABLE items AS SELECT seq AS id, repeat('x', 1000) AS body FROM {numbers}")
+    with open_source(database.generic_url) as source:
+        (table,) = source.catalog()
+        left, cut = (source.read_copy(table, table.layout) for _ in range(2))
+        assert next(left) and next(cut)
+        source.close()
+        left.close()
+        with pytest.raises(Stopped):
+            list(cut)
+    gc.collect()
+    assert not [record for record in caplog.records if record.exc_info]
 
 
 def test_the_suite_notices_a_thread_that_is_left_running(cleanup, monkeypatch):

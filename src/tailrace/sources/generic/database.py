@@ -3,13 +3,13 @@
 import hashlib
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import sqlalchemy as sa
 
-from tailrace.drivers.alchemy import Server, cancel, logical_type
+from tailrace.drivers.alchemy import Server, abandon, cancel, logical_type
 from tailrace.drivers.dbapi import fetch_pieces
 from tailrace.drivers.interrupts import Interrupter
 from tailrace.drivers.spelling import spell_records
@@ -34,15 +34,18 @@ class Database:
     def _connection(self) -> Iterator[sa.Connection]:
         self._interrupter.check()
         with self._server.errors(), self._server.connect() as connection:
+            drivers_own = connection.connection.driver_connection
             try:
-                with self._interrupter.cancelling(partial(cancel, connection.connection.driver_connection)):
+                with self._interrupter.cancelling(partial(cancel, drivers_own)):
                     if connection.dialect.name == "postgresql":
                         connection.execute(_SHOW_HIDDEN)
                     yield connection
-            finally:
-                # A late cancellation would hit its next user.
-                if self._interrupter.interrupted:
-                    connection.invalidate()
+                self._interrupter.check()
+            except BaseException:
+                # Its next user would meet the rest of a result, or a late cancellation.
+                abandon(drivers_own)
+                connection.invalidate()
+                raise
 
     def identity(self) -> str:
         """No way to ask is common to all systems, so it is the address."""
@@ -83,9 +86,10 @@ class Database:
         try:
             with self._connection() as connection:
                 streaming = connection.execution_options(stream_results=True)
-                with closing(streaming.execute(query if where is None else query.where(where))) as result:
-                    for piece in fetch_pieces(result):
-                        yield spell_records(columns, piece)
+                # Named, so that it is not closed before `abandon`.
+                result = streaming.execute(query if where is None else query.where(where))
+                for piece in fetch_pieces(result):
+                    yield spell_records(columns, piece)
         except TableError as error:
             if [found.columns for found in self.tables(table.name)] != [table.columns]:
                 raise Stale(f"{table.name} was altered while it was being read.") from error
