@@ -2,4 +2,6 @@
 
 import pytest
 
-pytest.register_assert_rewrite(*(f"{__name__}.{name}" for name in ("follower", "sources", "targets", "target_rows")))
+pytest.register_assert_rewrite(
+    *(f"{__name__}.{name}" for name in ("follower", "sources", "targets", "target_recovery", "target_rows"))
+)

@@ -2,6 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
+
+import pytest
 
 from tailrace.model.schema import Column, TableName, Type
 from tailrace.model.target import Target
@@ -23,6 +26,8 @@ class TargetDriver(ABC):
     """A new owner does not wait for the open transaction of a frozen one."""
     empty_text = True
     """It can hold an empty text apart from NULL."""
+    awkward_names: tuple[str, Sequence[str]] | None = None
+    """If it refuses the suite's own: a table's name and columns' names, as awkward as it allows."""
 
     @abstractmethod
     def open(self, task: str) -> Target:
@@ -35,6 +40,13 @@ class TargetDriver(ABC):
     @abstractmethod
     def footprint(self) -> object:
         """Compares unequal once a target has made or left anything, such as a table."""
+
+    def outage(self, number: int, side: str) -> AbstractContextManager[list[str]]:
+        """Lets nothing through from "before" or "after" the write with this number, and swallows `Transient`.
+
+        The list that it yields is no longer empty once it has come to that.
+        """
+        pytest.skip("This driver cannot cut a connection.")
 
     def sql_name(self, table: TableName) -> str:
         """How the user's SQL names a table."""

@@ -1,6 +1,7 @@
 """Plays the engine towards a target, and keeps a plain row-by-row model of what the target should hold."""
 
 import random
+import secrets
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -69,7 +70,7 @@ class Rig:
     def __init__(self, driver: TargetDriver, stack: ExitStack, task: str = "conformance") -> None:
         self.driver, self.stack, self.task = driver, stack, task
         self.target = stack.enter_context(closing(driver.open(task)))
-        self.owner = f"owner {id(self)}"
+        self.owner = f"owner {secrets.token_hex(8)}"
         self.checkpoint = self.target.open(self.owner, again=False)
 
     def table(self, name: str = "items", mode: Mode | None = None, keyed: bool = True) -> Destination:

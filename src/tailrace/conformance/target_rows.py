@@ -9,7 +9,7 @@ import pytest
 from tailrace.conformance.target_rig import COLUMNS, Change, Model, Rig, delete, insert, spelled, update
 from tailrace.model.batch import Op, Rows
 from tailrace.model.destination import DELETED, VALID_FROM, VALID_TO, Conversion, Destination, Evolution, Mode
-from tailrace.model.errors import BadRow
+from tailrace.model.errors import BadRow, TableError
 from tailrace.model.schema import BIGINT, TEXT, Column, Kind, TableName, Type
 from tailrace.model.target import Care
 
@@ -121,10 +121,15 @@ class RowConformance:
         assert rig.stored(table) == Counter([(good, None)])
 
     def test_awkward_names_are_only_names(self, rig: Rig) -> None:
-        names = ["select", 'a "b"', "it's; -- \\", "100%s {0} $1 ? :x", "長さ", "t", "s", "c0", "n", "image"]
+        names = ["select", 'a "b"', "it's; -- \\", "100%s {0} $1 ? :x", "長さ", "t", "s", "c0", "n", "image", "MiXed"]
+        stem = 'Pick."List" %s $1 '
+        if rig.driver.awkward_names:
+            with pytest.raises(TableError, match="does not allow"):
+                rig.create(Destination(TableName(rig.driver.schema, stem), tuple(Column(name, TEXT) for name in names)))
+            stem, names = rig.driver.awkward_names[0], list(rig.driver.awkward_names[1])
         columns = tuple(Column(name, TEXT) for name in names)
         for key in (tuple(names[:2]), ()):
-            name = TableName(rig.driver.schema, f'Pick."List" %s $1 {len(key)}')
+            name = TableName(rig.driver.schema, f"{stem}{len(key)}")
             table = rig.create(Destination(name, columns, key, key, rig.target.modes[0]))
             first, second = {name: name for name in names}, {name: name.upper() for name in names}
             rig.apply(table, Change(Op.INSERT, None, first))

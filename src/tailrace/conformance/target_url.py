@@ -1,71 +1,46 @@
-"""The suite for targets, against an empty database of yours on any engine that uses the shared SQL merge:
+"""The suite for targets, against an empty database of yours on any SQL engine or warehouse:
 
 TAILRACE_TEST_TARGET_URL=oracle://... pytest --pyargs tailrace.conformance.target_url
+
+TAILRACE_TEST_TARGET_OPTIONS holds, as YAML, the keys that a task file would have beside the URL.
 
 It drops the tables that it makes. It reads through the target's own dialect, so it cannot catch a value that is
 misspelled alike on the way in and out.
 """
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
-from typing import Any
 
 import pytest
+import yaml
 
 from tailrace.conformance.target_driver import Row, TargetDriver
+from tailrace.conformance.target_scratch import ScratchDriver, create_target
+from tailrace.conformance.target_warehouse import WarehouseDriver
 from tailrace.conformance.targets import TargetConformance
-from tailrace.model.connector import Endpoint, find, scheme_of
-from tailrace.model.destination import Destination, Evolution
+from tailrace.model.destination import Destination
 from tailrace.model.schema import Column, Kind, TableName, Type
 from tailrace.targets.sql.bound import BoundDialect
+from tailrace.targets.sql.dialect import Dialect
 from tailrace.targets.sql.loader import drop
 from tailrace.targets.sql.table import SqlTable
 from tailrace.targets.sql.target import SqlTarget
+from tailrace.targets.warehouse.target import WarehouseTarget
 
 
-class UrlDriver(TargetDriver):
-    unfit: tuple[Type, str, str] | None = (Type(Kind.DECIMAL, 10, 2), "1.50", "1.505")
-
-    def __init__(self, url: str) -> None:
-        self._url, self._made = url, set[TableName]()
-        self._reader = self._create("reader")
-        self.dialect = dialect = self._reader.dialect
-        if dialect.title == "SQLite":
+class UrlDriver(ScratchDriver):
+    def __init__(self, url: str, options: Mapping[str, object] | None = None) -> None:
+        super().__init__(url, options)
+        self.dialect: Dialect = self._reader.dialect
+        if self.dialect.title == "SQLite":
             self.unfit = (Type(Kind.FLOAT, 64), "1.5", "NaN")  # It keeps any decimal, as text.
-        self.evicts = not isinstance(dialect, BoundDialect)
-        self.snapshots, self.empty_text = dialect.has_snapshots, dialect.title != "Oracle"
-        if self.footprint():
-            self._reader.close()
-            pytest.exit(
-                "That database has Tailrace's control tables, which the suite would drop. Give it an empty one."
-            )
-
-    def _create(self, task: str) -> SqlTarget:
-        connector = find("target", scheme_of(self._url))
-        target = connector.create(Endpoint(self._url, connector.options(), task, "default"))
-        if not isinstance(target, SqlTarget):
-            pytest.exit(f"{connector.title} needs a driver of its own: see docs/connectors.md.")
-        return target
-
-    def open(self, task: str) -> SqlTarget:
-        target: Any = self._create(task)
-
-        def noting(method: Any) -> Any:
-            def noted(evolution: Evolution) -> Any:
-                name = evolution.new.name
-                if name not in self._made and self.read(name, evolution.new.columns[:0]) is not None:
-                    pytest.exit(
-                        f"That database has a table {name}, which the suite would change. Give it an empty one."
-                    )
-                self._made.add(name)
-                return method(evolution)
-
-            return noted
-
-        target.evolve, target.loader = noting(target.evolve), noting(target.loader)
-        opened: SqlTarget = target
-        return opened
+        self.evicts = not isinstance(self.dialect, BoundDialect)
+        self.snapshots, self.empty_text = self.dialect.has_snapshots, self.dialect.title != "Oracle"
+        if self.dialect.title == "Oracle":  # It has no name with a double quote.
+            names = ["select", "Mixed Case", "it's; -- \\", "100%s {0} $1 ? :x", "長さ", "t", "s", "c0", "n"]
+            self.awkward_names = "Pick.List %s $1 ", names
+        self.require_empty()
 
     def read(self, table: TableName, columns: Sequence[Column]) -> Sequence[Row] | None:
         with self.dialect.session(write=False) as session:
@@ -96,10 +71,21 @@ class UrlDriver(TargetDriver):
         self._reader.close()
 
 
+def driver_for(url: str, options: Mapping[str, object]) -> UrlDriver | WarehouseDriver:
+    with closing(create_target(url, options, "reader")) as target:
+        if isinstance(target, SqlTarget):
+            return UrlDriver(url, options)
+        if not isinstance(target, WarehouseTarget):
+            pytest.exit("That target needs a driver of its own: see docs/connectors.md.")
+    (driver := WarehouseDriver(url, options)).require_empty()
+    return driver
+
+
 class TestByUrl(TargetConformance):
     @pytest.fixture
     def driver(self) -> Iterator[TargetDriver]:
         if not (url := os.environ.get("TAILRACE_TEST_TARGET_URL")):
             pytest.skip("Set TAILRACE_TEST_TARGET_URL to an empty database.")
-        with closing(UrlDriver(url)) as driver:
+        options = yaml.safe_load(os.environ.get("TAILRACE_TEST_TARGET_OPTIONS", "")) or {}
+        with closing(driver_for(url, options)) as driver:
             yield driver

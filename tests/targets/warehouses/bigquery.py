@@ -113,7 +113,7 @@ class BigQuery(Engine):
             result = work(job["configuration"])
             job["statistics"] = {"query": {"numDmlAffectedRows": str(result.count)}}
         except Refused as error:
-            reason = "quotaExceeded" if error.state == "53000" else "invalidQuery"
+            reason = {"53000": "quotaExceeded", "53400": "rateLimitExceeded"}.get(error.state, "invalidQuery")
             if job["configuration"].get("dryRun"):
                 return _error(400, reason, str(error))
             job["status"]["errorResult"] = fault = {"reason": reason, "message": str(error)}

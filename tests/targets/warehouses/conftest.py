@@ -26,11 +26,16 @@ def pytest_collection_modifyitems(items):
             cases[item.originalname, repr(parameters)][vendor] = item
     for number, case in enumerate(cases.values()):
         turns = [vendor for vendor in IN_TURN if vendor in case]
-        if (first := case[turns[0]]).path.name != "test_conformance.py":
-            # A journal has more ways to be cut short than a transaction.
-            turns = ["doris"] if "arrives_once" in first.name else turns[:1]
+        first, chosen = case[turns[0]], [turns[number % len(turns)]]
+        if "arrives_once" in first.name:
+            # Each vendor loses the reply to every statement. A lost request leaves what an earlier lost reply does.
+            chosen = turns if first.callspec.params["side"] == "after" else []
+        elif first.path.name != "test_conformance.py":
+            chosen = turns if len(case) <= 2 else turns[:1]
+        elif "random_changes" in first.name and first.callspec.params["mode"] == "history":
+            chosen.append("databricks")  # Only there is a table without a unique key written twice.
         for vendor, item in case.items():
-            item.add_marker("heavy" if vendor == turns[number % len(turns)] else "soak")
+            item.add_marker("heavy" if vendor in chosen else "soak")
 
 
 @pytest.fixture(params=list(SIMULATORS))

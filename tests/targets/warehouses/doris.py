@@ -59,7 +59,10 @@ class _Protocol(socketserver.StreamRequestHandler):
     def reply(self, result, status):
         if not result.names:
             return self.send(
-                b"\0\xfe" + struct.pack("<Q", result.count) + b"\0\2\0\0\0" + f"{{'status':'{status}'}}".encode()
+                b"\0\xfe"
+                + struct.pack("<Q", result.count)
+                + struct.pack("<xHH", 2, result.warnings)
+                + f"{{'status':'{status}'}}".encode()
             )
         fields = []
         for name, type_ in zip(result.names, result.types or [""] * len(result.names), strict=True):
@@ -72,6 +75,8 @@ class _Protocol(socketserver.StreamRequestHandler):
 class Doris(Engine):
     dialect, transactions = "doris", False
     insert_status = "VISIBLE"
+    partitionless = False
+    """No partition takes the rows of a user's table."""
 
     def __init__(self, monkeypatch=None, folder=None):
         super().__init__()
@@ -134,6 +139,7 @@ class Doris(Engine):
 
     def special(self, session, text):
         if text.startswith("SET "):
+            session.settings |= dict(re.findall(r"(\w+) = (true|false)", text))
             return Result()
         if text == "SHOW BACKENDS":
             return Result([(host,) for host in self.backends], ["Host"])
@@ -181,7 +187,7 @@ class Doris(Engine):
         return super().rows(session, tree, sql)
 
     def _upsert(self, session, name, key, tree, query):
-        """A write to a Unique Key table replaces whole rows, unless they have a greater sequence."""
+        """A write to a Unique Key table replaces rows, in whole or in part, unless they have a greater sequence."""
         self.columns(name)
         rows = session.cursor.sql(query).to_arrow_table().rename_columns([c.name for c in tree.this.expressions])
         if ("sequence_type" in self.definitions[name]) != (_SEQUENCE in rows.column_names):
@@ -189,14 +195,25 @@ class Doris(Engine):
         keys = list(zip(*(rows[column].to_pylist() for column in key), strict=True))
         assert len(set(keys)) == len(keys), "Which of two rows with one key wins is not defined."
         numbers = rows[_SEQUENCE].to_pylist() if _SEQUENCE in rows.column_names else [0] * len(rows)
+        partial = session.settings["enable_unique_key_partial_update"] == "true"
+        strict = session.settings["enable_insert_strict"] == "true"
+        if self.partitionless and name[0] != "tailrace":
+            if strict:
+                raise Refused("Insert has filtered data in strict mode")
+            return Result(warnings=len(rows))
         known = self.sequences[name]
+        if partial and strict and not known.keys() >= set(keys):
+            raise Refused("Insert has filtered data in strict mode")
         wins = [number >= known.get(each, 0) for each, number in zip(keys, numbers, strict=True)]
         known |= {each: number for each, number, won in zip(keys, numbers, wins, strict=True) if won}
         session.cursor.register("incoming", rows.filter(pa.array(wins, pa.bool_())))
         match = " AND ".join(f"t.{self.quoted(column)} = s.{self.quoted(column)}" for column in key)
-        visible = ", ".join(self.quoted(column) for column in rows.column_names if column not in (_SIGN, _SEQUENCE))
+        values = [f"s.{self.quoted(column)}" for column in rows.column_names if column not in (_SIGN, _SEQUENCE)]
+        values += [f"t.{self.quoted(c.name)}" for c in self.tables[name] if partial and c.name not in rows.column_names]
         session.cursor.execute(f"""
+            CREATE OR REPLACE TEMP TABLE whole AS SELECT {", ".join(values)}
+            FROM incoming s LEFT JOIN {self.quoted(*name)} t ON {match}
+            WHERE {f"{_SIGN} = 0" if _SIGN in rows.column_names else "true"};
             DELETE FROM {self.quoted(*name)} t USING incoming s WHERE {match};
-            INSERT INTO {self.quoted(*name)} BY NAME SELECT {visible} FROM incoming
-            WHERE {f"{_SIGN} = 0" if _SIGN in rows.column_names else "true"}""")
+            INSERT INTO {self.quoted(*name)} BY NAME FROM whole""")
         return Result(count=len(rows))

@@ -1,69 +1,33 @@
-"""Warehouses as the conformance suite drives them: simulated, or at a URL."""
+"""Simulated warehouses as the conformance suite drives them."""
 
 from contextlib import closing
 
-import pyarrow as pa
+from tailrace.conformance import target_scratch
+from tailrace.conformance.target_warehouse import WarehouseDriver, texts
+from tests.targets.warehouses.engine import Lost
 
-from tailrace.conformance.targets import TargetDriver
-from tailrace.formats import typed
-from tailrace.model.connector import Endpoint, find, scheme_of
-from tailrace.model.schema import Kind, TableName, Type
+
+def split(settings):
+    """A target's URL, and the keys beside it."""
+    return settings["url"], {key: value for key, value in settings.items() if key != "url"}
 
 
 def create_target(settings, task="conformance", **more):
-    options = {**settings, **more}
-    connector = find("target", scheme_of(url := options.pop("url")))
-    return connector.create(Endpoint(url, connector.options(**options), task, "default"))
+    return target_scratch.create_target(*split(settings | more), task)
 
 
-def _texts(rows, columns):
-    """Whatever types the warehouse has for them, as the source would spell them."""
-    texts = []
-    for place, column in enumerate(columns):
-        name = "VARCHAR" if pa.types.is_string(rows.schema.types[place]) else typed.type_name(column.type)
-        texts.append(typed.spell(f"CAST(c{place} AS {name})", name))
-    found = typed.evaluate(f"SELECT {', '.join(texts)} FROM rows", rows=typed.numbered(rows.columns))
-    return list(zip(*(column.to_pylist() for column in found.columns), strict=True))
+class SimulatedDriver(WarehouseDriver):
+    """Reads the simulator's own storage, and loses replies on its side of the vendor's driver."""
 
-
-class WarehouseDriver(TargetDriver):
-    """Reads through a connection of its own."""
-
-    unfit = (Type(Kind.DECIMAL, 10, 2), "1.50", "1.505")
-
-    def __init__(self, settings):
-        self.settings, self.reader = settings, create_target(settings).warehouse
-        self.atomic = self.reader.transactional
+    def __init__(self, engine, **options):
+        self.engine, self.settings = engine, engine.target | options
+        super().__init__(*split(self.settings))
 
     def open(self, task):
         return create_target(self.settings, task)
 
-    def read(self, table, columns):
-        reader = self.reader
-        if (listing := reader.listing(table)) is None:
-            return None
-        types = [listing[reader.known_as(column.name)].type for column in columns]
-        query = f"SELECT {', '.join(reader.column(column.name) for column in columns)} FROM {reader.table(table)}"
-        return [row for part in reader.select(query, types) for row in _texts(part, columns)]
-
-    def footprint(self):
-        schemas = (self.reader.place(TableName(schema, "")).schema for schema in (self.schema, "tailrace"))
-        return sorted((schema, table) for schema in schemas for table in self.reader._list(schema, "1 = 1"))
-
-    def empty(self):
-        for name in self.footprint():
-            self.reader.run(self.reader.drop_table(TableName(*name)))
-
-    def close(self):
-        self.reader.close()
-
-
-class SimulatedDriver(WarehouseDriver):
-    """Reads the simulator's own storage."""
-
-    def __init__(self, engine, **options):
-        super().__init__(engine.target | options)
-        self.engine = engine
+    def outage(self, number, side):
+        return self.engine.outage(number, side, Lost())
 
     def read(self, table, columns):
         engine, name = self.engine, tuple(self.reader.place(table))
@@ -71,7 +35,10 @@ class SimulatedDriver(WarehouseDriver):
             if name not in engine.tables:
                 return None
             names = ", ".join(engine.quoted(self.reader.spell(column.name)) for column in columns)
-            return _texts(cursor.sql(f"SELECT {names} FROM {engine.quoted(*name)}").to_arrow_table(), columns)
+            return texts(cursor.sql(f"SELECT {names} FROM {engine.quoted(*name)}").to_arrow_table(), columns)
 
     def footprint(self):
         return sorted(self.engine.tables), sorted(self.engine.schemas)
+
+    def close(self):
+        self.reader.close()

@@ -14,6 +14,7 @@ import sqlglot
 from sqlglot import exp
 from sqlglot.optimizer.normalize_identifiers import normalize_identifiers
 
+from tailrace.conformance.target_warehouse import Hooks
 from tailrace.formats import typed
 
 _RANDOM = re.compile(r"(?i)(?<=tailrace_stage_)[0-9a-f]{24}|(?<![\w'.])\d{16}\b")
@@ -47,6 +48,7 @@ class Result:
     names: list = field(default_factory=list)
     types: list = field(default_factory=list)
     count: int = 0
+    warnings: int = 0
 
 
 @dataclass
@@ -98,7 +100,7 @@ def _translate(text, dialect, view):
     return tree, duck.sql("duckdb")
 
 
-class Engine:
+class Engine(Hooks):
     dialect = ""
     transactions = True
     ddl_commits = False
@@ -106,12 +108,11 @@ class Engine:
     views = r"(?P<columns>information_schema.columns)|(?P<schemata>information_schema.schemata)"
 
     def __init__(self):
+        super().__init__()
         self.database = duckdb.connect(config={**typed.OFFLINE, "threads": 1})
         self.database.execute("SET GLOBAL TimeZone = 'UTC'")
         self.schemas, self.tables, self.log = set(), {}, []
         self.lock = threading.RLock()
-        self.before = self.after = lambda statement: None
-        """Called around each statement, to raise `Lost` or `Refused` or to do something meanwhile."""
 
     def close(self):
         self.database.close()
@@ -268,6 +269,7 @@ class Engine:
 class Session:
     def __init__(self, engine):
         self.engine, self.cursor, self.open = engine, engine.database.cursor(), False
+        self.settings = {}
 
     def execute(self, text):
         return self.engine.execute(self, text)

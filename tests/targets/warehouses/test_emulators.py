@@ -1,80 +1,50 @@
-"""Snowflake's own connector against fakesnow, as far as that goes."""
+"""Google's own client against bqemulator, as far as that goes. test_commands.py has fakesnow."""
 
 import re
-import socket
-import subprocess
-import sys
-from collections import Counter
+import secrets
 from contextlib import closing
 
 import pytest
-from cryptography.hazmat.primitives import serialization
-from cryptography.hazmat.primitives.asymmetric import rsa
-from filelock import FileLock
-from snowflake.connector.cursor import SnowflakeCursor
 
-from tailrace.conformance.target_rig import Rig, delete, insert, update
-from tests.servers.process import LOOPBACK, Server
-from tests.servers.programs import cache_folder
-from tests.targets.warehouses.drivers import WarehouseDriver
+from tailrace.conformance.target_url import driver_for
+from tailrace.conformance.targets import TargetConformance
+from tailrace.model.schema import Kind, Type
+from tailrace.targets.bigquery.jobs import Jobs
+from tests.targets.warehouses.emulators import BqEmulator
 
-pytestmark = pytest.mark.heavy
-
-# What fakesnow lacks, and what it is sent instead.
-GAPS = {
-    r", datetime_precision\b": "",
-    r"^(BEGIN TRANSACTION|COMMIT)$": "SELECT 1",
+BEYOND = {
+    "evolving_twice|a_new_key": "Its catalog does not follow ALTER TABLE.",
+    "awkward_names": "It refuses a space in a table's name.",
+    "respells": "It forgets a decimal's size.",
+    "random_changes|arrives_once": "It takes some seconds for each cycle.",
 }
 
 
-def environment(name, *requirements):
-    """The Python of a cached environment of its own, as the emulator pins what we use too."""
-    folder = cache_folder() / f"venv-{name}"
-    with FileLock(f"{folder}.lock"):
-        if not (folder / ".complete").exists():
-            subprocess.run([sys.executable, "-m", "venv", "--clear", "--without-pip", folder], check=True)
-            install = ["--python", folder / "bin/python", "install", "--quiet", "--no-compile", *requirements]
-            subprocess.run([sys.executable, "-m", "pip", *install], check=True, capture_output=True)
-            (folder / ".complete").touch()
-    return folder / "bin/python"
-
-
-class Fakesnow(Server):
-    def _hand_over(self, path):
-        """It runs as the test's own user, as the connector writes into its stages."""
-        self._owner = None
-
-    def command(self):
-        python = environment("fakesnow", "fakesnow[server]==0.12.1", "snowflake-connector-python<5")
-        return [python, "-m", "uvicorn", "fakesnow.server:app", "--host", LOOPBACK, "--port", str(self.port)]
-
-    def is_ready(self):
-        with socket.socket() as probe:
-            return probe.connect_ex((LOOPBACK, self.port)) == 0
+@pytest.fixture(scope="module")
+def bqemulator():
+    with BqEmulator() as server:
+        yield server
 
 
 @pytest.fixture
-def driver(tmp_path, monkeypatch):
-    def execute(cursor, statement, real=SnowflakeCursor.execute, **options):
-        for pattern, instead in GAPS.items():
-            statement = re.sub(pattern, instead, statement)
-        return real(cursor, statement, **options)
+def driver(bqemulator, monkeypatch):
+    def submit(jobs, script, real=Jobs._submit, **options):
+        """It has neither ASSERT nor @@row_count, so the fence reads the row that it has just updated."""
+        fence = r"(UPDATE (\S+) SET .* WHERE (.*);\n)ASSERT @@row_count > 0 AS ('.*')"
+        return real(jobs, re.sub(fence, r"\1SELECT IF(COUNT(*) > 0, 1, ERROR(\4)) FROM \2 WHERE \3", script), **options)
 
-    monkeypatch.setattr(SnowflakeCursor, "execute", execute)
-    key, encryption = rsa.generate_private_key(65537, 2048), serialization.BestAvailableEncryption(b"open sesame")
-    (tmp_path / "key.p8").write_bytes(
-        key.private_bytes(serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, encryption)
-    )
-    with Fakesnow() as server:
-        url = f"snowflake://etl@account:{server.port}/warehouse_db?host={LOOPBACK}&protocol=http"
-        settings = {"url": url, "private_key_file": str(tmp_path / "key.p8"), "private_key_passphrase": "open sesame"}
-        with closing(WarehouseDriver(settings)) as found:
-            yield found
+    monkeypatch.setattr(Jobs, "_submit", submit)
+    # A project for each test, as its catalog goes on listing a table that was renamed.
+    found = driver_for(f"bigquery://project-{secrets.token_hex(4)}", {"endpoint": bqemulator.endpoint})
+    found.unfit = (Type(Kind.DATE), "1999-12-31", "infinity")  # It forgets a decimal's size.
+    with closing(found.reader):
+        yield found
 
 
-def test_key_pair_sign_in_put_copy_and_merge(rig):
-    table = rig.create(rig.table())
-    rig.apply(table, insert(id="1", body="it's \\ 100%s", n="1"), insert(id="2", body="", n=None))
-    rig.apply(table, update("1", id="3"), delete("2"))
-    assert rig.stored(table) == rig.viewed(table) == Counter([("3", "it's \\ 100%s", "1")])
-    assert Rig(rig.driver, rig.stack).checkpoint == rig.checkpoint
+@pytest.mark.soak
+class TestBqEmulator(TargetConformance):
+    @pytest.fixture(autouse=True)
+    def within_reach(self, request):
+        for words, reason in BEYOND.items():
+            if re.search(words, request.node.name):
+                pytest.skip(reason)

@@ -2,85 +2,20 @@
 
 import itertools
 from collections import Counter
-from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 
 import pytest
 
 from tailrace.conformance.target_rig import COLUMNS, Change, Rig, delete, insert, spelled, update
+from tailrace.conformance.target_warehouse import publishes
 from tailrace.model.batch import Op, Rows
 from tailrace.model.destination import Evolution, Mode
 from tailrace.model.errors import Fenced, TailraceError, Transient
 from tailrace.model.schema import TEXT, Column, Kind, Type
-from tests.targets.warehouses.engine import Lost, Refused
+from tests.targets.warehouses.engine import Refused
 
 ONE, TWO = insert(id="1", body="one", n="1"), insert(id="2", body="two", n="2")
 journalled = pytest.mark.parametrize("vendor", ["doris", "databricks"])
-
-
-def publishes(statement):
-    """Whether it changes anything but a stage."""
-    staging = not statement.startswith("UPDATE") and "tailrace_stage_" in " ".join(statement.lower().split()[:6])
-    return not staging and not statement.startswith(("SELECT", "SHOW", "SET", "PUT", "REMOVE", "ROLLBACK"))
-
-
-@contextmanager
-def outage(engine, number, side):
-    """From the given side of the statement with this number, nothing gets through. Yields whether it came to that."""
-    seen, begun = itertools.count(), []
-
-    def trip(statement):
-        if begun or (publishes(statement) and next(seen) == number):
-            begun.append(statement)
-            raise Lost
-
-    def stay_down(statement):
-        if begun:
-            raise Lost
-
-    engine.before, engine.after = (trip, stay_down) if side == "before" else (stay_down, trip)
-    try:
-        with suppress(Transient):
-            yield begun
-    finally:
-        engine.before = engine.after = lambda statement: None
-
-
-@pytest.mark.parametrize("side", ["before", "after"])
-def test_a_cycle_cut_at_any_statement_arrives_once(engine, driver, side):
-    """Each mode is harmed by another kind of replay: a moved key, an ended version, an appended row."""
-    with ExitStack() as stack:
-        rig = Rig(driver, stack)
-        mirror, history, log = (rig.create(rig.table(m.value, m)) for m in (Mode.MIRROR, Mode.HISTORY, Mode.CHANGES))
-
-        def cycle(rig, step):
-            moved = Change(Op.UPDATE, {"id": str(step)}, {"id": str(step + 1), "n": str(step)}, second=step + 1)
-            cycle = rig.begin()
-            try:
-                for table in (mirror, history, log):
-                    rig.write(cycle, table, [moved if step else ONE])
-                rig.commit(cycle)
-            except Transient:
-                cycle.abort()
-                raise
-
-        cycle(rig, 0)
-        for step in itertools.count(1):
-            with outage(engine, step - 1, side) as begun:
-                cycle(rig, step)
-            rig = Rig(driver, stack)
-            arrived = rig.checkpoint.cycle_id == step + 1
-            assert rig.stored(mirror, "id") == Counter([(str(step + arrived),)])
-            if not arrived:
-                cycle(rig, step)
-            assert rig.stored(mirror) == Counter([(str(step + 1), "one", str(step))])
-            assert rig.stored(history, "id", "body") == Counter((str(n + 1), "one") for n in range(step + 1))
-            assert rig.stored(log, "_op") == Counter({("insert",): 1, ("update_before",): step, ("update",): step})
-            assert [record.id for record in rig.target.cycles(99)] == list(range(step + 1, 0, -1))
-            assert not [name for _, name in engine.tables if "stage" in name.lower()]
-            if not begun:
-                break
-        assert step > 5
 
 
 @journalled
@@ -93,13 +28,54 @@ def test_a_load_and_a_truncate_are_finished_after_a_crash(engine, rig):
     cycle = rig.begin()
     cycle.join(loader, 5_000_000)
     rig.write(cycle, table, [Change(Op.TRUNCATE, second=6), replace(TWO, second=7)])
-    with outage(engine, 3, "after") as begun:
+    with rig.driver.outage(1, "after") as begun:
         rig.commit(cycle)
     cycle.abort()
     loader.discard()
     assert "items" in begun[0]
     assert Rig(rig.driver, rig.stack).checkpoint.cycle_id == 2
     assert rig.stored(table, "id", "_valid_to") == Counter([("1", spelled(5)), *[("7", spelled(6))] * 2, ("2", None)])
+
+
+@journalled
+@pytest.mark.parametrize("mode", [Mode.MIRROR, Mode.HISTORY])
+def test_identical_rows_are_counted_rightly_when_a_cycle_is_published_twice(rig, mode):
+    """In history mode, each cycle also ends a version that is identical to one ended before."""
+    table = rig.create(rig.table(mode=mode, keyed=False))
+    rig.apply(table, *[ONE] * 3, TWO)
+    for step in (1, 2):
+        # A process prunes old cycles with its first one.
+        with rig.driver.outage(step, "after") as begun:
+            rig.apply(table, Change(Op.DELETE, ONE.new), TWO)
+        assert "items" in begun[0]
+        rig = Rig(rig.driver, rig.stack)
+    assert rig.viewed(table) == Counter({("1", "one", "1"): 1, ("2", "two", "2"): 3})
+    assert rig.stored(table, "id")["1",] == (3 if mode is Mode.HISTORY else 1)
+
+
+@journalled
+@pytest.mark.parametrize("keyed", [True, False])
+def test_a_stale_writers_statement_changes_nothing_after_the_new_owner_has_published(engine, rig, keyed):
+    table = rig.create(rig.table(keyed=keyed))
+    rig.apply(table, ONE, TWO)
+
+    def overtake(statement):
+        if publishes(statement) and "`items`" in statement:
+            # The new owner has published the cycle, and is yet to drop its stages.
+            engine.before = engine.drop = lambda _: None
+            Rig(rig.driver, rig.stack)
+            engine.after = drop_stages
+
+    def drop_stages(statement):
+        del engine.drop
+        engine.after = lambda _: None
+        for name in [name for name in engine.tables if "stage" in name[1]]:
+            engine.drop(name)
+
+    engine.before = overtake
+    with pytest.raises(Fenced):
+        rig.apply(table, Change(Op.TRUNCATE), ONE)
+    assert rig.stored(table) == Counter([("1", "one", "1")])
 
 
 @journalled
@@ -145,7 +121,7 @@ def test_an_alteration_cut_at_any_statement_is_finished(engine, rig):
         old = rig.create(replace(rig.table(f"items_{number}"), columns=columns))
         rig.apply(old, insert(id="1", body="one", n="1.5", gone="g"))
         evolution = Evolution(old, replace(old, columns=altered), {"plan": "it's"})
-        with outage(engine, number, "after") as begun:
+        with rig.driver.outage(number, "after") as begun:
             rig.target.evolve(evolution)
         rig.target.evolve(evolution)
         assert rig.stored(evolution.new) == Counter([("1", "one", "1.50", "it's")])

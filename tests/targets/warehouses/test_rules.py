@@ -1,5 +1,6 @@
 """The rules in which the warehouses differ."""
 
+import json
 import re
 from collections import Counter
 from contextlib import closing
@@ -8,9 +9,11 @@ from dataclasses import replace
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from cryptography.hazmat.primitives.asymmetric import ec, rsa
+from cryptography.hazmat.primitives.serialization import BestAvailableEncryption, Encoding, NoEncryption, PrivateFormat
 
 from tailrace.conformance.target_rig import COLUMNS, Change, Rig, delete, insert, update
-from tailrace.model.batch import Op
+from tailrace.model.batch import Op, Rows
 from tailrace.model.checkpoint import Checkpoint, Phase, TableState
 from tailrace.model.destination import Evolution, Mode
 from tailrace.model.errors import TableError, TailraceError, Transient, UsageError
@@ -20,6 +23,10 @@ from tests.targets.warehouses.drivers import SimulatedDriver, create_target
 from tests.targets.warehouses.engine import Lost, Refused
 
 ONE = insert(id="1", body="one", n="1")
+
+
+def pem(key, encryption):
+    return key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, encryption)
 
 
 def on(*vendors):
@@ -35,10 +42,10 @@ def test_values_that_the_warehouse_cannot_hold_are_named(rig, vendor):
     rejected = {int(r.key["id"]) for r in rig.apply(table, *rows, care=Care(isolate=True)).rejected}
     assert rejected == {0, 1, 2, *{"doris": [3], "synapse": [3], "redshift": [4, 5]}.get(vendor, [])}
     assert rig.stored(table) == Counter(tuple(row.new.values()) for n, row in enumerate(rows) if n not in rejected)
-    assert len(rig.target.exceptions(10)) == len(rejected)
+    assert {int(found.rejection.key["id"]) for found in rig.target.exceptions(10)} == rejected
 
 
-@on("snowflake", "redshift", "doris")
+@on("snowflake", "redshift", "doris", "databricks")
 @pytest.mark.parametrize("mode", [Mode.MIRROR, Mode.HISTORY])
 def test_columns_of_the_users_survive(rig, mode):
     table, reader = rig.create(rig.table(mode=mode)), rig.driver.reader
@@ -163,6 +170,41 @@ def test_bigquery_quotas(engine, rig):
     assert "96 tables at once" in rig.target.check([rig.table(f"t{n}") for n in range(97)])[0].message
 
 
+@on("bigquery")
+def test_a_long_load_keeps_within_bigquerys_limits_for_one_table(engine, rig, monkeypatch):
+    monkeypatch.setattr("tailrace.targets.warehouse.loader.FILE_BYTES", 1)
+    monkeypatch.setattr("tailrace.targets.bigquery.dialect._PAUSES", (0,))
+    table, engine.loads_a_day, rig.target.warehouse.most_files = rig.table(), 2, 2
+    loader, rows = rig.loader(Evolution(None, table)), [(str(n), None, None) for n in range(5)]
+
+    def throttle(statement):
+        if statement.startswith("LOAD"):
+            engine.before = lambda statement: None
+            raise Refused("Exceeded rate limits: too many table update operations for this table.", "53400")
+
+    engine.before = throttle
+    for row in rows:
+        loader.write(Rows.from_tuples(table.names, [row]), isolate=False)
+    rig.join(loader)
+    assert rig.stored(table) == Counter(rows)
+    assert not [name for _, name in engine.tables if "stage" in name]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_service_accounts_key_is_read_however_it_was_saved(tmp_path, encoding):
+    key, nowhere = pem(rsa.generate_private_key(65537, 2048), NoEncryption()).decode(), "https://127.0.0.1:9"
+    account = {"private_key": key, "client_email": "etl@project.invalid", "token_uri": nowhere}
+    (file := tmp_path / "etl.json").write_text(json.dumps(account), encoding)
+    with closing(create_target({"url": "bigquery://project"}, credentials_file=str(file), endpoint=nowhere)) as target:
+        assert target.warehouse._client._credentials.service_account_email == "etl@project.invalid"
+
+
+@on("databricks", "doris")
+def test_only_doris_needs_a_column_to_tell_identical_rows_apart(rig, vendor):
+    table = rig.create(rig.table(keyed=False))
+    assert set(rig.driver.reader.listing(table.name)) - set(table.names) == ({"_row"} if vendor == "doris" else set())
+
+
 @on("snowflake")
 class TestSnowflake:
     def test_a_suspended_warehouse_is_named_and_waited_for(self, engine, rig):
@@ -190,8 +232,11 @@ class TestSnowflake:
         assert engine.iceberg & set(engine.tables) == {("SHOP", "ITEMS")}
 
     def test_a_key_that_cannot_be_read_is_named(self, engine, tmp_path):
-        (tmp_path / "key.p8").write_text("not a key")
-        for name, reason in (("key.p8", "not PEM"), ("absent", "No such file")):
+        (tmp_path / "text").write_text("not a key")
+        (tmp_path / "curve").write_bytes(pem(ec.generate_private_key(ec.SECP256R1()), NoEncryption()))
+        (tmp_path / "locked").write_bytes(pem(ec.generate_private_key(ec.SECP256R1()), BestAvailableEncryption(b"x")))
+        reasons = {"text": "not PEM", "absent": "No such file", "curve": "not an RSA", "locked": "needs a passphrase"}
+        for name, reason in reasons.items():
             with pytest.raises(UsageError, match=reason):
                 create_target(engine.target, private_key_file=str(tmp_path / name)).peek()
 
@@ -255,16 +300,28 @@ class TestDoris:
         with pytest.raises(Transient, match="does not show it yet"):
             rig.apply(table, ONE)
 
-    def test_a_table_with_another_key_is_refused(self, rig):
+    def test_a_partial_update_keeps_a_column_of_any_type_and_leaves_out_no_row(self, engine, rig):
+        table, reader = rig.create(rig.table()), rig.driver.reader
+        reader.run("ALTER TABLE shop.items ADD COLUMN tags VARIANT")
+        engine.partitionless = True
+        with pytest.raises(TailraceError, match="left out 1 rows"):
+            rig.apply(table, ONE)
+        engine.partitionless = False
+        assert Rig(rig.driver, rig.stack).stored(table) == Counter([("1", "one", "1")])
+
+    def test_a_table_with_another_key_or_without_merge_on_write_is_refused(self, engine, rig):
         table = rig.create(replace(rig.table(), key=("n",)))
         assert "does not have UNIQUE KEY(id)" in rig.target.check([replace(table, key=("id",))])[0].message
+        name = tuple(table.name)
+        engine.definitions[name] = engine.definitions[name].replace("write' = 'true'", "write' = 'false'")
+        assert "merge_on_write" in rig.target.check([table])[0].message
 
     def test_a_database_in_the_url_takes_every_table(self, engine, cleanup):
         rig = Rig(SimulatedDriver(engine, url=engine.target["url"].replace("?", "/bronze?")), cleanup)
         rig.apply(table := rig.create(rig.table()), ONE)
         assert {schema for schema, _ in engine.tables} == {"bronze"}
         twin = replace(table, name=TableName("other", "items"))
-        assert "would be one table" in rig.target.check([table, twin])[0].message
+        assert "cannot tell it from" in rig.target.check([table, twin])[0].message
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ CONNECTOR = Connector(
     factory="tailrace.targets.bigquery.dialect:create_target",
     method="Parquet load jobs and MERGE",
     guarantee="exactly once: rows and position in one transaction",
-    tested_against="our own simulator; never BigQuery itself",
+    tested_against="our own simulator, and in part the bqemulator emulator; never BigQuery itself",
     extra="bigquery",
     options=BigQueryOptions,
 )

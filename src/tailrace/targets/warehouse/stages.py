@@ -80,7 +80,8 @@ class Stages:
     def settle(self, types: Sequence[Type], *queries: str) -> str:
         """A query for the rows that these give now, as a layer must not read the table that it changes."""
         stage = self.create(types)
-        self._warehouse.run(*(f"INSERT INTO {stage.relation} {query}" for query in queries))
+        for query in queries:
+            self._warehouse.run(f"INSERT INTO {stage.relation} {query}")
         return stage.query
 
     def put(self, types: Sequence[Type], parts: Iterable[pa.Table]) -> Stage:
