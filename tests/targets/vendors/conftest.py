@@ -15,11 +15,6 @@ class SimulatedDriver(CuttingDriver):
     def __init__(self, simulator):
         self.simulator = simulator
         super().__init__(simulator.url, simulator.network)
-        if self.dialect.title == "Oracle":
-            self.awkward_names = (
-                "Pick.List %s $1 ",
-                ["select", "Mixed Case", "it's; -- \\", "100%s {0} $1 ? :x", "長さ", "t", "s", "c0", "n"],
-            )
 
     def read(self, table, columns):
         if not columns:
