@@ -176,16 +176,16 @@ def test_load_gets_past_a_backlog_larger_than_the_spool(source, target, make_tas
 
 
 def test_load_that_dies_unexpectedly_never_joins(task, source, target, monkeypatch):
-    write = SqlLoader.write
+    write = SqlLoader.write_packed
 
-    def faulty(loader, rows, isolate):
-        if "qty" in rows.cells:
+    def faulty(loader, rows):
+        if "qty" in loader.evolution.new.names:
             raise MemoryError
         time.sleep(3.5)  # Longer than a finished load waits for the others.
-        return write(loader, rows, isolate)
+        return write(loader, rows)
 
     with monkeypatch.context() as patch, pytest.raises((tailrace.TailraceError, MemoryError)):
-        patch.setattr(SqlLoader, "write", faulty)
+        patch.setattr(SqlLoader, "write_packed", faulty)
         tailrace.run(task.path, until_caught_up=True)
     tailrace.run(task.path, until_caught_up=True)
     assert_equal(source, target)

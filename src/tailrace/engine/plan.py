@@ -136,7 +136,9 @@ def _require_support(name: str, plan: Plan, target: Target) -> None:
     if wanted.mode and wanted.mode not in target.modes:
         raise UsageError(f"Target {name} has no {wanted.mode} mode.", f"Its modes are: {', '.join(target.modes)}.")
     if wanted.origin_column and not target.shares_tables:
-        raise UsageError(f"Target {name} does not support `origin_column`.")
+        raise UsageError(
+            f"Target {name} does not support `origin_column`.", "Give each task its own tables, with `schema` or `as`."
+        )
     if any(step.sql for step in wanted.after_cycle) and not target.runs_sql:
         raise UsageError(f"Target {name} cannot run SQL.", "Use a command, webhook or python step.")
     if wanted.net and (wanted.mode or target.modes[0]) != "changes":

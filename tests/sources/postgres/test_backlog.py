@@ -35,7 +35,7 @@ def behind(source, reader, cleanup, monkeypatch):
             if number % 7 == 0:
                 slow.execute("TRUNCATE parted")
                 slow.commit()
-    eager = CONNECTOR.create(Endpoint(source.url, CONNECTOR.options(read_backlog_over="100kB"), "shop"))
+    eager = CONNECTOR.create(Endpoint(source.url, CONNECTOR.options(read_backlog_over="300kB"), "shop"))
     cleanup.enter_context(closing(eager)).tables()
     return eager, start
 

@@ -69,11 +69,11 @@ def _steps(connection: Connection, slot: str, after: int, first_step: int) -> It
     connection.execute(f"SET work_mem = '{4 * _LONGEST_STEP // 3 >> 10}kB'")
     options = f"'proto_version', '1', 'publication_names', {literal(quote(slot))}"
     _, reached, end = connection.execute(_SLOT, [copy]).fetchall()[0]
-    going, step = reached <= after, first_step
+    going, step, first, messages = reached <= after, first_step, reached, 0
     while going:
-        start, last, messages = reached, end - reached < 1.25 * step, 0
+        last = end - reached < 1.25 * step
         changes = (
-            f"pg_logical_slot_get_binary_changes('{copy}', '{mark(end if last else start + step)}', NULL, {options})"
+            f"pg_logical_slot_get_binary_changes('{copy}', '{mark(end if last else reached + step)}', NULL, {options})"
         )
         for data, ends in copy_out_binary(connection, f"SELECT data FROM {changes}"):
             messages += len(ends)
@@ -82,7 +82,7 @@ def _steps(connection: Connection, slot: str, after: int, first_step: int) -> It
         yield reached
         # Short steps keep the target busy, and long ones read less again.
         step = min(max(3 * first_step // 2, (reached - restart) // 3), _LONGEST_STEP)
-        saved = messages * _REREAD_PER_MESSAGE * step / max(reached - start, 1)
+        saved = messages * _REREAD_PER_MESSAGE * step / max(reached - first, 1)
         going = not last and step + reached - restart < min(saved, _MOST_REREAD)
 
 

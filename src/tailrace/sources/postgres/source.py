@@ -40,6 +40,7 @@ class PostgresSource(Source):
         self._server = Server(endpoint.url, "source", search_path="", synchronous_commit="local")
         self._pool = Pool(self._server.connect)
         self._known: dict[str, Table] = {}
+        self._last_reading: tuple[object, list[Table]] = None, []
         self._backlog_bytes: int = endpoint.options.read_backlog_over
         self._backlog: BacklogStream | None = None
 
@@ -69,8 +70,12 @@ class PostgresSource(Source):
     def _read_tables(self) -> list[Table]:
         name = self._name
         with self._connected() as connection:
-            tables = read_tables(connection, name)
-        self._known = {table.id: table for table in tables}
+            # If no transaction has ended since, the catalog is as it was.
+            moment = connection.execute("SELECT pg_backend_pid(), pg_current_snapshot()::text").fetchone()
+            read_at, tables = self._last_reading
+            if moment != read_at:
+                tables = read_tables(connection, name)
+        self._last_reading, self._known = (moment, tables), {table.id: table for table in tables}
         return tables
 
     def harmless(self, old: Table, new: Table) -> Alteration | None:
