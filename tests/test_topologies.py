@@ -3,7 +3,6 @@
 import json
 import random
 import signal
-import time
 from contextlib import ExitStack, suppress
 
 import pytest
@@ -239,16 +238,19 @@ class TestTwoWay:
             for failpoint in ("cycle.written:20", "cycle.committed:20"):
                 doomed = [task.start(env={"TAILRACE_FAILPOINT": failpoint}) for task in pair]
                 assert [command.wait().status for command in doomed] == [-signal.SIGKILL] * 2
-        cycles = f"SELECT max(id) FROM {control}tailrace_cycles"
+        # Every write, if only a message, changes its task's mark of origin.
+        marks = f"SELECT id, body FROM {control}tailrace_messages ORDER BY id"
         disputes = f'SELECT count(*) FROM {control}tailrace_messages WHERE body LIKE \'{{"kind": "ask"%\''
         with live(pair[0]) as there, live(pair[1]) as back:
-            wait_until(
-                lambda: there.sync() and back.sync() and a.value(disputes) == b.value(disputes) == 0, "agreement"
-            )
+
+            def silent():
+                """Each has read all that the other wrote, and has had nothing to add."""
+                before = a.sql(marks), b.sql(marks)
+                return there.sync() and back.sync() and (a.sql(marks), b.sql(marks)) == before
+
+            wait_until(silent, "silence")
+            assert silent() and a.value(disputes) == b.value(disputes) == 0
             assert set(there.sync().states().values()) == set(back.sync().states().values()) == {"streaming"}
-            before = a.value(cycles), b.value(cycles)
-            time.sleep(1)
-            assert there.sync() and back.sync() and (a.value(cycles), b.value(cycles)) == before
         assert a.value(f"SELECT count(*) FROM {control}tailrace_conflicts") > 0
         assert_equal(a, b)
 
