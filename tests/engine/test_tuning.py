@@ -14,6 +14,7 @@ from tailrace.model.batch import Batch, Op, Rows
 from tailrace.model.settings import Tuning
 from tailrace.model.taskfile import read_task
 from tailrace.targets.sql.loader import SqlLoader
+from tailrace.targets.sql.merge import Merge
 from tests.harness.compare import assert_equal
 from tests.harness.live import live
 from tests.harness.waiting import wait_until
@@ -44,11 +45,7 @@ def test_cycles_follow_the_targets_speed_its_commits_and_memory(clock, monkeypat
     assert [settled(10 * MB, 1, 0.01), settled(50 * MB, 1, 0.01), settled(MB, 10, 0.01)] == [20, 100, 4]
     assert [settled(10 * MB, 2, 1), settled(900 * MB, 1, 0.01)] == [50, 256]
     monkeypatch.setattr(tuning, "memory", lambda: 512 * MB)
-    assert settled(900 * MB, 1, 0.01) == 16
-
-
-def test_wide_rows_and_many_tables_are_written_in_larger_amounts(clock):
-    assert [tuning.write_bytes(columns) // MB for columns in (12, 256, 5000)] == [16, 32, 64]
+    assert settled(900 * MB, 1, 0.01) == 16 and tuning.write_bytes() == 8 * MB
 
 
 @pytest.mark.parametrize(("unseen", "replace_seconds", "replaced"), [(True, 0.5, 47), (True, 2, 3), (False, 0.5, 0)])
@@ -107,7 +104,8 @@ def test_a_throttled_load_is_diagnosed_and_freed_by_an_edit(source, target, make
     assert_equal(source, target)
 
 
-def test_small_cycles_by_override_are_marked_as_what_slows_the_task(source, target, make_task):
+def test_small_cycles_by_override_are_marked_as_what_slows_the_task(source, target, make_task, monkeypatch):
+    monkeypatch.setattr(tuning, "_RECENT_SECONDS", 3600)
     task = make_task(source, target, tuning={"cycle_size": "1kB"})
     with live(task) as running:
         spool = running.running.context.spool
@@ -123,12 +121,15 @@ def test_small_cycles_by_override_are_marked_as_what_slows_the_task(source, targ
     assert json.loads(task.run("status", "--json").expect(0).stdout)["tuning"] == []
 
 
-def test_replacing_keeps_unchanged_large_values(source, any_target, make_task):
+def test_replacing_keeps_unchanged_large_values(source, any_target, make_task, monkeypatch):
+    replaced, replace = [], Merge._replace
+    monkeypatch.setattr(Merge, "_replace", lambda merge, *given: replaced.append(1) or replace(merge, *given))
     source.sql("UPDATE items SET note = (SELECT string_agg(md5(g::text), '') FROM generate_series(id, 900) g)")
     source.sql("ALTER TABLE items ADD n int")
     with live(make_task(source, any_target, tuning={"apply": "replace"})) as running:
         source.sql("UPDATE items SET n = id; UPDATE items SET id = 9 WHERE id = 1")
         running.sync()
+    assert replaced
     assert_equal(source, any_target)
 
 

@@ -108,8 +108,11 @@ class Startup:
                 raise Transient(message, "Run this command there, or stop that copy first.")
             self.waiting = message
             log.warning("%s Waiting to take over.", message)
-            while self._source.reader():
-                self._runtime.sleep(0.5)
+            absences = 0
+            # One look could fall between two connections of a reader that is well.
+            while absences < 3:
+                self._runtime.sleep(0.4)
+                absences = 0 if self._source.reader() else absences + 1
         self.waiting = ""
 
     def _checkpoints(self) -> dict[str, Checkpoint]:

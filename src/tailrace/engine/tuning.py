@@ -20,8 +20,7 @@ OVERRIDDEN = "set in the task file"
 _CYCLE_SECONDS = 2
 _COMMIT_SHARE = 0.1
 _FIRST_CYCLE_BYTES, _LEAST_CYCLE_BYTES, _MOST_CYCLE_BYTES = 32 << 20, 4 << 20, 256 << 20
-_LEAST_WRITE_BYTES, _MOST_WRITE_BYTES = 16 << 20, 64 << 20
-_COLUMN_BYTES = 128 << 10
+_WRITE_BYTES = 16 << 20
 _TELLING_BYTES = 1 << 20
 """A smaller cycle says nothing about the target's speed."""
 _TELLING_UPDATES = 2000
@@ -43,9 +42,9 @@ def size(nbytes: float) -> str:
     return ByteSize(nbytes).human_readable(decimal=True, separator=" ")
 
 
-def write_bytes(columns: int) -> int:
-    """How much a cycle gathers before it writes. A write costs something for each column of each table."""
-    return min(max(columns * _COLUMN_BYTES, _LEAST_WRITE_BYTES), _MOST_WRITE_BYTES, memory() // 64)
+def write_bytes() -> int:
+    """How much a cycle gathers before it writes."""
+    return min(_WRITE_BYTES, memory() // 64)
 
 
 def _blend(known: float | None, new: float) -> float:

@@ -24,7 +24,6 @@ from tailrace.shape.shape import Memory, Outcome
 WRITING, SHAPING = "writing", "shaping "
 """Activities on the meter. The second is followed by a table's name."""
 _NET_BYTES = 256 << 20
-_SMALL_BYTES = 1 << 20
 
 
 class RouteFailed(Exception):
@@ -109,11 +108,8 @@ class Writer:
 
     def _has_gathered_enough(self) -> bool:
         """Inserts have nothing to fold, so a good amount of them is not copied just to be joined to more."""
-        if self._waiting_bytes < _SMALL_BYTES:
-            return False
-        enough = write_bytes(sum(len(route.destination.columns) for route, _ in self._waiting.values()))
-        folds = any(batch.has_old.any() for _, batches in self._waiting.values() for batch in batches)
-        return self._waiting_bytes >= (enough if folds else enough // 4)
+        share, batches = self._waiting_bytes / write_bytes(), (b for _, some in self._waiting.values() for b in some)
+        return share >= 1 or (share >= 0.25 and not any(batch.has_old.any() for batch in batches))
 
     def _take(self, route: Route, batch: Batch, after: str, segment: Segment) -> None:
         batch = batch.between(max(after, route.state.since), self._through)

@@ -22,8 +22,9 @@ _OPS = [op.name.lower() for op in Op] + ["update_before"]
 
 
 def timestamps(micros: NDArray[np.int64]) -> pa.Array:
-    text = pa.array(micros, pa.timestamp("us")).cast(pa.string())
-    return pc.binary_join_element_wise(pc.utf8_rtrim(pc.utf8_rtrim(text, "0"), "."), "+00", "")
+    moments, which = np.unique(micros, return_inverse=True)
+    text = pa.array(moments, pa.timestamp("us")).cast(pa.string())
+    return pc.binary_join_element_wise(pc.utf8_rtrim(pc.utf8_rtrim(text, "0"), "."), "+00", "").take(which)
 
 
 def change_rows(batch: Batch, key: Sequence[str], names: Sequence[str], cycle_id: int, first_seq: int) -> Rows:

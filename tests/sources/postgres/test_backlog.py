@@ -1,6 +1,5 @@
 """A backlog that is read by SQL gives just what the stream would."""
 
-import time
 from contextlib import closing
 
 import pytest
@@ -8,6 +7,7 @@ import pytest
 from tailrace.conformance.follower import Follower, publish
 from tailrace.model.connector import Endpoint
 from tailrace.model.errors import Transient
+from tailrace.model.position import Position
 from tailrace.sources.postgres import CONNECTOR, backlog
 from tests.harness.waiting import wait_until
 
@@ -75,15 +75,32 @@ def test_a_server_that_refuses_is_streamed(reader, behind, monkeypatch, caplog):
     assert "cannot be read by SQL" in caplog.text
 
 
-def test_a_lost_connection_never_passes_for_the_end(source, reader, behind):
+def test_starts_from_a_position_that_the_slot_has_not_been_told_of(reader, behind):
     eager, start = behind
-    expected = follow(reader, start)
-    eager.lasting_reader(60)
-    with closing(Follower(eager, start)) as follower:
-        wait_until(lambda: len(source.slots()) == 2, "the copy of the slot")
-        time.sleep(0.3)
-        source.sql("SELECT pg_terminate_backend(active_pid) FROM pg_replication_slots WHERE temporary")
-        try:
-            assert by_table(follower) == expected
-        except Transient as error:
-            assert "source" in error.message
+    changes = follow(reader, start)
+    middle = Position(changes[len(changes) // 2].mark, start.resume)
+    assert follow(eager, middle) == [change for change in changes if change.mark > middle.mark]
+
+
+def test_an_error_in_the_middle_of_a_step_never_passes_for_its_end(behind, monkeypatch):
+    eager, start = behind
+    steps = backlog._steps
+
+    def broken(*arguments):
+        yield next(item for item in steps(*arguments) if not isinstance(item, int))
+        raise Transient("cut")
+
+    monkeypatch.setattr(backlog, "_steps", broken)
+    with pytest.raises(Transient, match="cut"):
+        follow(eager, start)
+
+
+def test_a_statement_that_nobody_reads_is_given_up(source, behind, monkeypatch):
+    eager, start = behind
+    with closing(eager.changes(start)) as stream:
+        wait_until(lambda: stream.read(0).batches, "part of a step")
+        assert len(source.slots()) == 2
+        monkeypatch.setattr(backlog, "_STALL_SECONDS", 0)
+        with pytest.raises(Transient, match="stood still"):
+            stream.release(None)
+    wait_until(lambda: len(source.slots()) == 1, "the copy of the slot to go")

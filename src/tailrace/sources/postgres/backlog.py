@@ -8,8 +8,9 @@ import os
 import secrets
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from queue import Empty, Full, Queue
 
@@ -18,7 +19,7 @@ import psycopg
 from tailrace.drivers.postgres import Connection, Server, literal, quote
 from tailrace.drivers.postgres_copy import ROW_HEADER, copy_out_binary
 from tailrace.model.batch import Chunk
-from tailrace.model.errors import TailraceError
+from tailrace.model.errors import TailraceError, Transient
 from tailrace.model.position import Position
 from tailrace.model.source import Stream
 from tailrace.sources.postgres.inbox import Finish, Inbox
@@ -36,11 +37,19 @@ _ROUND_BYTES = 512 << 20
 _PIECES_AHEAD = 12
 _SPARE_SLOTS = 3
 _WAIT_SECONDS = 0.1
+_STALL_SECONDS = 60
+"""An open statement holds back VACUUM on the source, so it does not wait longer for a full spool."""
 
+# A copy of a failover slot would not wait for the standbys.
 _WORTH_TRYING = """
-SELECT FROM pg_replication_slots WHERE slot_name = %s AND active_pid = %s
+SELECT FROM pg_replication_slots s WHERE slot_name = %s AND (to_jsonb(s) ->> 'failover')::bool IS NOT TRUE
 AND pg_current_wal_flush_lsn() - %s::pg_lsn > %s AND %s::pg_lsn - restart_lsn < %s
 AND current_setting('max_replication_slots')::int - (SELECT count(*) FROM pg_replication_slots) >= %s
+"""
+# The sender's process id shows that this is the server that the stream is on.
+_COPY = """
+SELECT pg_copy_logical_replication_slot(slot_name, %s, true) FROM pg_replication_slots
+WHERE slot_name = %s AND active_pid = %s
 """
 _SLOT = """
 SELECT (restart_lsn - '0/0')::bigint, (confirmed_flush_lsn - '0/0')::bigint,
@@ -55,16 +64,16 @@ class _Piece:
     ends: list[int]
 
 
-def is_backlog(connection: Connection, slot: str, sender: int, after: Position, least: int) -> bool:
-    """The sender's process id shows that this is the server that the stream is on."""
-    values = [slot, sender, after.mark, least, after.mark, _MOST_REREAD, _SPARE_SLOTS]
+def is_backlog(connection: Connection, slot: str, after: Position, least: int) -> bool:
+    values = [slot, after.mark, least, after.mark, _MOST_REREAD, _SPARE_SLOTS]
     return connection.execute(_WORTH_TRYING, values).rowcount > 0
 
 
-def _steps(connection: Connection, slot: str, after: int, first_step: int) -> Iterator[_Piece | int]:
+def _steps(connection: Connection, slot: str, sender: int, after: int, first_step: int) -> Iterator[_Piece | int]:
     """Each step's messages, then the place in the log that it reached. Ends once the stream would be as quick."""
     copy = f"tailrace_backlog_{secrets.token_hex(6)}"
-    connection.execute("SELECT pg_copy_logical_replication_slot(%s, %s, true)", [slot, copy])
+    if not connection.execute(_COPY, [copy, slot, sender]).rowcount:
+        return
     # The server holds a step's messages until it has them all.
     connection.execute(f"SET work_mem = '{4 * _LONGEST_STEP // 3 >> 10}kB'")
     options = f"'proto_version', '1', 'publication_names', {literal(quote(slot))}"
@@ -105,10 +114,10 @@ class BacklogStream(Stream):
         self._queue: Queue[_Piece | int | Exception | None] = Queue(_PIECES_AHEAD)
         self._closing = threading.Event()
         self._connection = server.connect()
-        steps = _steps(self._connection, slot, self._inbox.received, first_step)
+        steps = _steps(self._connection, slot, stream.sender, self._inbox.received, min(first_step, _LONGEST_STEP))
         self._reader = threading.Thread(target=self._read_ahead, args=[steps], name="backlog", daemon=True)
         self.reading = True
-        self._reader.start()
+        self._taken_at: float | None = None
 
     def _read_ahead(self, steps: Iterator[_Piece | int]) -> None:
         """So that the server decodes a step while we decode the last."""
@@ -116,6 +125,8 @@ class BacklogStream(Stream):
             with self._server.errors():
                 for item in steps:
                     self._put(item)
+                    if self._closing.is_set():
+                        return
             self._put(None)
         except Exception as error:
             self._put(error)
@@ -128,11 +139,15 @@ class BacklogStream(Stream):
     def read(self, linger: float) -> Chunk:
         if not self.reading:
             return self._stream.read(linger)
+        if self._taken_at is None:
+            self._taken_at = time.monotonic()
+            self._reader.start()
         inbox = self._inbox
         try:
             item = self._queue.get(timeout=_WAIT_SECONDS)
         except Empty:
             return Chunk()
+        self._taken_at = time.monotonic()
         if isinstance(item, _Piece):
             self._between, held = False, len(inbox.buffer)
             inbox.buffer += item.data
@@ -140,14 +155,18 @@ class BacklogStream(Stream):
             return inbox.take()
         if isinstance(item, int):
             return self._end_step(item)
-        if isinstance(item, TailraceError) and self._between:
+        self._hand_over(item)
+        return Chunk()
+
+    def _hand_over(self, error: Exception | None) -> None:
+        """In the middle of a step, the stream would send again the part of a transaction that has been read."""
+        if isinstance(error, TailraceError) and self._between:
             # Whatever is wrong with the log itself, the stream will meet and report.
-            log.info("The backlog cannot be read by SQL, so it is streamed. %s", item)
-        elif item:
-            raise item
+            log.info("The backlog cannot be read by SQL, so it is streamed. %s", error)
+        elif error:
+            raise error
         self._end_reading()
         self._move_stream()
-        return Chunk()
 
     def _end_step(self, reached: int) -> Chunk:
         """A step ends between transactions, so the inbox is empty."""
@@ -166,15 +185,17 @@ class BacklogStream(Stream):
         self.reading = False
         self._closing.set()
         if self._reader.is_alive():
-            with suppress(psycopg.Error, OSError):
-                with closing(socket.socket(fileno=os.dup(self._connection.fileno()))) as link:
-                    link.shutdown(socket.SHUT_RDWR)
+            with suppress(psycopg.Error):
                 self._connection.cancel_safe(timeout=1)
-        self._reader.join()
+            with suppress(psycopg.Error, OSError), socket.socket(fileno=os.dup(self._connection.fileno())) as link:
+                link.shutdown(socket.SHUT_RDWR)
+            self._reader.join()
         self._connection.close()
 
     def release(self, position: Position | None) -> None:
         self._stream.release(position)
+        if self.reading and self._taken_at and time.monotonic() - self._taken_at > _STALL_SECONDS:
+            self._hand_over(Transient(f"Reading the backlog has stood still for {_STALL_SECONDS} s."))
 
     def close(self) -> None:
         self._stream.close()

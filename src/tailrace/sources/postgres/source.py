@@ -184,7 +184,7 @@ class PostgresSource(Source):
         stream, name = self._open(after), self._name
         try:
             with self._connected() as connection:
-                if not is_backlog(connection, name, stream.sender, after, self._backlog_bytes):
+                if not is_backlog(connection, name, after, self._backlog_bytes):
                     return stream
             step = self._backlog_bytes // 2
             self._backlog = BacklogStream(self._server, name, stream, self._reopen, self._finish, step)

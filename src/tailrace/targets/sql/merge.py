@@ -131,7 +131,9 @@ class Merge:
             return 0
         table = self._table
         fixed = any(table.column(name).fixed for name in names if name not in self._key)
-        if table.has_other_unique or fixed or (self._care.replace and self._mode is Mode.MIRROR):
+        # The user's own columns would have to travel here and back.
+        chosen = self._care.replace and self._mode is Mode.MIRROR and not table.extras
+        if table.has_other_unique or fixed or chosen:
             return self._replace(rows, names)
         found, failed = self._screen.attempt(rows, lambda some: table.update(self._session, some, names))
         self._written.rows += found
