@@ -9,10 +9,10 @@ from contextlib import ExitStack, closing, contextmanager
 from tailrace.engine.home import Busy, Home
 from tailrace.engine.ledger import Ledger
 from tailrace.engine.plan import draft
-from tailrace.engine.preflight import owned, refusal, target_findings
+from tailrace.engine.preflight import owned, refusal, require_same_source, target_findings
 from tailrace.engine.runtime import Runtime
 from tailrace.engine.steps import Steps
-from tailrace.model.checkpoint import CycleRecord, Quarantined
+from tailrace.model.checkpoint import Checkpoint, CycleRecord, Quarantined
 from tailrace.model.destination import Evolution
 from tailrace.model.errors import TailraceError, UsageError
 from tailrace.model.names import suggest
@@ -27,6 +27,10 @@ log = logging.getLogger(__name__)
 def _targets(settings: TaskSettings) -> Iterator[dict[str, Target]]:
     with ExitStack() as stack:
         yield {name: stack.enter_context(closing(create_target(settings, name))) for name in settings.targets}
+
+
+def _take_over(target: Target) -> Checkpoint:
+    return target.open(secrets.token_hex(16), False)
 
 
 def chosen_targets(settings: TaskSettings, target: str | None, replay: int | None) -> list[str]:
@@ -56,7 +60,7 @@ def exceptions(settings: TaskSettings, limit: int) -> dict[str, list[Quarantined
 
 def _replay(settings: TaskSettings, name: str, target: Target, cycle_id: int) -> None:
     runtime = Runtime()
-    steps = Steps(settings, name, Ledger(target, target.open(secrets.token_hex(16), False)), runtime, lambda: None)
+    steps = Steps(settings, name, Ledger(target, _take_over(target)), runtime, lambda: None)
     steps.replay(cycle_id)
 
     def done() -> bool:
@@ -75,11 +79,12 @@ def create_tables(settings: TaskSettings) -> list[str]:
     with Home.of(settings).locked(), closing(create_source(settings)) as source, _targets(settings) as targets:
         plan = draft(settings, source.tables(), targets, None)
         checkpoints = {name: target.peek() for name, target in targets.items()}
+        require_same_source(source.identity(), checkpoints)
         problems = [*plan.mistyped(checkpoints), *plan.problems, *target_findings(plan, targets, checkpoints, True)]
         if blocking := [problem for problem in problems if not problem.warning]:
             raise refusal(blocking)
         for name, target in targets.items():
-            ours = owned(target.open(secrets.token_hex(16), False).tables)
+            ours = owned(_take_over(target).tables)
             for planned in plan.targets[name].values():
                 if planned.shape and planned.shape.destination.name not in ours:
                     target.evolve(Evolution(None, planned.shape.destination))
@@ -115,7 +120,7 @@ def drop(settings: TaskSettings) -> list[str]:
             for name, target in targets.items():
                 checkpoint = target.peek()
                 if checkpoint.source == identity:
-                    target.open(secrets.token_hex(16), False)
+                    _take_over(target)
                     target.forget()
                     removed.append(f"the position on target {name}")
                 elif checkpoint.source:
