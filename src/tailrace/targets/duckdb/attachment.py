@@ -59,6 +59,7 @@ class Attachment:
         self._database: duckdb.DuckDBPyConnection | None = None
         self._changed = threading.Condition()
         self._attached = self._writable = self._watched = False
+        self._watcher: threading.Thread | None = None
         self.written = False
         self.holder: str | None = None
         """The program that had the file when we last tried to take it, if one did."""
@@ -98,6 +99,15 @@ class Attachment:
                     self._database = None
                 self._detaching = time.monotonic() - started
                 self._changed.notify_all()
+
+    def release(self) -> None:
+        """Lets go for good: unless the file is in use, no thread of ours is left."""
+        with self._changed:
+            self.let_go()
+            self._changed.wait_for(lambda: self._attached or not self._watched)
+            ending = None if self._watched else self._watcher
+        if ending:
+            ending.join()
 
     def _admit(self, write: bool) -> duckdb.DuckDBPyConnection:
         if self._attached and self._writable and time.monotonic() > self._due:
@@ -144,7 +154,8 @@ class Attachment:
         self._due = time.monotonic() + max(_TURN, 4 * self._detaching)
         if write and not self._watched:
             self._watched = True
-            threading.Thread(target=self._watch, name="duckdb-release", daemon=True).start()
+            self._watcher = threading.Thread(target=self._watch, name="duckdb-release", daemon=True)
+            self._watcher.start()
 
     def _watch(self) -> None:
         """Lets go when no cycle follows, as during a slow load."""
@@ -154,3 +165,4 @@ class Attachment:
                 if time.monotonic() - self._used > _LINGER:
                     self.let_go()
             self._watched = False
+            self._changed.notify_all()

@@ -31,15 +31,21 @@ class DuckDBDialect(Dialect):
         self._file = attachment(endpoint.path().resolve(), getattr(endpoint.options, "memory_limit", "1GB"))
         self.creating = self._file.creating
         self._cursors: set[duckdb.DuckDBPyConnection] = set()
+        self._closings = 0
 
     @contextmanager
     def session(self, write: bool = True) -> Iterator[DuckDBSession]:
-        with self._file.hold(write) as cursor:
-            self._cursors.add(cursor)
-            try:
-                yield DuckDBSession(cursor, self._file.path)
-            finally:
-                self._cursors.discard(cursor)
+        closings = self._closings
+        try:
+            with self._file.hold(write) as cursor:
+                self._cursors.add(cursor)
+                try:
+                    yield DuckDBSession(cursor, self._file.path)
+                finally:
+                    self._cursors.discard(cursor)
+        finally:
+            if self._closings != closings:  # `close` could not release the file while this session had it.
+                self._file.release()
 
     @contextmanager
     def snapshot(self) -> Iterator[Snapshot]:
@@ -58,10 +64,11 @@ class DuckDBDialect(Dialect):
         return super().for_user([statement.replace(f" {ALIAS}.", " ", 1) for statement in statements])
 
     def close(self) -> None:
+        self._closings += 1
         for cursor in tuple(self._cursors):
             with suppress(duckdb.Error):
                 cursor.interrupt()
-        self._file.let_go()
+        self._file.release()
 
     def type_name(self, type_: Type) -> str:
         return typed.type_name(type_)
