@@ -64,6 +64,8 @@ def compile_expression(text: str, columns: Sequence[Column], where: str) -> Expr
         words |= names
         if what := _NOT_ROW_BY_ROW.get(node.get("class", "")):
             raise TableError(f"{where}: an expression sees one row, so it cannot hold {what}.", "Use `lookup`.")
+        if node.get("class") == "POSITIONAL_REFERENCE":
+            raise TableError(f"{where}: an expression cannot refer to a column by its number.", "Write its name.")
         function = node.get("function_name", "").casefold()
         clocks = (names - known) & set(_CLOCKS.split()) | {function} & _UNREPEATABLE
         if clocks or (function == "age" and len(node.get("arguments", ())) == 1):
