@@ -21,9 +21,9 @@ SUSPENDED = 4
 
 
 def load_task(task: str) -> "TaskSettings":
-    from tailrace.engine.lean import spare_pandas
+    from tailrace.engine.lean import import_arrow_lightly
 
-    spare_pandas()
+    import_arrow_lightly()
     from tailrace.model.taskfile import read_task
 
     return read_task(Path(task))

@@ -12,18 +12,27 @@ class _NoPandas:
             raise ModuleNotFoundError(name)
 
 
-def spare_pandas() -> None:
+def import_arrow_lightly() -> None:
+    """Call this before any other use of Arrow, and only in a process of our own."""
+    _spare_blas_threads()
+    _spare_pandas()
+
+
+def _spare_blas_threads() -> None:
+    """NumPy's linear algebra would start a thread per core, each of which spins for a tenth of a second."""
+    if _BLAS_THREADS not in os.environ:
+        os.environ[_BLAS_THREADS] = "1"
+        import numpy  # noqa: F401
+
+        del os.environ[_BLAS_THREADS]
+
+
+def _spare_pandas() -> None:
     """Arrow imports pandas, where it is installed, just to recognise its types: half a second and 30 MB.
 
-    Call this before any other use of Arrow, and only in a process of our own. pandas can still be imported.
+    pandas can still be imported afterwards.
     """
-    # NumPy's linear algebra would start a thread per core, each of which spins for a tenth of a second.
-    if ours := _BLAS_THREADS not in os.environ:
-        os.environ[_BLAS_THREADS] = "1"
     import pyarrow as pa
-
-    if ours:
-        del os.environ[_BLAS_THREADS]
 
     sys.meta_path.insert(0, finder := _NoPandas())
     try:
