@@ -6,7 +6,7 @@ from typing import Any
 
 import ibm_db_dbi
 
-from tailrace.drivers.dbapi import CHECK_ADDRESS, Address, DbapiServer, literal, quote
+from tailrace.drivers.dbapi import Address, DbapiServer, literal, quote
 from tailrace.model.errors import BadRow, TableError, TailraceError, Transient, UsageError
 from tailrace.model.schema import TEXT, Kind, Native, Type
 
@@ -115,11 +115,7 @@ class Server(DbapiServer):
         reason = re.sub(r"^(ibm_db_dbi::\w+: )+|(\[[^\]]*\])+ ", "", " ".join(str(error).split()))
         state, reason = _state(reason), reason[:_LONGEST_REASON]
         if connecting:
-            message = f"Cannot connect to the {self.role}: {reason}"
-            for pattern, fix in _REFUSALS.items():
-                if re.search(pattern, reason):
-                    return TailraceError(message, fix)
-            return Transient(message, CHECK_ADDRESS)
+            return self._connect_error(reason, _REFUSALS)
         message = f"The {self.role} reports: {reason}"
         if state.startswith(("08", "40", "57", "55032")):
             return Transient(message)

@@ -1,5 +1,6 @@
 """What connections through a DB-API driver share: reading the URL, reuse, and results in bounded pieces."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -160,6 +161,14 @@ class DbapiServer(ABC):
 
     @abstractmethod
     def _translate(self, error: Any, connecting: bool) -> TailraceError: ...
+
+    def _connect_error(self, reason: str, refusals: Mapping[str, str]) -> TailraceError:
+        """`refusals` gives the fix for each pattern of a reason that will not pass by itself."""
+        message = f"Cannot connect to the {self.role}: {reason}"
+        for pattern, fix in refusals.items():
+            if re.search(pattern, reason):
+                return TailraceError(message, fix)
+        return Transient(message, CHECK_ADDRESS)
 
     def _is_the_drivers(self, error: Exception) -> bool:
         return isinstance(error, self.driver_error)

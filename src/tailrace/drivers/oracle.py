@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tailrace.drivers import spelling
-from tailrace.drivers.dbapi import CHECK_ADDRESS, Address, DbapiServer, Session, literal, quote
+from tailrace.drivers.dbapi import Address, DbapiServer, Session, literal, quote
 from tailrace.model.errors import BadRow, TableError, TailraceError, Transient, UsageError
 from tailrace.model.schema import TEXT, Kind, Native, Type
 
@@ -180,11 +180,7 @@ class Server(DbapiServer):
         found = re.match(r"ORA-(\d+)", reason)
         number = int(found[1]) if found else 0
         if connecting:
-            message = f"Cannot connect to the {self.role}: {reason}"
-            for pattern, fix in _REFUSALS.items():
-                if re.search(pattern, reason):
-                    return TailraceError(message, fix)
-            return Transient(message, CHECK_ADDRESS)
+            return self._connect_error(reason, _REFUSALS)
         message = f"The {self.role} reports: {reason}"
         if number in _PASSING or reason.startswith(("DPY-4011", "DPY-1001", "DPY-4024", "DPY-6005")):
             return Transient(message)
