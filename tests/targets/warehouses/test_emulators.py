@@ -16,6 +16,7 @@ BEYOND = {
     "evolving_twice|a_new_key": "Its catalog does not follow ALTER TABLE.",
     "awkward_names": "It refuses a space in a table's name.",
     "respells": "It forgets a decimal's size.",
+    "a_reload_replaces_it.history-keyed": "Its TO_JSON_STRING gives NULL for NULL, where BigQuery's gives 'null'.",
     "random_changes|arrives_once": "It takes some seconds for each cycle.",
 }
 

@@ -330,7 +330,7 @@ class TestDoris:
         ("snowflake://etl@account/shop", "private_key_file"),
         ("snowflake://etl:hunter2@account", "snowflake://user@account/database"),
         ("snowflake://etl:hunter2@account/shop?warehose=W", "Did you mean warehouse"),
-        ("doris://etl:hunter2@host:port/shop", "cannot be read"),
+        ("doris://etl:hunter2@host:port/shop", "is not valid"),
         ("doris://etl:hunter2/x@host/shop", "%-encoded"),
         ("databricks://token:hunter2@host/main", "has no http_path"),
         ("databricks://host/main?http_path=/x", "has no token"),

@@ -1,8 +1,8 @@
-"""A warehouse's URL."""
+"""The path and options that a warehouse's URL may have."""
 
 from collections.abc import Sequence
-from urllib.parse import parse_qsl, unquote, urlsplit
 
+from tailrace.drivers import dbapi
 from tailrace.model.errors import UsageError
 from tailrace.model.names import suggest
 
@@ -10,19 +10,12 @@ from tailrace.model.names import suggest
 class Address:
     def __init__(self, url: str, example: str, parts: range, options: Sequence[str] = ()) -> None:
         """`parts` is how many its path may have."""
-        self._example = example
-        try:
-            split = urlsplit(url)
-            self.port = split.port
-        except ValueError:
-            # Its message may quote part of the password.
-            raise self.invalid("cannot be read") from None
-        self.host = split.hostname or ""
-        self.user, self.password = unquote(split.username or ""), unquote(split.password or "")
-        self.path = [unquote(part) for part in split.path.split("/") if part]
-        if not self.host or len(self.path) not in parts or split.fragment or "@" in split.path:
+        self._example, found = example, dbapi.Address.of(url, "target", form=example)
+        self.host, self.port, self.user, self.password = found.host, found.port, found.user, found.password
+        self.path = [part for part in found.database.split("/") if part]
+        if len(self.path) not in parts:
             raise self.invalid("is incomplete or has too many parts")
-        self.options = dict(parse_qsl(split.query))
+        self.options = {name: value for name, value in found.options.items() if value}
         for name in sorted(self.options.keys() - set(options)):
             known = f"The options are: {', '.join(options)}." if options else f"Write {example}."
             raise UsageError(f"The target's URL has an unknown option, {name}.", suggest(name, options) or known)
