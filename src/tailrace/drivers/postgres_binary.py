@@ -166,7 +166,7 @@ def _side_by_side(fields: Sequence[Numbers]) -> pa.Array:
     records = np.empty(count, [("", f"V{field.nbytes // count}") for field in fields])
     for name, field in zip(records.dtype.names or (), fields, strict=True):
         records[name] = field.reshape(-1).view(records.dtype[name])
-    offsets = np.arange(0, records.nbytes + 1, records.itemsize, np.int32)
+    offsets = np.arange(0, records.nbytes + 1, records.itemsize, dtype=np.int32)
     return pa.Array.from_buffers(
         pa.binary(), count, [None, pa.py_buffer(offsets), pa.py_buffer(records.view(np.uint8))]
     )

@@ -156,9 +156,9 @@ class SpoolSettings(Section):
 class Tuning(Section):
     """What is left out is chosen from what is measured."""
 
-    cycle_size: ByteSize | None = Field(None, gt=0)
+    cycle_size: ByteSize | None = Field(default=None, gt=0)
     apply: Literal["merge", "replace"] | None = None
-    load_threads: int | None = Field(None, ge=1, le=64)
+    load_threads: int | None = Field(default=None, ge=1, le=64)
     load_rate: Annotated[ByteSize, BeforeValidator(_per_second, str | int), Field(gt=0)] | None = None
 
 
