@@ -119,6 +119,9 @@ class Lake(TargetDriver):
     def _delta(self, table):
         if not any(path.endswith(".json") for path in self.store.listing(f"{table_path(table)}/_delta_log")):
             return None
+        # Polars quotes an object's path twice, and then does not find it.
+        if self.store.object_store and quote(table_path(table)) != table_path(table):
+            return self.delta_table(table).to_pyarrow_table(engine="datafusion")
         return polars.read_delta(self.delta_table(table), storage_options=self.store.object_store or None).to_arrow()
 
     def catalog(self):
