@@ -1,6 +1,5 @@
 """No `tuning` against fixed settings: the median of three rounds, each at half of --rows."""
 
-import random
 import statistics
 from collections import defaultdict
 
@@ -29,7 +28,8 @@ def run(bench):
     for name, (workload, make_target, fixed) in SWEEPS.items():
         seconds = defaultdict(list)
         for number in range(ROUNDS):
-            settings = random.Random(number).sample([{}, *fixed], len(fixed) + 1)
+            # Whoever goes first warms the source for the rest, so each round starts with another.
+            settings = [{}, *fixed][number:] + [{}, *fixed][:number]
             for tuning, spent in one_round(bench, workload, make_target, settings):
                 seconds[", ".join(f"{key}: {value}" for key, value in tuning.items())].append(spent)
         medians = {label: statistics.median(found) for label, found in seconds.items()}
@@ -47,9 +47,9 @@ def one_round(bench, workload, make_target, settings):
             task.catch_up()
         workload.add_backlog(bench, source)
     bench.settle(source, *targets)
-    for tuning, task in zip(settings, tasks, strict=True):
-        bench.settle()
+    for tuning, task, target in zip(settings, tasks, targets, strict=True):
         yield tuning, measure_catch_up(task)["seconds"]
+        bench.settle(target)
     for target in targets:
         assert_equal(source, target)
     source.drop_slots()

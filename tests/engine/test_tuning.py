@@ -42,7 +42,7 @@ def test_cycles_follow_the_targets_speed_its_commits_and_memory(clock, monkeypat
             tuner.cycled(nbytes, 1000, seconds, commit_seconds, behind=True)
         return round(tuner.cycle_bytes / MB)
 
-    assert [settled(10 * MB, 1, 0.01), settled(50 * MB, 1, 0.01), settled(MB, 10, 0.01)] == [20, 100, 4]
+    assert [settled(10 * MB, 1, 0.01), settled(50 * MB, 1, 0.01), settled(MB, 10, 0.01)] == [20, 100, 16]
     assert [settled(10 * MB, 2, 1), settled(900 * MB, 1, 0.01)] == [50, 256]
     monkeypatch.setattr(tuning, "memory", lambda: 512 * MB)
     assert settled(900 * MB, 1, 0.01) == 16 and tuning.write_bytes() == 8 * MB

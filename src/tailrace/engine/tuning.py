@@ -19,7 +19,7 @@ OVERRIDDEN = "set in the task file"
 
 _CYCLE_SECONDS = 2
 _COMMIT_SHARE = 0.1
-_FIRST_CYCLE_BYTES, _LEAST_CYCLE_BYTES, _MOST_CYCLE_BYTES = 32 << 20, 4 << 20, 256 << 20
+_FIRST_CYCLE_BYTES, _MOST_CYCLE_BYTES = 32 << 20, 256 << 20
 _WRITE_BYTES = 16 << 20
 _TELLING_BYTES = 1 << 20
 """A smaller cycle says nothing about the target's speed."""
@@ -77,14 +77,15 @@ class Tuner:
         self._applied = ("append", "nothing has been written yet")
 
     def _own_cycle(self) -> tuple[int, str]:
-        most = min(max(memory() // 32, _LEAST_CYCLE_BYTES), _MOST_CYCLE_BYTES)
+        most = min(memory() // 32, _MOST_CYCLE_BYTES)
         if self._speed is None:
             return min(_FIRST_CYCLE_BYTES, most), "the target's speed is not known yet"
         seconds = max(_CYCLE_SECONDS, self._commit_seconds / _COMMIT_SHARE)
         if self._speed * seconds > most:
             return most, f"the target takes {size(self._speed)} a second, and memory allows no more"
         reason = f"the target takes {size(self._speed)} a second, and commits in {self._commit_seconds * 1e3:,.0f} ms"
-        return max(int(self._speed * seconds), _LEAST_CYCLE_BYTES), reason
+        # Each write costs time for every table in it. Smaller ones would make the target seem slower still.
+        return max(int(self._speed * seconds), write_bytes()), reason
 
     @property
     def cycle_bytes(self) -> int:
