@@ -2,6 +2,7 @@
 
 import json
 import logging
+import selectors
 import shutil
 import socket
 import socketserver
@@ -48,21 +49,27 @@ def serving(home: Home, answer: Callable[[Request], str]) -> Iterator[None]:
     # Not in the home itself: a socket's path may have about 100 bytes.
     with tempfile.TemporaryDirectory(prefix=_PREFIX, dir="/tmp") as folder:
         server = socketserver.ThreadingUnixStreamServer(f"{folder}/socket", Handler)
-        server.daemon_threads = True
+        server.daemon_threads, server.timeout = True, 0
         home.write(home.address, f"{folder}/socket")
-        threading.Thread(target=_accept, args=(server,), name="commands", daemon=True).start()
+        stop, stopped = socket.socketpair()
+        listener = threading.Thread(target=_accept, args=(server, stopped), name="commands", daemon=True)
+        listener.start()
         try:
             yield
         finally:
             home.address.unlink(missing_ok=True)
-            with suppress(OSError):
-                server.socket.shutdown(socket.SHUT_RDWR)  # Closing alone would not wake the thread that accepts.
-            server.server_close()
+            stop.send(b".")
+            # Before anything is closed: a wait on a closed descriptor holds open whatever gets its number next.
+            listener.join()
+            for opened in (stop, stopped, server.socket):
+                opened.close()
 
 
-def _accept(server: socketserver.BaseServer) -> None:
-    with suppress(OSError, ValueError):
-        while True:
+def _accept(server: socketserver.UnixStreamServer, stopped: socket.socket) -> None:
+    with selectors.PollSelector() as selector:
+        selector.register(server.socket, selectors.EVENT_READ)
+        selector.register(stopped, selectors.EVENT_READ)
+        while stopped not in [key.fileobj for key, _ in selector.select()]:
             server.handle_request()
 
 
