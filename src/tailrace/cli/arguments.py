@@ -21,9 +21,9 @@ SUSPENDED = 4
 
 
 def load_task(task: str) -> "TaskSettings":
-    from tailrace.engine.lean import import_arrow_lightly
+    from tailrace.engine.lean import make_process_lean
 
-    import_arrow_lightly()
+    make_process_lean()
     from tailrace.model.taskfile import read_task
 
     return read_task(Path(task))

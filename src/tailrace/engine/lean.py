@@ -1,9 +1,12 @@
 """Keeps a task's own process small and quick to start."""
 
+import ctypes
 import os
 import sys
 
 _BLAS_THREADS = "OPENBLAS_NUM_THREADS"
+_M_ARENA_MAX = -8
+_ARENAS = 2
 
 
 class _NoPandas:
@@ -12,10 +15,17 @@ class _NoPandas:
             raise ModuleNotFoundError(name)
 
 
-def import_arrow_lightly() -> None:
+def make_process_lean() -> None:
     """Call this before any other use of Arrow, and only in a process of our own."""
+    _spare_arenas()
     _spare_blas_threads()
     _spare_pandas()
+
+
+def _spare_arenas() -> None:
+    """glibc gives each thread an arena, which keeps tens of MB once freed. Every reconnection would fill another."""
+    if "MALLOC_ARENA_MAX" not in os.environ and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        libc.mallopt(_M_ARENA_MAX, _ARENAS)
 
 
 def _spare_blas_threads() -> None:

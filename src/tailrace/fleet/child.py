@@ -18,7 +18,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from tailrace.engine.lean import import_arrow_lightly
+from tailrace.engine.lean import make_process_lean
 from tailrace.engine.status import Status
 from tailrace.fleet import jobs, running
 from tailrace.fleet.policy import Forbidden, Policy
@@ -100,7 +100,7 @@ def _serve(line: socket.socket) -> None:
 
 
 def main() -> None:
-    import_arrow_lightly()
+    make_process_lean()
     _warm()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     channel = socket.socket(fileno=os.dup(0))

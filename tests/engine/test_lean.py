@@ -1,0 +1,29 @@
+import os
+import platform
+import subprocess
+import sys
+
+import pytest
+
+ALLOCATE_IN_SIX_THREADS = """
+import ctypes, threading
+from tailrace.engine.lean import make_process_lean
+
+make_process_lean()
+together = threading.Barrier(6)
+threads = [threading.Thread(target=lambda: (bytearray(10_000), together.wait())) for _ in range(6)]
+for thread in threads:
+    thread.start()
+for thread in threads:
+    thread.join()
+ctypes.CDLL(None).malloc_stats()
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc has these arenas")
+@pytest.mark.parametrize(("setting", "arenas"), [({}, 2), ({"MALLOC_ARENA_MAX": "4"}, 4)])
+def test_threads_share_two_arenas_unless_the_user_says_otherwise(setting, arenas):
+    environment = {name: value for name, value in os.environ.items() if name != "MALLOC_ARENA_MAX"} | setting
+    command = [sys.executable, "-c", ALLOCATE_IN_SIX_THREADS]
+    ran = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    assert ran.stderr.count("Arena ") == arenas
