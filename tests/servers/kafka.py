@@ -1,110 +1,114 @@
-"""A throwaway Apache Kafka broker with its ZooKeeper, and an independent reader of its topics."""
+"""A throwaway Apache Kafka broker that is its own controller, and an independent reader of its topics."""
 
-import socket
 import time
-import warnings
 from contextlib import closing
 from functools import cached_property
 
 import trustme
 from confluent_kafka import Consumer, TopicPartition
-from confluent_kafka.admin import AdminClient, ConfigResource, NewTopic
+from confluent_kafka.admin import AdminClient, AlterConfigOpType, ConfigEntry, ConfigResource, NewTopic
 from cryptography import x509
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.serialization import pkcs12
 
 from tests.harness.waiting import wait_until
-from tests.servers import kafka_programs
+from tests.servers import maven
 from tests.servers.process import LOOPBACK, Server, free_port
 from tests.servers.proxy import Proxy
 
-USER, PASSWORD = "tailrace", "open-sesame"
+VERSION = "4.4.0"
+USER = "tailrace"
+PASSWORD = "open-sesame"
 SETTINGS = {
-    "broker.id": 0,
+    "process.roles": "broker,controller",
+    "controller.listener.names": "CONTROLLER",
+    "inter.broker.listener.name": "PLAINTEXT",
+    "listener.security.protocol.map": "PLAINTEXT:PLAINTEXT,SASL_SSL:SASL_SSL,PROXIED:PLAINTEXT,CONTROLLER:PLAINTEXT",
+    "sasl.enabled.mechanisms": "PLAIN",
+    "listener.name.sasl_ssl.plain.sasl.jaas.config": (
+        f'org.apache.kafka.common.security.plain.PlainLoginModule required user_{USER}="{PASSWORD}";'
+    ),
+    "ssl.keystore.type": "PKCS12",
+    "ssl.keystore.password": PASSWORD,
     "auto.create.topics.enable": "false",
     "offsets.topic.replication.factor": 1,
     "offsets.topic.num.partitions": 1,
     "transaction.state.log.replication.factor": 1,
     "transaction.state.log.min.isr": 1,
     "transaction.state.log.num.partitions": 1,
+    "group.initial.rebalance.delay.ms": 0,
     "log.cleaner.dedupe.buffer.size": 4 << 20,
     "log.index.size.max.bytes": 1 << 20,
+    "num.network.threads": 1,
+    "num.io.threads": 2,
     "controlled.shutdown.enable": "false",
     # An overloaded machine must not look like a dead broker.
-    "zookeeper.session.timeout.ms": 120_000,
+    "broker.session.timeout.ms": 120_000,
 }
+_CLUSTER_ID = "dGFpbHJhY2UtdGVzdGluZw"
+_STARTED = "Kafka Server started"
 
 
-def _java(*arguments, tuned):
-    # The optimising compiler costs a short test more than it gives back.
-    quick = [] if tuned else ["-XX:TieredStopAtLevel=1", "-Xverify:none"]
-    options = ["-Xmx512m", "-XX:+UseSerialGC", "-XX:-UsePerfData", "-Dzookeeper.jmx.log4j.disable=true", *quick]
-    return [kafka_programs.java(8), *options, "-cp", f"{kafka_programs.broker_jars()}/*", *arguments]
-
-
-class ZooKeeper(Server):
-    def command(self):
-        settings = f"clientPort={self.port}\nclientPortAddress={LOOPBACK}\ndataDir={self.folder}\n"
-        settings += "tickTime=3000\nmaxSessionTimeout=120000\n"
-        main = "org.apache.zookeeper.server.ZooKeeperServerMain"
-        return _java("-Dzookeeper.forceSync=no", main, self.write_file("zoo.cfg", settings), tuned=False)
-
-    def is_ready(self):
-        with socket.socket() as probe:
-            return probe.connect_ex((LOOPBACK, self.port)) == 0
+def class_path():
+    return maven.class_path(f"org.apache.kafka:kafka_2.13:{VERSION}", "org.slf4j:slf4j-simple:1.7.36")
 
 
 class KafkaServer(Server):
     """`secure_port` wants TLS, which `authority` verifies, and SASL. Clients of `proxy` stay behind it."""
 
-    def __init__(self, *, tuned=False, settings=None):
+    def __init__(self, *, tuned=False, settings=None, issuer=None):
         super().__init__()
-        self._settings = SETTINGS | (settings or {})
-        self._tuned, self._zookeeper = tuned, ZooKeeper()
-        self.secure_port, self.authority = free_port(), self.folder / "authority.pem"
+        self._tuned = tuned
+        self._issuer = issuer or trustme.CA()
+        self.secure_port = free_port()
+        self.authority = self.folder / "authority.pem"
         self.proxy = Proxy(free_port())
         self.brokers = f"{LOOPBACK}:{self.port}"
+        self.controller = f"{LOOPBACK}:{free_port()}"
         self.url = f"kafka://{self.brokers}"
+        listeners = f"PLAINTEXT://{self.brokers},SASL_SSL://{LOOPBACK}:{self.secure_port},PROXIED://{LOOPBACK}:"
+        own = {
+            "node.id": 0,
+            "controller.quorum.voters": f"0@{self.controller}",
+            "listeners": f"{listeners}{self.proxy.server_port},CONTROLLER://{self.controller}",
+            "advertised.listeners": f"{listeners}{self.proxy.port}",
+            "ssl.keystore.location": self.folder / "broker.p12",
+            "log.dirs": self.folder / "data",
+        }
+        self.settings = SETTINGS | own | (settings or {})
 
     def __exit__(self, *failure):
         vars(self).pop("admin", None)
         super().__exit__(*failure)
-        self._zookeeper.__exit__(*failure)
         self.proxy.__exit__(*failure)
 
     def initialise(self):
         self.proxy.__enter__()
-        self._zookeeper.__enter__()
-        authority = trustme.CA(key_type=trustme.KeyType.RSA)
-        self.write_file(self.authority.name, authority.cert_pem.bytes().decode())
-        issued = authority.issue_cert(LOOPBACK, key_type=trustme.KeyType.RSA)
+        self.write_file(self.authority.name, self._issuer.cert_pem.bytes().decode())
+        issued = self._issuer.issue_cert(LOOPBACK)
         key = serialization.load_pem_private_key(issued.private_key_pem.bytes(), None)
         certificate = x509.load_pem_x509_certificate(issued.cert_chain_pems[0].bytes())
         locked = serialization.BestAvailableEncryption(PASSWORD.encode())
         store = pkcs12.serialize_key_and_certificates(b"broker", key, certificate, None, locked)
         self.write_file("broker.p12", "").write_bytes(store)
+        self.write_file("server.properties", "".join(f"{name}={value}\n" for name, value in self.settings.items()))
+        format_storage = ["format", "--cluster-id", _CLUSTER_ID, "--config", "server.properties"]
+        self.run_program(*self._java("kafka.tools.StorageTool", *format_storage))
+
+    def _java(self, *arguments):
+        options = ["-Xmx512m", "-XX:+UseSerialGC", "-XX:-UsePerfData"]
+        if not self._tuned:
+            # The optimising compiler costs a short test more than it gives back.
+            options += ["-XX:TieredStopAtLevel=1", "-Xverify:none"]
+        # Classes of our own for the broker go in its folder.
+        return ["java", *options, "-cp", f"{class_path()}:{self.folder}", *arguments]
 
     def command(self):
-        listeners = f"PLAINTEXT://{self.brokers},SASL_SSL://{LOOPBACK}:{self.secure_port},PROXIED://{LOOPBACK}:"
-        login = f'org.apache.kafka.common.security.plain.PlainLoginModule required user_{USER}="{PASSWORD}";'
-        settings = self._settings | {
-            "listeners": f"{listeners}{self.proxy.server_port}",
-            "advertised.listeners": f"{listeners}{self.proxy.port}",
-            "listener.security.protocol.map": "PLAINTEXT:PLAINTEXT,SASL_SSL:SASL_SSL,PROXIED:PLAINTEXT",
-            "sasl.enabled.mechanisms": "PLAIN",
-            "listener.name.sasl_ssl.plain.sasl.jaas.config": login,
-            "ssl.keystore.type": "PKCS12",
-            "ssl.keystore.location": self.folder / "broker.p12",
-            "ssl.keystore.password": PASSWORD,
-            "log.dirs": self.folder / "data",
-            "zookeeper.connect": f"{LOOPBACK}:{self._zookeeper.port}",
-        }
-        self._starts = self.log.count("] started\n") if (self.folder / "server.log").exists() else 0
-        path = self.write_file("server.properties", "".join(f"{name}={value}\n" for name, value in settings.items()))
-        return _java("kafka.Kafka", path, tuned=self._tuned)
+        self._starts = self.log.count(_STARTED)
+        return self._java("kafka.Kafka", "server.properties")
 
     def is_ready(self):
-        return self.log.count("] started\n") > self._starts
+        return self.log.count(_STARTED) > self._starts
 
     @cached_property
     def admin(self):
@@ -115,7 +119,7 @@ class KafkaServer(Server):
 
     def create_topic(self, name, partitions=1, **settings):
         settings = {key.replace("_", "."): str(value) for key, value in settings.items()}
-        self.admin.create_topics([NewTopic(name, partitions, 1, config=settings)])[name].result()
+        self.admin.create_topics([NewTopic(name, partitions, config=settings)])[name].result()
 
         def led():
             found = self.topics().get(name)
@@ -124,9 +128,12 @@ class KafkaServer(Server):
         wait_until(led, f"topic {name}")
 
     def configure_topic(self, name, **settings):
-        changes = {key.replace("_", "."): str(value) for key, value in settings.items()}
-        with warnings.catch_warnings(action="ignore"):  # Its successor needs a newer broker.
-            (done,) = self.admin.alter_configs([ConfigResource("topic", name, changes)]).values()
+        changes = [
+            ConfigEntry(key.replace("_", "."), str(value), incremental_operation=AlterConfigOpType.SET)
+            for key, value in settings.items()
+        ]
+        resource = ConfigResource("topic", name, incremental_configs=changes)
+        (done,) = self.admin.incremental_alter_configs([resource]).values()
         done.result()
 
     def read(self, topic, *, patience=None):

@@ -94,9 +94,9 @@ def test_killed_at_every_failpoint(kafka, source, make_task, name):
 @pytest.mark.soak
 @pytest.mark.timeout(1800)
 def test_the_broker_crashes(source, make_task, name):
-    # A broker cannot come back until its last session with ZooKeeper has ended.
+    # A broker cannot come back until its last session with the controller has ended.
     with (
-        KafkaServer(settings={"zookeeper.session.timeout.ms": 10_000}) as server,
+        KafkaServer(settings={"broker.session.timeout.ms": 10_000}) as server,
         KafkaDrill(server, source, make_task, name) as drill,
     ):
         running = drill.start_streaming()
