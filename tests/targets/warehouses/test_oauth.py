@@ -47,7 +47,7 @@ def test_a_token_is_kept_and_is_renewed_before_it_expires(workspace, monkeypatch
     provider = ExternalAuthProvider(workspace.login["credentials_provider"])
     now = time.time()
     for seconds, token in ((3000, "granted-1"), (3500, "granted-2")):
-        monkeypatch.setattr("tailrace.targets.databricks.oauth.time", SimpleNamespace(time=lambda s=seconds: now + s))
+        monkeypatch.setattr("tailrace.drivers.oauth.time", SimpleNamespace(time=lambda s=seconds: now + s))
         headers = {}
         provider.add_headers(headers)
         assert headers == {"Authorization": f"Bearer {token}"}
@@ -65,7 +65,7 @@ def test_a_secret_in_a_file_is_read_again_for_each_token(workspace, tmp_path):
 
 
 def test_a_refusal_is_explained_and_an_outage_is_retried(workspace):
-    with pytest.raises(TailraceError, match="refused the service principal") as caught:
+    with pytest.raises(TailraceError, match="refused the client's id and secret") as caught:
         sign_in(client_id="etl", client_secret="hunter3")
     assert not isinstance(caught.value, Transient)
     workspace.is_down = True

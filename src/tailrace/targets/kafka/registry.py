@@ -1,95 +1,91 @@
 """The few calls that Tailrace makes to a Confluent Schema Registry."""
 
 import json
-import ssl
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
 import httpx
 
-from tailrace.model.errors import TableError, TailraceError, Transient, UsageError
-from tailrace.model.secrets import current
+from tailrace.model.errors import TableError, TailraceError, Transient
+from tailrace.targets.kafka.registry_login import Login
 
-_OPTIONS = (
-    "basic.auth.user.info",
-    "bearer.auth.token",
-    "ssl.ca.location",
-    "ssl.certificate.location",
-    "ssl.key.location",
-    "ssl.key.password",
-)
-_MEDIA_TYPE = "application/vnd.schemaregistry.v1+json"
-_UNKNOWN_SUBJECT = (40401, 40402)
+_ABSENT = (40401, 40402, 40403, 40408)
+"""The codes for a subject, a version, a schema and a subject's own mode that the registry does not have."""
+
+
+class _NoSuchCall(TailraceError):
+    """The server does not know the path."""
 
 
 class Registry:
     def __init__(self, url: str, options: Mapping[str, str]) -> None:
-        self._url, self._options = url, options
-        if unknown := sorted(set(options) - set(_OPTIONS)):
-            fix = f"After schema.registry. may come: {', '.join(_OPTIONS)}."
-            raise UsageError(f"There is no option schema.registry.{unknown[0]}.", fix)
-        if not url.startswith(("http://", "https://")):
-            raise UsageError(f"`schema_registry` is {url}, which is not an http:// or https:// URL.")
+        self._url = url
+        self._login = Login(url, options)
 
     @cached_property
     def _client(self) -> httpx.Client:
-        option = self._options.get
-        headers = {"Content-Type": _MEDIA_TYPE, "Accept": f"{_MEDIA_TYPE}, application/json"}
-        try:
-            tls = ssl.create_default_context(cafile=option("ssl.ca.location"))
-            if certificate := option("ssl.certificate.location"):
-                tls.load_cert_chain(certificate, option("ssl.key.location"), option("ssl.key.password", ""))
-            return httpx.Client(base_url=self._url, auth=self._signed, headers=headers, verify=tls, timeout=30)
-        except (OSError, httpx.InvalidURL, UnicodeError) as error:
-            fix = "Check `schema_registry` and the files of the schema.registry.ssl options."
-            raise UsageError(f"Cannot set up the Schema Registry's client: {error}.", fix) from error
-
-    def _signed(self, request: httpx.Request) -> httpx.Request:
-        options = current(dict(self._options))
-        user, _, password = options.get("basic.auth.user.info", "").partition(":")
-        if not user:
-            url = httpx.URL(current(self._url))
-            user = url.username
-            password = url.password
-        if user or password:
-            return next(httpx.BasicAuth(user, password).auth_flow(request))
-        if token := options.get("bearer.auth.token"):
-            request.headers["Authorization"] = f"Bearer {token}"
-        return request
+        return self._login.client()
 
     def close(self) -> None:
         if "_client" in vars(self):
             self._client.close()
 
     def require_compatible(self, subject: str, schema: str) -> None:
-        """Only reads."""
-        verdict = self._call(f"compatibility/subjects/{subject}/versions/latest?verbose=true", subject, schema)
-        if verdict and not verdict.get("is_compatible", True):
-            raise self._incompatible(subject, schema, " ".join(map(str, verdict.get("messages", [])[:1])))
+        """Only reads. It refuses what `register` would refuse, under whichever mode the subject has."""
+        try:
+            objection = self._objection(subject, schema, "versions")
+        except _NoSuchCall:
+            # An older registry compares with one version at a time.
+            objection = "" if self._conflict(subject, schema, self._is_transitive(subject)) else None
+        # A schema that is registered already stays usable, even if the mode has since become stricter.
+        if objection is not None and not self._call(f"subjects/{subject}", subject, schema):
+            raise self._incompatible(subject, schema, objection)
 
     def register(self, subject: str, schema: str) -> int:
-        id_ = self._call(f"subjects/{subject}/versions", subject, schema).get("id")
+        id_ = _object(self._call(f"subjects/{subject}/versions", subject, schema)).get("id")
         if not isinstance(id_, int) or not 0 <= id_ < 2**31:
             raise TailraceError(f"The Schema Registry at {self._url} gave no id for {subject}.", "Check its URL.")
         return id_
 
+    def _objection(self, subject: str, schema: str, against: str) -> str | None:
+        """The registry's reason, which may be empty, or None if the schema is compatible."""
+        verdict = _object(self._call(f"compatibility/subjects/{subject}/{against}?verbose=true", subject, schema))
+        if verdict.get("is_compatible", True):
+            return None
+        return " ".join(map(str, verdict.get("messages", [])[:1]))
+
+    def _is_transitive(self, subject: str) -> bool:
+        mode = self._call(f"config/{subject}", subject) or self._call("config", subject)
+        return str(_object(mode).get("compatibilityLevel")).endswith("_TRANSITIVE")
+
+    def _conflict(self, subject: str, schema: str, transitive: bool) -> int | None:
+        """The newest version that the schema is not compatible with. Only the latest counts, unless `transitive`."""
+        versions: list[int] = self._call(f"subjects/{subject}/versions", subject) or []
+        newest_first = sorted(versions, reverse=True)
+        for version in newest_first if transitive else newest_first[:1]:
+            if self._objection(subject, schema, f"versions/{version}") is not None:
+                return version
+        return None
+
     def _incompatible(self, subject: str, schema: str, detail: str) -> TableError:
-        latest = self._call(f"subjects/{subject}/versions/latest", subject).get("schema", "")
-        old, new = _columns(latest), _columns(schema)
+        version = self._conflict(subject, schema, transitive=True) or "latest"
+        registered = _object(self._call(f"subjects/{subject}/versions/{version}", subject))
+        old = _columns(registered.get("schema", ""))
+        new = _columns(schema)
         changes = [
             f"column {name} was {old.get(name, 'absent')} and is now {new.get(name, 'absent')}"
             for name in old | new
             if old.get(name) != new.get(name)
         ]
-        what = "; ".join(changes) or detail[:500] or "it differs from an earlier version"
+        what = "; ".join(changes) or detail[:500] or "it differs outside the table's columns"
         return TableError(
-            f"The new schema of {subject} is not compatible with the registered one: {what}.",
+            f"The new schema of {subject} is not compatible with version {registered.get('version', version)}: {what}.",
             "Keep the old type with `cast`, write to a new topic with `as`, or relax the subject's compatibility.",
         )
 
-    def _call(self, path: str, subject: str, schema: str | None = None) -> dict[str, Any]:
-        """Empty if the registry does not know the subject."""
+    def _call(self, path: str, subject: str, schema: str | None = None) -> Any:
+        """Returns the answer's JSON, or None if the registry does not have what is asked for."""
         where = f"The Schema Registry at {self._url}"
         try:
             reply = self._client.post(path, json={"schema": schema}) if schema else self._client.get(path)
@@ -97,33 +93,40 @@ class Registry:
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
                 raise TailraceError(f"{where}: {error}.", "Set the option schema.registry.ssl.ca.location.") from error
             raise Transient(f"{where} cannot be reached: {error}.", "Check `schema_registry`.") from error
-        body = _object(reply.text)
-        if reply.is_success and body:
-            return body
-        if body.get("error_code") in _UNKNOWN_SUBJECT:
-            return {}
-        detail = str(body.get("message", reply.reason_phrase))[:500].rstrip(".")
-        if reply.status_code == httpx.codes.CONFLICT and schema:
+        answer = _parsed(reply.text)
+        if reply.is_success and isinstance(answer, dict | list):
+            return answer
+        failure = _object(answer)
+        if failure.get("error_code") in _ABSENT:
+            return None
+        detail = str(failure.get("message", reply.reason_phrase))[:500].rstrip(".")
+        if reply.status_code == httpx.codes.CONFLICT and path == f"subjects/{subject}/versions" and schema:
             raise self._incompatible(subject, schema, detail)
         message = f"{where} answered {reply.status_code} for {subject}: {detail}."
         if reply.is_server_error or reply.status_code in (httpx.codes.REQUEST_TIMEOUT, httpx.codes.TOO_MANY_REQUESTS):
             raise Transient(message)
         if reply.status_code in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
-            raise TailraceError(message, "Give credentials in its URL, or as schema.registry.basic.auth.user.info.")
-        raise TailraceError(message, "Check that `schema_registry` names a registry that accepts new schemas.")
+            raise TailraceError(message, self._login.fix_refusal)
+        fix = "Check that `schema_registry` names a registry that accepts new schemas."
+        if reply.status_code in (httpx.codes.NOT_FOUND, httpx.codes.METHOD_NOT_ALLOWED):
+            raise _NoSuchCall(message, fix)
+        raise TailraceError(message, fix)
 
 
-def _object(text: str) -> dict[str, Any]:
+def _parsed(text: str) -> Any:
     try:
-        found = json.loads(text)
+        return json.loads(text)
     except ValueError:
-        return {}
-    return found if isinstance(found, dict) else {}
+        return None
+
+
+def _object(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
 
 
 def _columns(schema: str) -> dict[str, str]:
     """The types of a key's fields, or of the row's in an envelope."""
-    record = _object(schema)
+    record = _object(_parsed(schema))
     for field in record.get("fields", ()):
         if record.get("name") == "Envelope" and field["name"] == "before":
             record = next((branch for branch in field["type"] if isinstance(branch, dict)), {})
