@@ -213,7 +213,9 @@ def test_every_verification_is_kept_on_its_target(source, target, make_task, tmp
     assert equal == ("equal", version("tailrace"), definition, table["position"], table["source_digest"], 0)
     assert (different[0], different[-1]) == ("different", 1)
     files = (tmp_path / "lake/tailrace/tailrace_verifications").glob("*.jsonl")
-    assert [json.loads(file.read_text())["source_digest"] for file in files] == [table["source_digest"]] * 2
+    assert [json.loads(file.read_text())["source_digest"] for file in files] == [
+        first["tables"][1]["source_digest"]
+    ] * 2
     status = tailrace.status(task.path)["targets"]["db"]["tables"]["public.items"]
     assert (status["verified_at"], status["difference"]) == (table["started_at"], "1 missing, 0 extra, 0 changed")
 

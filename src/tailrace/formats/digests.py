@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -52,6 +53,15 @@ def escaped(text: str) -> str:
     return f"replace({doubled}, '{SEPARATOR}', '{ESCAPE}{SEPARATOR}')"
 
 
+@dataclass(frozen=True)
+class OwnHash:
+    """Both are SQL for an integer."""
+
+    of_row: str
+    name: str
+    """This differs between two servers that would hash the same rows differently."""
+
+
 class HashGrammar(ABC):
     """How one engine hashes a row. Where it cannot be exact, the hash must be NULL."""
 
@@ -65,6 +75,10 @@ class HashGrammar(ABC):
     @abstractmethod
     def hash(self, cells: Sequence[str]) -> str:
         """The hash as an integer, signed or not."""
+
+    def own_hash(self, columns: Sequence[tuple[str, Type]]) -> OwnHash | None:
+        """A quicker hash that only this engine has. It must tell apart all values whose canonical texts differ."""
+        return None
 
 
 class SqlHasher(Hasher):
@@ -86,21 +100,31 @@ class SqlHasher(Hasher):
             integers = {name: value for name, (value, type_) in columns.items() if type_.kind is Kind.INT}
         self._integers = integers
         self.integers = set(self._integers)
-        self._hash = grammar.hash([grammar.cell(value, type_) for value, type_ in columns.values()])
+        self._sha256 = grammar.hash([grammar.cell(value, type_) for value, type_ in columns.values()])
+        self._own = grammar.own_hash(list(columns.values()))
         self._fence = grammar.fence
         self._rest = rest
         self._query = query
         self._read = read
 
+    def own_hash(self) -> str | None:
+        if self._own is None:
+            return None
+        (rows,) = filter(len, self._query(f"SELECT {self._own.name} AS v0, 0 AS v1, 0 AS v2, 0 AS v3"))
+        return str(rows.column(SUMS[0])[0].as_py())
+
+    def _hash(self, buckets: Buckets) -> str:
+        return self._own.of_row if self._own and buckets.by_own_hash else self._sha256
+
     def digests(self, within: Buckets, count: int) -> dict[int, Digest | None]:
         if within.column:
             value = self._integers[within.column]
-            selected = f"{self._hash} AS h, {_remainder(value, count)} AS b"
+            selected = f"{self._hash(within)} AS h, {_remainder(value, count)} AS b"
             inner = f"SELECT {selected} {self._rest} AND {_among(value, within)}"
             bucket = "b"
             condition = "1 = 1"
         else:
-            inner = f"SELECT {self._hash} AS h {self._rest}"
+            inner = f"SELECT {self._hash(within)} AS h {self._rest}"
             bucket = _remainder(_low_bits("h"), count)
             condition = _among(_low_bits("h"), within)
         query = f"""SELECT {bucket} AS v0, count(*) AS v1, count(h) AS v2, sum(h) AS v3
@@ -113,7 +137,7 @@ class SqlHasher(Hasher):
         return found
 
     def rows(self, within: Buckets) -> Iterator[Rows]:
-        value = self._integers[within.column] if within.column else _low_bits(self._hash)
+        value = self._integers[within.column] if within.column else _low_bits(self._hash(within))
         return self._read(_among(value, within))
 
 

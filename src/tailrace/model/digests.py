@@ -2,6 +2,7 @@
 
 A row's text is its cells in canonical text, joined by `|`. NULL is `~N`, and `~` goes before any `~` or `|` in a value,
 so only equal rows have equal texts. A row's hash is the first 64 bits of the SHA-256 of that text in UTF-8.
+Two servers of one engine may agree on a quicker hash of their own instead.
 """
 
 import hashlib
@@ -46,6 +47,8 @@ class Buckets:
     count: int
     chosen: tuple[int, ...] | None = None
     """None means all of them."""
+    by_own_hash: bool = False
+    """Rows are hashed as `Hasher.own_hash` says, and not by SHA-256."""
 
 
 class Hasher(ABC):
@@ -53,6 +56,10 @@ class Hasher(ABC):
 
     integers: Collection[str] = ()
     """The columns that `Buckets` may name."""
+
+    @abstractmethod
+    def own_hash(self) -> str | None:
+        """Names the engine's quicker hash of these rows, if it has one. Two servers that give one name hash alike."""
 
     @abstractmethod
     def digests(self, within: Buckets, count: int) -> dict[int, Digest | None]:

@@ -1,5 +1,5 @@
 import random
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 
@@ -13,6 +13,7 @@ from tailrace.model.schema import TEXT, Column, Kind, TableName, Type
 from tailrace.model.scope import Scope
 from tailrace.taskfile import create_source, create_target, read_task
 from tests.servers.mysql import MariaDBServer
+from tests.servers.postgres_database import PostgresDatabase
 
 WORDS = ["", " ", "a", "A", "a ", "|", "~", "~N", "~|", "\\", "''", "NULL", "é", "😀", "\n", ","]
 
@@ -61,8 +62,8 @@ def mariadb():
         yield server
 
 
-def total(hasher, column=None):
-    return sum(hasher.digests(Buckets(column, 1), 251).values(), Digest())
+def total(hasher, by_own_hash=False):
+    return sum(hasher.digests(Buckets(None, 1, by_own_hash=by_own_hash), 251).values(), Digest())
 
 
 @pytest.mark.heavy
@@ -94,6 +95,7 @@ def test_sql_and_python_hash_alike(origin, source, target, duckdb_target, mariad
         hasher = snapshot.hasher(table, names, names, Scope())
         buckets = {column: hasher.digests(Buckets(column, 1), 251) for column in ("id", None)}
         assert total(hasher) == digest_of(read, names) and len(read) == 300
+        own = (hasher.own_hash(), total(hasher, by_own_hash=True))
     for label in targets:
         with closing(create_target(settings, label)) as copy:
             destination = copy.peek().tables[str(table.name)].destination
@@ -101,11 +103,78 @@ def test_sql_and_python_hash_alike(origin, source, target, duckdb_target, mariad
                 found = {name: total(view.hasher(destination, ["id", name], Scope())) for name in expected}
                 assert found == expected, label
                 hasher = view.hasher(destination, names, Scope())
+                if origin == label == "postgres":
+                    assert (hasher.own_hash(), total(hasher, by_own_hash=True)) == own
+                    assert own[1] != total(hasher)
                 for column, digests in buckets.items():
                     assert hasher.digests(Buckets(column, 1), 251) == digests, label
                     number = min(digests)
                     opened = Rows.concat(list(hasher.rows(Buckets(column, 251, (number,)))))
                     assert digest_of(opened, names) == digests[number], label
+
+
+LOOKING_ALIKE = {
+    "bigint": ["0", "1", "-1", "4294967296", "4294967297", "-4294967296"],
+    "numeric": ["1.0", "1.00", "-1.0", "0", "NaN"],
+    "real": ["0", "-0", "NaN", "Infinity", "0.1"],
+    "double precision": ["0", "-0", "NaN", "0.1", "0.10000000000000002"],
+    "boolean": ["true", "false"],
+    "text": ["", " ", "a", "A", "a "],
+    "bpchar": ["a", "a "],
+    "bytea": ["", "\\x00", "\\x0000"],
+    "date": ["2000-01-01", "infinity", "5874897-12-31"],
+    # PostgreSQL's own hash takes the first two for the same, as they are 0 and 2**32 + 1 microseconds.
+    "time": ["00:00:00", "01:11:34.967297", "24:00:00"],
+    "timestamp": ["2000-01-01 00:00:00", "2000-01-01 01:11:34.967297", "infinity"],
+    "timestamptz": ["2000-01-01 00:00:00+00", "2000-01-01 01:11:34.967297+00"],
+    "interval": ["1 day", "24 hours"],
+    "jsonb": ["1.0", "1.00", "null"],
+    "int[]": ["{}", "{NULL}", "{1}", "[2:2]={1}"],
+    "uuid": ["0" * 32, "0" * 31 + "1"],
+}
+
+
+def hasher_of(task, stack, name):
+    reader = stack.enter_context(closing(create_source(read_task(task.path))))
+    snapshot = stack.enter_context(closing(reader.glance()))
+    table = next(table for table in reader.tables() if table.name.name == name)
+    hashed = [column for column in table.layout if column != "id"]
+    return snapshot.hasher(table, table.layout, hashed, Scope())
+
+
+def test_postgresqls_own_hash_tells_apart_all_that_the_text_does(source, target, make_task):
+    columns = [f"{side}{number} {type_}" for number, type_ in enumerate(LOOKING_ALIKE) for side in "ab"]
+    inserts = [
+        f"INSERT INTO t ({side}{number}) VALUES ('{value}');"
+        for number, values in enumerate(LOOKING_ALIKE.values())
+        for value in values
+        for side in "ab"
+    ]
+    source.script(f"""CREATE TABLE t (id serial PRIMARY KEY, {", ".join(columns)});
+                      INSERT INTO t DEFAULT VALUES; {"".join(inserts)}
+                      CREATE TABLE pairs (a int, b text); INSERT INTO pairs VALUES (1, 'x'), (2, 'y');
+                      CREATE TABLE swapped (a int, b text); INSERT INTO swapped VALUES (1, 'y'), (2, 'x');
+                      CREATE TABLE dates (a date, b text)""")
+    task = make_task(source, target)
+    with ExitStack() as stack:
+        each_row = hasher_of(task, stack, "t").digests(Buckets(None, 1, by_own_hash=True), 1 << 40)
+        assert len(each_row) == len(inserts) + 1
+        pairs, swapped, dates = (hasher_of(task, stack, name) for name in ("pairs", "swapped", "dates"))
+        assert total(pairs, by_own_hash=True) != total(swapped, by_own_hash=True)
+        assert pairs.own_hash() == swapped.own_hash() != dates.own_hash()
+
+
+@pytest.mark.heavy
+def test_the_same_bytes_in_another_encoding_are_not_taken_for_the_same_text(source, target, make_task, cleanup):
+    name = f"{source.name}_latin1"
+    source.server.admin.sql(f"CREATE DATABASE {name} ENCODING 'LATIN1' LOCALE 'C' TEMPLATE template0")
+    latin = cleanup.enter_context(PostgresDatabase(source.server, name))
+    latin.script("CREATE TABLE t (id int PRIMARY KEY, v text); INSERT INTO t VALUES (1, chr(195) || chr(169))")
+    task = make_task(latin, target)
+    tailrace.run(task.path, until_caught_up=True)
+    assert tailrace.verify(task.path)["equal"]
+    target.sql("UPDATE t SET v = 'é'")
+    assert not tailrace.verify(task.path)["equal"]
 
 
 def test_rows_that_look_alike_have_different_digests():

@@ -195,6 +195,9 @@ class _SharedHasher(Hasher):
         self._reading = reading
         self._question = question
 
+    def own_hash(self) -> str | None:
+        return self._reading.once((self._question, "own hash"), self._hasher.own_hash)
+
     def digests(self, within: Buckets, count: int) -> dict[int, Digest | None]:
         return self._reading.once((self._question, within, count), partial(self._hasher.digests, within, count))
 

@@ -47,7 +47,7 @@ def differences_in(sides: Sides, scope: Scope, folder: Path, findings: Findings 
         findings.source += suspects.equal
     if not suspects.source and is_narrowed:
         return
-    for found in _compare(sides, suspects.source, suspects.target, folder, findings):
+    for found in _compare(sides, suspects.source, suspects.target, folder, findings, suspects.suspected):
         if confirms:
             found = _confirm(sides, found, confirms_inserts)
         if len(batch := _as_batch(sides, found)):
@@ -68,14 +68,20 @@ def differences_between(
 
 
 def _compare(
-    sides: Sides, source: Sequence[Part], target: Part, folder: Path, findings: Findings | None
+    sides: Sides,
+    source: Sequence[Part],
+    target: Part,
+    folder: Path,
+    findings: Findings | None,
+    digest: Digest | None = None,
 ) -> Iterator[Difference]:
+    """The source's own `digest` of these rows is preferred, so that its sum does not depend on which rows were read."""
     table = sides.table
     memory = _PieceMemory()
     source = [memory.remembering(part) for part in source]
     comparison = Comparison(source, memory.remembering(target), table.key, sides.compared, table.names)
     if findings:
-        findings.source += comparison.source.digest
+        findings.source += digest or comparison.source.digest
     first_reading = len(sides.outcomes)
     for found in comparison.differences(folder):
         if found.repeated.any() and findings:

@@ -28,6 +28,8 @@ class Suspects:
     target: Part
     equal: Digest | None
     """Of the other rows. None if digests were of no use, and so every row is a suspect."""
+    suspected: Digest | None = None
+    """Of the source's suspects, if its server could hash them all."""
 
 
 def suspects_in(sides: Sides, scope: Scope) -> Suspects:
@@ -49,8 +51,10 @@ def _narrowed(sides: Sides, scope: Scope) -> Suspects | None:
     # Buckets by an integer of the key can be chosen without hashing the other rows again.
     integers = [name for name in sides.table.key if name in target.integers and origins[name] in source.integers]
     column = integers[0] if len(sides.table.key) == len(integers) == 1 else None
-    theirs = Buckets(column, 1)
-    ours = Buckets(column and origins[column], 1)
+    own_hash = target.own_hash()
+    by_own_hash = own_hash is not None and own_hash == source.own_hash()
+    theirs = Buckets(column, 1, by_own_hash=by_own_hash)
+    ours = replace(theirs, column=column and origins[column])
     equal = Digest()
     for level, count in enumerate(_BUCKET_COUNTS):
         with ThreadPoolExecutor(1) as pool:
@@ -66,7 +70,7 @@ def _narrowed(sides: Sides, scope: Scope) -> Suspects | None:
         theirs = replace(theirs, count=count, chosen=found.differing)
         if found.suspect_rows < max(_ROWS_WORTH_DIVIDING, _ROWS_PER_BUCKET_WORTH_DIVIDING * len(found.differing)):
             break
-    return Suspects([lambda: sides.shaped(source.rows(ours))], partial(target.rows, theirs), equal)
+    return Suspects([lambda: sides.shaped(source.rows(ours))], partial(target.rows, theirs), equal, found.suspected)
 
 
 def _hashers(sides: Sides, scope: Scope) -> tuple[Hasher, Hasher] | None:
@@ -91,4 +95,6 @@ class _Level:
         self.equal = sum(alike.values(), Digest())
         self.differing = tuple(sorted((source.keys() | target.keys()) - alike.keys()))
         suspects = [source.get(number) or target.get(number) for number in self.differing]
+        hashed = [source[number] for number in self.differing if number in source]
+        self.suspected = sum(filter(None, hashed), Digest()) if all(hashed) else None
         self.suspect_rows = sum(digest.rows for digest in suspects if digest)

@@ -109,6 +109,10 @@ class _MeteredHasher(Hasher):
         self._hasher = hasher
         self._metered = metered
 
+    def own_hash(self) -> str | None:
+        with arising_at(Side.SOURCE):
+            return self._hasher.own_hash()
+
     def digests(self, within: Buckets, count: int) -> dict[int, Digest | None]:
         with arising_at(Side.SOURCE):
             return self._hasher.digests(within, count)
