@@ -1,5 +1,6 @@
 """Lends connections, and keeps them for the next borrower."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Generic, Protocol, TypeVar
@@ -23,6 +24,8 @@ class Pool(Generic[Lent]):
         self._connect = connect
         self._idle: list[Lent] = []
         self._closings = 0
+        self._users = 0
+        self._lock = threading.Lock()
 
     def _take(self) -> Lent:
         while True:
@@ -44,6 +47,19 @@ class Pool(Generic[Lent]):
                 self._idle.append(session)
             else:
                 session.close()
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """The last user to leave closes the pool."""
+        with self._lock:
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self.close()
 
     def close(self) -> None:
         """Those that are lent are closed when they come back."""

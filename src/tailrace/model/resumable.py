@@ -51,6 +51,11 @@ class ResumableLoader(Loader):
     least_part_scale: float = 0
     """However long they take, its spans shrink no further than this. See `Snapshot.span_end`."""
 
+    @property
+    def refuses_repeats(self) -> bool:
+        """Two parts that are open at once must not have the same key."""
+        return False
+
     def write(self, rows: Rows, isolate: bool) -> Written:
         with self.part() as part:
             written = part.write(rows, isolate, may_repeat=False)

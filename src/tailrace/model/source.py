@@ -66,9 +66,9 @@ class LogHealth:
     sender_waits: bool = False
     """That process has changes ready, and waits for the network or for us to take them."""
     facts: dict[str, str] = field(default_factory=dict)
+    """These are shown as they are. One example is the journal receiver that is being read."""
     retained_bytes: int | None = None
     """This is set where the source holds back more log for the task than is unread."""
-    """These are shown as they are. One example is the journal receiver that is being read."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +90,8 @@ class Snapshot(ABC):
     """When it was taken, in microseconds since 1970, by the clock and to the precision of the log's commit times."""
     narrows = False
     """The snapshot has `parts_in` and `cut`, so a mend reads only what is in doubt, a range at a time."""
+    is_cheap = False
+    """Taking another locks nothing and signs nobody in, so a load does that every second or so."""
     most_values = MAX_VALUES
     """A load asks `parts_in` for up to so many keys at once."""
 

@@ -11,6 +11,7 @@ import sys
 import pytest
 
 import tailrace
+from tailrace.drivers.postgres.connection import Server
 from tailrace.engine.load import span_load, spans
 from tailrace.model.errors import Transient
 from tailrace.model.schema import TableName
@@ -123,6 +124,26 @@ def test_a_load_under_many_readings_and_writes_joins_equal(setting, monkeypatch,
         assert copy.rows(schema) == application.rows()
         assert not running.tables()[f"{schema}.t"].counts.unmatched
     assert not copy.leftovers()
+
+
+@pytest.mark.heavy
+def test_a_load_from_postgresql_renews_its_snapshot_without_signing_in_again(setting, monkeypatch):
+    application, copy, task, schema = setting("postgres", "postgres")
+    monkeypatch.setattr(spans, "_LEAST_LIFETIME", 0)
+    monkeypatch.setattr(spans, "_LIFETIME_PER_COST", 0)
+    readings = []
+    monkeypatch.setattr("tailrace.engine.load.readings.failpoint", readings.append)
+    logins = []
+    connect = Server.connect
+
+    def counted(server, *arguments, **keys):
+        logins.append(server.role)
+        return connect(server, *arguments, **keys)
+
+    monkeypatch.setattr(Server, "connect", counted)
+    tailrace.run(task.path, until_caught_up=True)
+    assert copy.rows(schema) == application.rows()
+    assert len(readings) > 20 > logins.count("source")
 
 
 @pytest.mark.parametrize(

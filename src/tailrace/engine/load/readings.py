@@ -29,6 +29,8 @@ class Reading:
     """When it was taken, in microseconds since 1970."""
     log_start: Position | None = None
     """The spool has the log from here, which is no later than `after`. An exact snapshot does not need that."""
+    cost_seconds: float = 0
+    """How long it took to get."""
     opened_at: float = field(default_factory=monotonic)
 
     @property
@@ -67,10 +69,18 @@ class Readings:
         try:
             yield reading
         finally:
-            with self._lock:
-                self._borrowers[reading] -= 1
-                self._returned_at = monotonic()
-                self._close_if_unused(reading)
+            self.give_back(reading)
+
+    def borrow_again(self, reading: Reading) -> None:
+        """Keeps a reading that is lent open, until `give_back`."""
+        with self._lock:
+            self._borrowers[reading] += 1
+
+    def give_back(self, reading: Reading) -> None:
+        with self._lock:
+            self._borrowers[reading] -= 1
+            self._returned_at = monotonic()
+            self._close_if_unused(reading)
 
     def tidy(self) -> None:
         """Is called every second or so."""
@@ -128,6 +138,7 @@ class Readings:
         source = self._context.source
         log_start = self._context.spool.pin(self)
         taken_at = time_ns() // 1000
+        began = monotonic()
         after = source.head()
         snapshot = source.reading_for_load(after, self._is_wanted)
-        return Reading(snapshot, after.mark, snapshot.time or taken_at, log_start)
+        return Reading(snapshot, after.mark, snapshot.time or taken_at, log_start, monotonic() - began)

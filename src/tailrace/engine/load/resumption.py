@@ -84,7 +84,9 @@ class Resumption:
             return
         stored = self._states.state(name).load
         # Storing it takes a commit, which is as slow on the target as a part's.
-        is_due = time.monotonic() - self._stored_at.get(name, 0) > max(_STORE_SECONDS, load.part_seconds)
+        frees_log = stored is not None and stored.since < state.since
+        least_seconds = load.part_seconds if frees_log else max(_STORE_SECONDS, load.part_seconds)
+        is_due = time.monotonic() - self._stored_at.get(name, 0) > least_seconds
         if not stored or stored.token != state.token:
             self.keep_log_from(state.since)
             self._states.note_load(name, replace(state, table=table))

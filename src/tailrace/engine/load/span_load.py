@@ -43,6 +43,9 @@ _KEY_KINDS = ORDERED_KINDS | {Kind.TEXT, Kind.UUID, Kind.BINARY, Kind.BOOL, Kind
 _NOTE_SECONDS = 30
 _NOTE_BYTES = 32 << 20
 """Keys are noted this often, or once the spool has this much for the load."""
+_WORTH_NOTING_BYTES = 256 << 10
+_LEAST_NOTE_SECONDS = 1
+"""Once the spool has enough to be worth a commit, they are noted as often as this."""
 _RECENT_BYTES = 128 << 20
 _KEYS_PER_NOTE = 50_000
 _KEYS_PER_ROUND = 200_000
@@ -141,17 +144,19 @@ class SpanLoad:
         ledger = self._ledger
         spans = Spans(order, self._resources, ledger, self._pace)
         after = ""
-        while True:
-            is_first = self._state is None
-            with self._resources.readings.lend(after, pin if is_first else None) as reading:
-                if is_first:
-                    assert reading.log_start
-                    self._state = LoadState("", order.fingerprint, order.shape.table, reading.after, reading.log_start)
-                may_repeat = not is_first and bool(ledger.storage)
-                spans.copy(reading, may_repeat, self._note_beside_spans)
-            if spans.are_copied:
-                return reading, may_repeat
-            after = reading.through
+        with spans.stopping_on_failure():
+            while True:
+                is_first = self._state is None
+                with self._resources.readings.lend(after, pin if is_first else None) as reading:
+                    if is_first:
+                        assert reading.log_start
+                        table = order.shape.table
+                        self._state = LoadState("", order.fingerprint, table, reading.after, reading.log_start)
+                    may_repeat = not is_first and bool(ledger.storage)
+                    spans.copy(reading, may_repeat, self._note_beside_spans)
+                if spans.are_copied:
+                    return reading, may_repeat
+                after = reading.through
 
     def _finish(self, may_repeat: bool) -> None:
         ledger = self._ledger
@@ -182,8 +187,10 @@ class SpanLoad:
 
     def _note_if_due(self) -> None:
         most_bytes = min(_NOTE_BYTES, self._spool.max_bytes / 4)
-        is_due = time.monotonic() - self._noted_at > _NOTE_SECONDS
-        if is_due or self._spool.bytes_after(self._since.mark) > most_bytes:
+        waited = time.monotonic() - self._noted_at
+        if waited > max(_LEAST_NOTE_SECONDS, self._ledger.loader.part_seconds):
+            most_bytes = min(most_bytes, _WORTH_NOTING_BYTES)
+        if waited > _NOTE_SECONDS or self._spool.bytes_after(self._since.mark) > most_bytes:
             self._note_next(None)
 
     def _note_through(self, mark: str) -> None:
@@ -245,8 +252,7 @@ class SpanLoad:
                 if left_over is not None and left - left_over > most_keys / 2:
                     # A round has a fixed cost too, so larger ones may gain on the writes where these hardly do.
                     most_keys = min(2 * most_keys, _MOST_KEYS_PER_ROUND)
-                wanted = next(ledger.unsettled_in_groups(most_keys), [])
-                settled, keys, pieces = self._read_notes_again(reading, wanted)
+                settled, keys, pieces = self._read_notes_again(reading, most_keys)
                 recent = self._recent_changes(reading) if len(settled) == len(ledger.unsettled) else None
                 read = self._read_keys(reading, recent.keys, []) if recent else []
             self._replace(keys, pieces, settled)
@@ -256,21 +262,19 @@ class SpanLoad:
             if recent and self._take_recent(recent, read):
                 return reading.through, max(reading.time, recent.last_time)
 
-    def _read_notes_again(
-        self, reading: Reading, indices: Sequence[int]
-    ) -> tuple[list[int], Rows, list[Callable[[], Rows]]]:
-        """Returns those of the notes that there was time for, their keys, and the rows that the source has for them."""
-        settled = []
+    def _read_notes_again(self, reading: Reading, most_keys: int) -> tuple[list[int], Rows, list[Callable[[], Rows]]]:
+        """Returns the oldest notes that there was time for, their keys, and the rows that the source has for them."""
+        settled: list[int] = []
         pieces = []
         others: list[Rows] = []
         keys = Rows.from_tuples(self._key, [])
-        for index in indices:
-            new = self._ledger.keys([index])
+        for indices in self._ledger.unsettled_in_groups(min(_KEYS_PER_NOTE, most_keys)):
+            new = distinct(self._ledger.keys(indices), self._key)
             new = new.take(~is_among(new, [keys], self._key))
             pieces += self._read_keys(reading, new, others)
             keys = Rows.concat([keys, new])
-            settled.append(index)
-            if reading.age > READING_SECONDS:
+            settled += indices
+            if sum(self._ledger.unsettled[index] for index in settled) >= most_keys or reading.age > READING_SECONDS:
                 break
         # The target too may take 1.0 for 1.00, and remove the row of a key that is not among these.
         self._note_keys([other.take(~is_among(other, [keys], self._key)) for other in others])

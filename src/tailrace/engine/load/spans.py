@@ -1,8 +1,9 @@
-"""Copies a table's spans under one reading, several at once, each in one commit with its note."""
+"""Copies a table's spans, several at once, each in one commit with its note."""
 
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import contextmanager
 
 from tailrace.engine.load.ledger import Ledger, Note
 from tailrace.engine.load.order import LoadOrder, LoadResources, StartAgain
@@ -23,6 +24,9 @@ _LEAST_SCALE = 1 / 2048
 _MOST_SCALE = 8
 _SPANS_PER_SCALE = 16
 _LOOK_SECONDS = 0.25
+_LEAST_LIFETIME = 1
+_LIFETIME_PER_COST = 20
+"""A cheap reading serves for a second, or for so many times as long as it took to get."""
 
 
 def write_shaped(part: LoadPart, pieces: Iterator[Rows], order: LoadOrder, isolate: bool, may_repeat: bool) -> Outcome:
@@ -50,6 +54,8 @@ class Spans:
         self._ledger = ledger
         self._pace = pace
         self._gaps, self._next_number, self._rest = ledger.left_to_copy()
+        self._running: dict[Future[float], float] = {}
+        """The spans in progress, each with its scale."""
         loader = ledger.loader
         self._seconds = max(_SPAN_SECONDS, loader.part_seconds)
         self._scale: float = min(1, _MOST_SCALE) * loader.part_scale
@@ -60,34 +66,60 @@ class Spans:
 
     @property
     def are_copied(self) -> bool:
+        return self._have_all_begun and not self._running
+
+    @property
+    def _have_all_begun(self) -> bool:
         return not self._gaps and self._rest is None
 
-    def copy(self, reading: Reading, may_repeat: bool, meanwhile: Callable[[], None]) -> None:
-        """Returns once all are copied or the reading has grown old. It calls `meanwhile` several times a second."""
-        running: dict[Future[float], float] = {}
+    @property
+    def _may_mix_readings(self) -> bool:
+        """A row that has moved between two readings can be in two spans."""
+        return not (self._ledger.storage and self._ledger.loader.refuses_repeats)
+
+    @contextmanager
+    def stopping_on_failure(self) -> Iterator[None]:
+        """Lets an error through only once the spans in progress have ended."""
         try:
-            if self._ledger.loader.is_kept and not self.are_copied:
-                self._require_same_storage(reading.snapshot)
-            is_young = True
-            while running or (is_young and not self.are_copied):
-                self._pace.require_wanted()
-                # One span more than there are threads waits for its turn, which shows that another thread has work.
-                if is_young and not self.are_copied and len(running) <= self._resources.parallelism.threads:
-                    number, span = self._next(reading.snapshot)
-                    future = self._resources.pool.submit(self._copy_span, reading, number, span, may_repeat)
-                    running[future] = self._scale
-                else:
-                    for done in wait(running, _LOOK_SECONDS, FIRST_COMPLETED).done:
-                        seconds = done.result()
-                        self._resize(running.pop(done), seconds)
-                    meanwhile()
-                is_young = reading.age < READING_SECONDS
+            yield
         except BaseException as error:
             self._pace.failed.set()
-            errors = [error, *(found for future in running if (found := future.exception()))]
+            errors = [error, *(found for future in self._running if (found := future.exception()))]
             # The other threads stopped only because one had failed.
             cause = next((found for found in errors if not isinstance(found, Stopped)), error)
             raise cause from cause.__cause__
+
+    def copy(self, reading: Reading, may_repeat: bool, meanwhile: Callable[[], None]) -> None:
+        """Returns once all are copied, or the next needs a newer reading. Calls `meanwhile` several times a second."""
+        if self._ledger.loader.is_kept and not self._have_all_begun:
+            self._require_same_storage(reading.snapshot)
+        is_young = True
+        while not self.are_copied:
+            self._pace.require_wanted()
+            # One span more than there are threads waits for its turn, which shows that another thread has work.
+            has_room = not self._have_all_begun and len(self._running) <= self._resources.parallelism.threads
+            if has_room and is_young:
+                self._begin_next(reading, may_repeat)
+            elif has_room and (self._may_mix_readings or not self._running):
+                return
+            else:
+                for done in wait(self._running, _LOOK_SECONDS, FIRST_COMPLETED).done:
+                    seconds = done.result()
+                    self._resize(self._running.pop(done), seconds)
+                meanwhile()
+            is_young = reading.age < self._lifetime(reading)
+
+    def _lifetime(self, reading: Reading) -> float:
+        """No span begins under an older reading."""
+        if reading.snapshot.is_cheap and self._may_mix_readings:
+            return min(max(_LIFETIME_PER_COST * reading.cost_seconds, _LEAST_LIFETIME), READING_SECONDS)
+        return READING_SECONDS
+
+    def _begin_next(self, reading: Reading, may_repeat: bool) -> None:
+        number, span = self._next(reading.snapshot)
+        self._resources.readings.borrow_again(reading)
+        future = self._resources.pool.submit(self._copy_span, reading, number, span, may_repeat)
+        self._running[future] = self._scale
 
     def _resize(self, scale: float, seconds: float) -> None:
         growth = min(self._seconds / max(seconds, 0.001), 2)
@@ -135,6 +167,8 @@ class Spans:
         except BaseException:
             self._pace.failed.set()
             raise
+        finally:
+            self._resources.readings.give_back(reading)
 
     def _try_span(self, snapshot: Snapshot, number: int, span: Span, may_repeat: bool, isolate: bool) -> Outcome:
         self._pace.require_wanted()

@@ -3,7 +3,7 @@
 import json
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -12,8 +12,8 @@ from typing import TypeVar
 import psycopg
 
 from tailrace.drivers.pool import Pool
-from tailrace.drivers.postgres.connection import Connection, Server, literal, quote, sqlstate
-from tailrace.drivers.postgres.copy import copy_out, copy_out_packed, packing_of
+from tailrace.drivers.postgres.connection import Connection, Server, literal, quote, sqlstate, wait_readable
+from tailrace.drivers.postgres.copy import copy_out, copy_out_packed, end_copy, packing_of
 from tailrace.drivers.postgres.hashing import PostgresHashing
 from tailrace.formats.conditions import sql_condition
 from tailrace.formats.digests import SUMS, SqlHasher
@@ -35,6 +35,7 @@ Piece = TypeVar("Piece")
 _PAGES_PER_PART = 2048
 _GONE = ("42P01", "42703", "3F000")
 _LOCK_RETRY_SECONDS = 0.5
+_ENDING_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -52,27 +53,29 @@ class _Heap:
 class PostgresSnapshot(Snapshot):
     narrows = True
 
-    def __init__(self, server: Server, slot: Slot | None, source_closed: threading.Event) -> None:
+    def __init__(
+        self, server: Server, pool: Pool[Connection], slot: Slot | None, source_closed: threading.Event
+    ) -> None:
         """Without a slot it has the rows of this moment, and no position in the log."""
+        self.is_cheap = slot is None
         self.position = slot.position if slot else Position(mark(0))
         self._server = server
         self._source_closed = source_closed
         self._heaps: dict[str, _Heap] = {}
-        self._pool = Pool(server.connect)
-        self._holder = server.connect()
-        try:
-            with server.errors():
-                if slot:
-                    self._enter(self._holder, slot.snapshot)
-                else:
-                    self._holder.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
-                    query = "SELECT (extract(epoch FROM clock_timestamp()) * 1000000)::bigint"
-                    self.time = self._holder.execute(query).fetchall()[0][0]
-                # Exported again by an ordinary connection, so that the slot can go at once.
-                self._name = self._holder.execute("SELECT pg_export_snapshot()").fetchall()[0][0]
-        except BaseException:
-            self.close()
-            raise
+        self._pool = pool
+        with ExitStack() as stack, server.errors():
+            stack.enter_context(pool.in_use())
+            holder = stack.enter_context(pool.lend())
+            stack.callback(_end_transaction, holder)
+            if slot:
+                self._enter(holder, slot.snapshot)
+            else:
+                holder.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+            # A slot's snapshot is exported again by an ordinary connection, so that the slot can go at once.
+            query = "SELECT pg_export_snapshot(), (extract(epoch FROM clock_timestamp()) * 1000000)::bigint"
+            self._name, now = holder.execute(query).fetchall()[0]
+            self.time = None if slot else now
+            self._held = stack.pop_all()
 
     @staticmethod
     def _enter(connection: Connection, snapshot: str) -> None:
@@ -225,8 +228,16 @@ class PostgresSnapshot(Snapshot):
                 raise Stopped
 
     def close(self) -> None:
-        self._pool.close()
-        self._holder.close()
+        self._held.close()
+
+
+def _end_transaction(connection: Connection) -> None:
+    """It does not wait long for a silent link. The pool closes a connection whose transaction is still open."""
+    with suppress(psycopg.Error):
+        pgconn = connection.pgconn
+        pgconn.send_query(b"ROLLBACK")
+        if wait_readable(pgconn, _ENDING_SECONDS):
+            end_copy(pgconn)
 
 
 def _packs(table: Table, columns: Sequence[str], packing: str) -> bool:

@@ -51,6 +51,8 @@ class PostgresSource(Source):
         self._task = endpoint.task
         self._server = Server(endpoint.url, "source", search_path="", synchronous_commit="local")
         self._pool = Pool(self._server.connect)
+        self._readers = Pool(self._server.connect)
+        """Snapshots share these, so that a load does not sign in again whenever it takes another."""
         self._catalog = Catalog()
         self._spare_slot = SpareSlot(self._server)
         self._visibility = Visibility(self._server)
@@ -231,7 +233,7 @@ class PostgresSource(Source):
         closed = self._closed
         with ExitStack() as on_failure:
             with self._spare_slot.made(lambda: wanted() and not closed.is_set()) as slot:
-                snapshot = PostgresSnapshot(self._server, slot, closed)
+                snapshot = PostgresSnapshot(self._server, self._readers, slot, closed)
                 on_failure.callback(snapshot.close)
             self._lasting(snapshot.position)
             on_failure.pop_all()
@@ -246,7 +248,7 @@ class PostgresSource(Source):
             else:
                 wait_for_unpublished_writes(connection, self._name, lambda: wanted() and not closed.is_set())
                 self._visibility.wait(connection, lambda: wanted() and not closed.is_set())
-        snapshot = PostgresSnapshot(self._server, None, closed)
+        snapshot = PostgresSnapshot(self._server, self._readers, None, closed)
         try:
             # Whatever the snapshot sees was logged before this.
             snapshot.position = self.head()
@@ -259,7 +261,7 @@ class PostgresSource(Source):
         return not any(is_compared_as_text(column.type) for column in table.columns if column.name in table.key)
 
     def glance(self) -> Snapshot:
-        return PostgresSnapshot(self._server, None, self._closed)
+        return PostgresSnapshot(self._server, self._readers, None, self._closed)
 
     def _slot(self) -> tuple[int, bool, int | None, int] | None:
         """How far it is released, whether it is lost, who reads it, and where the server's log ends."""
