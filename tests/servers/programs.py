@@ -1,6 +1,7 @@
 """Finds server programs, and installs those that are missing."""
 
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -43,6 +44,35 @@ def find_or_install(find, *, conda, apt=None):
     return find() or conda_environment(conda) / "bin"
 
 
+def debian_files(*packages):
+    """A cached folder in which Debian's `packages` are unpacked. Installing them would start their services."""
+    root = cache_folder() / "_".join(("debian", *packages))
+    complete = root / ".complete"
+    with FileLock(cache_folder() / "apt.lock"):
+        if not complete.exists():
+            if not shutil.which("apt-get"):
+                raise NotInstallable(f"The tests take {' '.join(packages)} from Debian, and there is no apt-get here.")
+            shutil.rmtree(root, ignore_errors=True)
+            root.mkdir()
+            root.chmod(0o755)
+            if os.geteuid() == 0:
+                _install(["apt-get", "update"])
+            _install(["env", "--chdir", root, "apt-get", "download", *packages])
+            for archive in list(root.glob("*.deb")):
+                _install(["dpkg", "--extract", archive, root])
+                archive.unlink()
+            complete.touch()
+    return root
+
+
+def debian_libraries(package):
+    """Installs the libraries that `package` needs, but not the package."""
+    needs = subprocess.check_output(["apt-cache", "depends", package], text=True)
+    libraries = re.findall(r"Depends: (lib\S+)", needs)
+    status = ["dpkg", "--status", *libraries]
+    _apt_install(" ".join(libraries), lambda: subprocess.run(status, capture_output=True).returncode == 0)
+
+
 def conda_environment(*packages, options=()):
     """The prefix of a cached environment that holds `packages`."""
     prefix = cache_folder() / "_".join(packages).replace("=", "-")
@@ -60,11 +90,11 @@ def conda_environment(*packages, options=()):
     return prefix
 
 
-def _apt_install(package, find):
+def _apt_install(packages, find):
     with FileLock(cache_folder() / "apt.lock"):
         if not find():  # Another worker may have installed it while we waited.
             _install(["apt-get", "update"])
-            _install(["apt-get", "install", "--yes", "--no-install-recommends", package])
+            _install(["apt-get", "install", "--yes", "--no-install-recommends", *packages.split()])
 
 
 def _install(command):

@@ -96,7 +96,7 @@ def _kept_connected(engine: sa.Engine) -> Iterator[None]:
 
     def keep() -> None:
         while not closed.wait(_PING_SECONDS):
-            with suppress(sa.exc.SQLAlchemyError, CatalogDown):
+            with suppress(sa.exc.SQLAlchemyError, TailraceError):
                 engine.connect().close()
 
     thread = threading.Thread(target=keep, name="catalog", daemon=True)
@@ -145,10 +145,16 @@ def _connect(url: str) -> Any:
     """The one connection, which holds the lock: a server that has lost it can change nothing."""
     import psycopg
 
+    from tailrace.drivers.postgres import pooler
+
     with ExitStack() as stack:
-        connection = psycopg.connect(url, connect_timeout=10)
+        connection = psycopg.connect(url, connect_timeout=10, autocommit=True)
         stack.callback(connection.close)
         links.watch(connection.fileno())
+        if not pooler.is_direct(connection):
+            with psycopg.connect(url, connect_timeout=10, autocommit=True) as other:
+                pooler.require_own_session("catalog", pooler.asking(connection), pooler.asking(other))
+        connection.autocommit = False
         # Or a machine that has died would hold the lock for hours.
         connection.execute("SET tcp_keepalives_idle = 20; SET tcp_keepalives_interval = 5")
         connection.execute("SET tcp_keepalives_count = 4; SET tcp_user_timeout = 40000")

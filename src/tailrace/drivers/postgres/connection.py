@@ -4,9 +4,10 @@ import re
 import select
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import cycle, zip_longest
 from typing import Any
 
@@ -18,6 +19,7 @@ from psycopg.pq.abc import PGconn
 from tailrace.drivers import links
 from tailrace.drivers.address import require_known_options
 from tailrace.drivers.error_codes import PASSING_STATES, without_names
+from tailrace.drivers.postgres import pooler
 from tailrace.drivers.postgres.binary import BINARY_ROWS, ENCODERS, encode_array
 from tailrace.model.batch import Rows
 from tailrace.model.errors import BadRow, Locked, TableError, TailraceError, Transient, Unreachable, UsageError
@@ -54,7 +56,8 @@ _DEFAULTS = {"application_name": "tailrace", "connect_timeout": "10"}
 _REFUSALS = {
     "password|authentication failed": "Check the user and password in its URL.",
     "pg_hba.conf": "Add a line for this user and host to pg_hba.conf, and reload the server.",
-    "does not exist": "Check the user and database in its URL, or create them.",
+    "unsupported startup parameter": "A pooler refuses it. Take it out of the URL, or connect to PostgreSQL itself.",
+    "does not exist|no such (database|user)": "Check the user and database in its URL, or create them.",
     "permission denied|must be superuser|not permitted to log in": "`tailrace check TASK` prints the grants.",
     "certificate|does not support SSL|invalid .* value": "Check sslmode, sslrootcert and other options in its URL.",
 }
@@ -105,6 +108,7 @@ class Server:
         self._settings = _SETTINGS | settings
         self._connections: weakref.WeakSet[Connection] = weakref.WeakSet()
         self._lock = threading.Lock()
+        self._fit_poolers: set[Host] = set()
 
     def _read_url(self) -> dict[str, Any]:
         try:
@@ -141,8 +145,9 @@ class Server:
             parameters["replication"] = "database"
         if host:
             parameters |= {"host": host[0], "port": host[1], "target_session_attrs": "any"}
+        open_ = partial(Connection.connect, **parameters, autocommit=True, prepare_threshold=None)
         try:
-            connection = Connection.connect(**parameters, autocommit=True, prepare_threshold=None)
+            connection = open_()
         except psycopg.OperationalError as error:
             reason = " ".join(str(error).partition("\n")[0].removeprefix("connection failed: ").split())
             message = f"Cannot connect to the {self.role}: {reason}"
@@ -158,12 +163,28 @@ class Server:
         with self._lock:
             self._connections.add(connection)
         values = ", ".join(f"({literal(name)}, {literal(value)})" for name, value in self._settings.items())
-        with self.errors():
-            connection.execute(
-                f"SELECT set_config(name, value, false) FROM (VALUES {values}) wanted (name, value) "
-                "WHERE current_setting(name, true) IS NOT NULL"
-            )
+        settle = (
+            f"SELECT set_config(name, value, false) FROM (VALUES {values}) wanted (name, value) "
+            "WHERE current_setting(name, true) IS NOT NULL"
+        )
+        with ExitStack() as on_failure, self.errors():
+            on_failure.callback(connection.close)
+            # A pooler makes up the process id that it announces. Behind one, this sets nothing.
+            if not connection.execute(f"{settle} AND pg_backend_pid() = {connection.info.backend_pid}").rowcount:
+                self._require_fit_pooler(connection, open_)
+                connection.execute(settle)
+            on_failure.pop_all()
         return connection
+
+    def _require_fit_pooler(self, connection: Connection, open_: Callable[..., Connection]) -> None:
+        reached = (connection.info.host, str(connection.info.port))
+        if reached in self._fit_poolers:
+            return
+        with open_() as other:
+            pooler.require_own_session(self.role, pooler.asking(connection), pooler.asking(other))
+        if self.role == "source":
+            pooler.require_replication(partial(open_, replication="database"))
+        self._fit_poolers.add(reached)
 
     def interrupt(self) -> None:
         with self._lock:
