@@ -53,7 +53,65 @@ def class_path():
     return maven.class_path(f"org.apache.kafka:kafka_2.13:{VERSION}", "org.slf4j:slf4j-simple:1.7.36")
 
 
-class KafkaServer(Server):
+class KafkaTopics:
+    """Looks at, creates and reads the topics of the `brokers` that a subclass names."""
+
+    @cached_property
+    def admin(self):
+        return AdminClient({"bootstrap.servers": self.brokers, "log_level": 0, "allow.auto.create.topics": False})
+
+    def topics(self):
+        return self.admin.list_topics(timeout=60).topics
+
+    def create_topic(self, name, partitions=1, **settings):
+        settings = {key.replace("_", "."): str(value) for key, value in settings.items()}
+        self.admin.create_topics([NewTopic(name, partitions, config=settings)])[name].result()
+
+        def led():
+            found = self.topics().get(name)
+            return found and not found.error and all(each.leader >= 0 for each in found.partitions.values())
+
+        wait_until(led, f"topic {name}")
+
+    def configure_topic(self, name, **settings):
+        changes = [
+            ConfigEntry(key.replace("_", "."), str(value), incremental_operation=AlterConfigOpType.SET)
+            for key, value in settings.items()
+        ]
+        resource = ConfigResource("topic", name, incremental_configs=changes)
+        (done,) = self.admin.incremental_alter_configs([resource]).values()
+        done.result()
+
+    def read(self, topic, *, patience=None):
+        """What a read_committed consumer gets, partition after partition.
+
+        A commit's marker arrives a moment after it, so open transactions are waited out, or for `patience` seconds.
+        """
+        found = self.topics().get(topic)
+        if found is None:
+            return None
+        settings = {"group.id": "reader", "isolation.level": "read_committed", "enable.partition.eof": True}
+        quiet = {"log_level": 0, "enable.auto.commit": False, "fetch.wait.max.ms": 10}
+        messages, unread, deadline = [], set(found.partitions), time.monotonic() + 60
+        with closing(Consumer({"bootstrap.servers": self.brokers, **settings, **quiet})) as consumer:
+            consumer.assign([TopicPartition(topic, number, 0) for number in unread])
+            blocked, started = set(), time.monotonic()
+            while unread and not (patience is not None and unread <= blocked and time.monotonic() > started + patience):
+                assert time.monotonic() < deadline, f"Topic {topic} has an open transaction, or cannot be read."
+                for message in consumer.consume(10_000, 0.01):
+                    if message.error() is None:
+                        messages.append(message)
+                        deadline = time.monotonic() + 60
+                        continue
+                    assert message.error().name() == "_PARTITION_EOF", message.error()
+                    _, end = consumer.get_watermark_offsets(TopicPartition(topic, message.partition()), cached=True)
+                    blocked.add(message.partition())
+                    if message.offset() >= end:
+                        unread.discard(message.partition())
+        return sorted(messages, key=lambda message: (message.partition(), message.offset()))
+
+
+class KafkaServer(Server, KafkaTopics):
     """`secure_port` wants TLS, which `authority` verifies, and SASL. Clients of `proxy` stay behind it."""
 
     def __init__(self, *, tuned=False, settings=None, issuer=None):
@@ -109,57 +167,3 @@ class KafkaServer(Server):
 
     def is_ready(self):
         return self.log.count(_STARTED) > self._starts
-
-    @cached_property
-    def admin(self):
-        return AdminClient({"bootstrap.servers": self.brokers, "log_level": 0, "allow.auto.create.topics": False})
-
-    def topics(self):
-        return self.admin.list_topics(timeout=60).topics
-
-    def create_topic(self, name, partitions=1, **settings):
-        settings = {key.replace("_", "."): str(value) for key, value in settings.items()}
-        self.admin.create_topics([NewTopic(name, partitions, config=settings)])[name].result()
-
-        def led():
-            found = self.topics().get(name)
-            return found and not found.error and all(each.leader >= 0 for each in found.partitions.values())
-
-        wait_until(led, f"topic {name}")
-
-    def configure_topic(self, name, **settings):
-        changes = [
-            ConfigEntry(key.replace("_", "."), str(value), incremental_operation=AlterConfigOpType.SET)
-            for key, value in settings.items()
-        ]
-        resource = ConfigResource("topic", name, incremental_configs=changes)
-        (done,) = self.admin.incremental_alter_configs([resource]).values()
-        done.result()
-
-    def read(self, topic, *, patience=None):
-        """What a read_committed consumer gets, partition after partition.
-
-        A commit's marker arrives a moment after it, so open transactions are waited out, or for `patience` seconds.
-        """
-        found = self.topics().get(topic)
-        if found is None:
-            return None
-        settings = {"group.id": "reader", "isolation.level": "read_committed", "enable.partition.eof": True}
-        quiet = {"log_level": 0, "enable.auto.commit": False, "fetch.wait.max.ms": 10}
-        messages, unread, deadline = [], set(found.partitions), time.monotonic() + 60
-        with closing(Consumer({"bootstrap.servers": self.brokers, **settings, **quiet})) as consumer:
-            consumer.assign([TopicPartition(topic, number, 0) for number in unread])
-            blocked, started = set(), time.monotonic()
-            while unread and not (patience is not None and unread <= blocked and time.monotonic() > started + patience):
-                assert time.monotonic() < deadline, f"Topic {topic} has an open transaction, or cannot be read."
-                for message in consumer.consume(10_000, 0.01):
-                    if message.error() is None:
-                        messages.append(message)
-                        deadline = time.monotonic() + 60
-                        continue
-                    assert message.error().name() == "_PARTITION_EOF", message.error()
-                    _, end = consumer.get_watermark_offsets(TopicPartition(topic, message.partition()), cached=True)
-                    blocked.add(message.partition())
-                    if message.offset() >= end:
-                        unread.discard(message.partition())
-        return sorted(messages, key=lambda message: (message.partition(), message.offset()))

@@ -1,3 +1,4 @@
+import os
 import uuid
 
 import pytest
@@ -31,3 +32,13 @@ def driver(kafka, name, monkeypatch):
     monkeypatch.setattr("tailrace.targets.kafka.cluster._SETTLE_SECONDS", 25)
     monkeypatch.setattr("tailrace.targets.kafka.transactions.Producer", CuttableProducer)
     return KafkaDriver(kafka, name)
+
+
+@pytest.fixture
+def no_aws_credentials(monkeypatch, tmp_path):
+    """Leaves AWS's SDK nowhere to look: no variable, no file and no metadata service."""
+    for variable in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(variable)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    for variable in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG"):
+        monkeypatch.setenv(variable, str(tmp_path / "absent"))

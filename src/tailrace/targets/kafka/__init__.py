@@ -28,6 +28,10 @@ class KafkaOptions(Options):
     topic: str = "{task}.{schema}.{table}"
     partitions: int | None = Field(None, ge=1, le=100_000)
     """Of the topics that the task creates. By default the broker's `num.partitions`."""
+    replicas: int | None = Field(None, ge=1, le=100)
+    """Of the topics that the task creates. By default the broker's `default.replication.factor`."""
+    iam_region: str | None = Field(None, pattern=r"^[a-z]+(-[a-z]+)+-[0-9]+$")
+    """The AWS region of an Amazon MSK cluster, to sign in to it by IAM with this machine's AWS credentials."""
     json_schemas: bool = False
     """Wraps JSON in `schema` and `payload`, as Kafka Connect's `schemas.enable` does."""
     decimals: Literal["precise", "string"] = "precise"
@@ -60,13 +64,23 @@ class KafkaOptions(Options):
             raise ValueError("`json_schemas` is for `format: json`")
         return self
 
+    @model_validator(mode="after")
+    def _has_one_login(self) -> Self:
+        others = sorted(name for name in self.options if name.startswith("sasl.") or name == "security.protocol")
+        if self.iam_region and others:
+            raise ValueError(f"`iam_region` sets up TLS and the sign-in itself; remove {others[0]} from `options`")
+        return self
+
 
 CONNECTOR = Connector(
     title="Kafka",
     factory="tailrace.targets.kafka.target:KafkaTarget",
     method="Debezium's messages, as JSON or Avro",
     guarantee="exactly once to read_committed consumers: messages and position in one transaction",
-    tested_against="real Apache Kafka 2.3.1 and Debezium 3.6; our own simulator of the Schema Registry",
+    tested_against=(
+        "real Apache Kafka 4.4 (three brokers, with ACLs and SCRAM) and Debezium 3.6; "
+        "our own simulators of the Schema Registry and of Amazon MSK's sign-in"
+    ),
     extra="kafka",
     options=KafkaOptions,
     reach=Reach(

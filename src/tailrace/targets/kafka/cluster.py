@@ -1,16 +1,18 @@
 """Looks at a cluster's topics, creates them, and reads the small ones that Tailrace keeps."""
 
+import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from confluent_kafka import Consumer, KafkaError, KafkaException, Message, TopicPartition
+from confluent_kafka import Consumer, KafkaError, KafkaException, Message, TopicCollection, TopicPartition
 from confluent_kafka.admin import (  # type: ignore[attr-defined]
+    AclOperation,
     AdminClient,
     ClusterMetadata,
     ConfigResource,
@@ -19,9 +21,11 @@ from confluent_kafka.admin import (  # type: ignore[attr-defined]
 )
 from confluent_kafka.cimpl import NewTopic
 
-from tailrace.model.errors import Transient, Unreachable
+from tailrace.model.errors import Problem, Transient, Unreachable
 from tailrace.targets.kafka.errors import translate
 from tailrace.targets.kafka.settings import Settings, create_client
+
+log = logging.getLogger(__name__)
 
 Place = tuple[str, int]
 """A topic and a partition."""
@@ -30,14 +34,17 @@ PATIENCE = 30
 """Seconds without an answer, after which a request has failed."""
 _SETTLE_SECONDS = 2
 _DEFAULT_LIMIT = 1_000_012
-_REPLICAS = 3
+_CLUSTERS_DEFAULT = -1
+_MOST_REPLICAS_GUESSED = 3
+_VITAL_SETTINGS = ("cleanup.policy", "retention.ms")
+"""These keep a control topic's messages. Its other settings only tune it."""
 
 
 @dataclass(frozen=True)
 class TopicRules:
     largest_message: int = _DEFAULT_LIMIT
     policy: frozenset[str] = frozenset()
-    """Of clean-up. Empty if we may not see it."""
+    """Of clean-up."""
     replicas_needed: int = 1
 
 
@@ -60,11 +67,11 @@ class Cluster:
         raise Unreachable(f"Cannot {doing}: Kafka at {self._settings.brokers} did not answer in time.")
 
     @contextmanager
-    def _translating(self, doing: str) -> Iterator[None]:
+    def _translating(self, doing: str, permission: str) -> Iterator[None]:
         try:
             yield
         except KafkaException as error:
-            raise translate(error.args[0], doing) from error
+            raise translate(error.args[0], doing, permission) from error
 
     def _admin(self) -> AdminClient:
         with self._lock:
@@ -102,7 +109,16 @@ class Cluster:
             return found
         if found.error.name() == "UNKNOWN_TOPIC_OR_PART":
             return None
-        raise translate(found.error, f"look at topic {name}")
+        raise translate(found.error, f"look at topic {name}", f"Describe on topic {name}")
+
+    def partitions(self, topic: str) -> list[int]:
+        """Of a topic that exists, although the broker that is asked may not have heard of it yet."""
+        for _ in self.patiently(f"find topic {topic}"):
+            if found := self.topic(topic):
+                break
+            time.sleep(0.02)
+        assert found is not None
+        return list(found.partitions)
 
     def _answer(self, future: "Future[Any]", doing: str) -> Any:
         for _ in self.patiently(doing):
@@ -110,45 +126,106 @@ class Cluster:
                 break
         return future.result()
 
-    def _configuration(self, kind: ResourceType, name: str) -> dict[str, str]:
-        """Empty if we may not see it."""
-        admin, doing = self._admin(), f"read the settings of {name}"
-        with self._translating(doing):
+    def _configuration(self, kind: ResourceType, name: str, doing: str) -> dict[str, str]:
+        admin = self._admin()
+        for _ in self.patiently(doing):
+            (future,) = admin.describe_configs([ConfigResource(kind, name)]).values()
             try:
-                (future,) = admin.describe_configs([ConfigResource(kind, name)]).values()
-                return {key: entry.value for key, entry in self._answer(future, doing).items()}
+                entries = self._answer(future, doing)
+                break
             except KafkaException as error:
-                if error.args[0].name().endswith("AUTHORIZATION_FAILED"):
-                    return {}
-                raise
+                # Brokers hear of a new topic one by one.
+                if error.args[0].name() != "UNKNOWN_TOPIC_OR_PART":
+                    raise
+            time.sleep(0.02)
+        return {key: entry.value for key, entry in entries.items()}
 
     def rules(self, topic: str) -> TopicRules:
-        found = self._configuration(ResourceType.TOPIC, topic)
+        doing = f"read the settings of topic {topic}"
+        with self._translating(doing, f"DescribeConfigs on topic {topic}"):
+            found = self._configuration(ResourceType.TOPIC, topic, doing)
         return TopicRules(
             min(int(found.get("max.message.bytes", _DEFAULT_LIMIT)), self._settings.largest_message),
             frozenset(found.get("cleanup.policy", "").replace(",", " ").split()),
             int(found.get("min.insync.replicas", 1)),
         )
 
+    def unwritable(self, topics: Collection[str]) -> list[str]:
+        """Those that the brokers say we may not write, or all of them if the brokers do not say."""
+        refused = []
+        with suppress(KafkaException, Transient):
+            admin = self._admin()
+            answers = admin.describe_topics(TopicCollection(list(topics)), include_authorized_operations=True)
+            for topic, future in answers.items():
+                allowed = self._answer(future, f"look at topic {topic}").authorized_operations
+                if AclOperation.WRITE not in (allowed or ()):
+                    refused.append(topic)
+        return sorted(refused or topics)
+
     def ensure(self, topic: str, partitions: int | None, configuration: Mapping[str, str]) -> bool:
         """Returns whether the topic had to be created."""
         if self.topic(topic):
             return False
-        admin, brokers, doing = self._admin(), self.metadata(topic).brokers, f"create topic {topic}"
-        if partitions is None:
-            partitions = int(self._configuration(ResourceType.BROKER, str(min(brokers))).get("num.partitions", 1))
-        wanted = NewTopic(topic, partitions, min(len(brokers), _REPLICAS), config=dict(configuration))
-        try:
-            self._answer(admin.create_topics([wanted], operation_timeout=PATIENCE)[topic], doing)
-        except KafkaException as error:
-            if error.args[0].name() != "TOPIC_ALREADY_EXISTS":
-                raise translate(error.args[0], doing) from error
+        doing = f"create topic {topic}"
+        with self._translating(doing, f"Create on topic {topic}"):
+            replicas = self._settings.options.replicas or _CLUSTERS_DEFAULT
+            self._create(topic, partitions or _CLUSTERS_DEFAULT, replicas, dict(configuration))
         for _ in self.patiently(doing):
-            found = self.metadata(topic).topics[topic]
+            metadata = self.metadata(topic)
+            found = metadata.topics[topic]
             if found.error is None and all(partition.leader >= 0 for partition in found.partitions.values()):
                 break
             time.sleep(0.02)
+        if problem := self.lone_replicas([topic], metadata):
+            log.warning("%s %s", problem.message, problem.fix)
         return True
+
+    def _create(self, topic: str, partitions: int, replicas: int, configuration: dict[str, str]) -> None:
+        admin = self._admin()
+        wanted = NewTopic(topic, partitions, replicas, config=configuration)
+        try:
+            self._answer(admin.create_topics([wanted], operation_timeout=PATIENCE)[topic], f"create topic {topic}")
+        except KafkaException as error:
+            reason = error.args[0].name()
+            vital = {name: value for name, value in configuration.items() if name in _VITAL_SETTINGS}
+            if reason in ("INVALID_CONFIG", "POLICY_VIOLATION") and vital != configuration:
+                # Managed clusters take only some settings.
+                self._create(topic, partitions, replicas, vital)
+            elif reason == "_UNSUPPORTED_FEATURE" and _CLUSTERS_DEFAULT in (partitions, replicas):
+                self._create(topic, *self._guess_layout(topic, partitions, replicas), configuration)
+            elif reason != "TOPIC_ALREADY_EXISTS":
+                raise
+
+    def _guess_layout(self, topic: str, partitions: int, replicas: int) -> tuple[int, int]:
+        """Brokers before 2.4 cannot be asked to apply their own defaults."""
+        brokers = self.metadata(topic).brokers
+        if partitions == _CLUSTERS_DEFAULT:
+            partitions = 1
+            with suppress(KafkaException):
+                found = self._configuration(ResourceType.BROKER, str(min(brokers)), "read a broker's settings")
+                partitions = int(found["num.partitions"])
+        if replicas == _CLUSTERS_DEFAULT:
+            replicas = min(len(brokers), _MOST_REPLICAS_GUESSED)
+        log.warning(
+            "Brokers before 2.4 do not apply their defaults, so topic %s gets partitions: %d and replicas: %d. "
+            "Set the target's `partitions` and `replicas` to choose.",
+            topic,
+            partitions,
+            replicas,
+        )
+        return partitions, replicas
+
+    def lone_replicas(self, topics: Sequence[str], metadata: ClusterMetadata) -> Problem | None:
+        """Kafka's own default is one replica, however many brokers there are."""
+        if len(metadata.brokers) == 1 or self._settings.options.replicas == 1:
+            return None
+        for topic in topics:
+            partitions = metadata.topics[topic].partitions.values() if topic in metadata.topics else ()
+            if any(len(partition.replicas) == 1 for partition in partitions):
+                message = f"Topic {topic} has one replica, so it would be lost with its broker."
+                fix = "Add some with kafka-reassign-partitions. For new topics, set the target's `replicas`."
+                return Problem(message, fix, warning=True)
+        return None
 
     def latest(self, topic: str, certain: bool = False) -> dict[str, bytes]:
         """The last committed value of each key. Unless `certain`, it does not wait long for an open transaction."""
@@ -176,7 +253,10 @@ class Cluster:
             return
         doing, assigned = f"read topic {min(unread)[0]}", set(unread)
         ends: dict[Place, int] = {}
-        with self._translating(doing), closing(create_client(Consumer, self._settings.consumer())) as consumer:
+        with (
+            self._translating(doing, f"Read on topic {min(unread)[0]}"),
+            closing(create_client(Consumer, self._settings.consumer())) as consumer,
+        ):
             # Asked for the beginning before it knows a partition's leader, the consumer pauses for half a second.
             consumer.assign([TopicPartition(*place, 0) for place in unread])
             while unread:
@@ -191,8 +271,12 @@ class Cluster:
                 if error is None:
                     if place in unread:
                         yield message
+                elif error.name() == "GROUP_AUTHORIZATION_FAILED":
+                    # The client looks for its group's coordinator, but we join no group.
+                    continue
                 elif error.name() != "_PARTITION_EOF":
-                    raise translate(error, doing)
+                    topic = message.topic() or min(unread)[0]
+                    raise translate(error, f"read topic {topic}", f"Read on topic {topic}")
                 elif place in unread:
                     _, high = consumer.get_watermark_offsets(TopicPartition(*place), cached=True)
                     if (message.offset() or 0) >= ends.setdefault(place, high):

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from confluent_kafka import KafkaException
 
 from tailrace.model.connector import Endpoint
-from tailrace.model.errors import UsageError
+from tailrace.model.errors import Transient, UsageError, how_to_install
 from tailrace.model.schema import TableName
 from tailrace.model.secrets import conceal, current
 from tailrace.targets.kafka import KafkaOptions
@@ -43,6 +43,7 @@ class Settings:
             given[name] = str(endpoint.folder / value) if name.endswith(".location") and value != "probe" else value
         self.registry = {name.removeprefix(_REGISTRY): v for name, v in given.items() if name.startswith(_REGISTRY)}
         self._given = {name: value for name, value in given.items() if not name.startswith(_REGISTRY)}
+        self._login = _iam_login(self.options.iam_region) if self.options.iam_region else {}
         writer = f"{_distinct(self.task)}.{_distinct(self.target)}"
         self.status_topic, self.exceptions_topic = f"tailrace_status.{writer}", f"tailrace_exceptions.{writer}"
         self.identity = f"tailrace_{writer}"
@@ -82,14 +83,28 @@ class Settings:
     def admin(self) -> dict[str, Any]:
         defaults = {"client.id": self.identity, "log_level": 0, "logger": _CLIENT_LOG, "socket.keepalive.enable": True}
         fixed = {"bootstrap.servers": self.brokers, "allow.auto.create.topics": False}
-        return defaults | current(self._given) | fixed
+        return defaults | current(self._given) | self._login | fixed
+
+
+def _iam_login(region: str) -> dict[str, Any]:
+    try:
+        from tailrace.targets.kafka.msk import IamLogin
+    except ModuleNotFoundError as error:
+        message = f"`iam_region` needs the module {error.name}, which is not installed."
+        raise UsageError(message, how_to_install("msk")) from error
+    return IamLogin(region).settings()
 
 
 def create_client(factory: Callable[[dict[str, Any]], Client], settings: dict[str, Any]) -> Client:
+    if callable(get_token := settings.get("oauth_cb")):
+        # The client would hide why no token can be had.
+        get_token(None)
     try:
         return factory(settings)
     except (KafkaException, TypeError, ValueError) as error:
         reason = error.args[0].str() if isinstance(error, KafkaException) else error
+        if "OAuth token not set" in str(reason):
+            raise Transient("Cannot sign in to Kafka: no token came in time.") from error
         fix = "Correct the target's `options`. Their names are librdkafka's, which are not always Java's."
         raise UsageError(f"Kafka's client refuses its settings: {reason}", fix) from error
 

@@ -107,8 +107,8 @@ class KafkaTarget(Target):
         # Starting would fence the rightful owner, so ask first.
         if again and self._usurped(owner):
             raise Fenced
-        if not cluster.ensure(settings.status_topic, 1, status.CONFIGURATION):
-            self._require_lasting_status()
+        cluster.ensure(settings.status_topic, 1, status.CONFIGURATION)
+        self._require_lasting_status()
         transactions = Transactions(settings, cluster)
         try:
             transactions.start()

@@ -47,7 +47,11 @@ class Topics:
             self._registry.close()
 
     def problems(self, tables: Sequence[Destination]) -> Iterator[Problem]:
-        existing = self._cluster.metadata().topics
+        metadata = self._cluster.metadata()
+        existing = metadata.topics
+        ours = [self._settings.status_topic, *(self._settings.topic(table.name) for table in tables)]
+        if fragile := self._cluster.lone_replicas(ours, metadata):
+            yield fragile
         writers: dict[str, TableName] = {}
         for table in tables:
             topic, name = self._settings.topic(table.name), str(table.name)
@@ -121,8 +125,7 @@ class Topics:
             start = at + 1
             if ops[at] == Op.TRUNCATE:
                 # Partitions are not ordered among themselves, so each must say where its own rows end.
-                found = self._cluster.topic(topic.name) if keyed else None
-                for number in found.partitions if found else [0]:
+                for number in self._cluster.partitions(topic.name) if keyed else [0]:
                     transactions.send(topic.name, [None], [values[at]], number)
             else:
                 headers = {NEW_KEY if ops[at] == Op.DELETE else OLD_KEY: messages.other_keys[each[at]].as_py()}

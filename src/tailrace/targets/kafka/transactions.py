@@ -37,6 +37,8 @@ class Transactions:
         self._producer: Producer | None = create_client(Producer, self._producer_settings | callbacks)
         self._fenced = False
         self._known: set[str] = set()
+        self._written: set[str] = set()
+        """The topics of the open transaction."""
         self._began_at: float | None = None
 
     @property
@@ -71,6 +73,8 @@ class Transactions:
             if self._began_at is None:
                 producer.begin_transaction()
                 self._began_at = time.monotonic()
+                self._written.clear()
+            self._written.add(topic)
             self._meet(producer, topic)
             produce: Callable[..., None] = producer.produce
             more = {"headers": headers} if headers else {}
@@ -146,7 +150,15 @@ class Transactions:
                 raise Fenced from error
             if self._settings.producer() != self._producer_settings:
                 raise Transient(f"Cannot {doing} with the credentials from before their rotation.") from error
-            raise translate(cause, doing) from error
+            raise translate(cause, doing, self._lacking(cause)) from error
         except Transient:
             self.close()
             raise
+
+    def _lacking(self, refusal: KafkaError) -> str:
+        """The permission that a refused producer needs. A transaction is refused whole, whichever topic is at fault."""
+        if refusal.name() == "TOPIC_AUTHORIZATION_FAILED":
+            return f"Write on topic {' and '.join(self._cluster.unwritable(self._written))}"
+        if refusal.name() == "CLUSTER_AUTHORIZATION_FAILED":
+            return "IdempotentWrite on the cluster"
+        return f"Write on transactional id {self._settings.identity}"
