@@ -233,6 +233,10 @@ class Source(ABC):
         """
         return self.snapshot_while(wanted)
 
+    def reading_of(self, table: Table, after: Position, wanted: Callable[[], bool]) -> Snapshot:
+        """Returns a `reading` in which only this table is read. Override it if a reading locks its tables."""
+        return self.reading(after, wanted)
+
     def loads_in_spans(self, table: Table) -> bool:
         """Says whether a load of this table can go on under another reading. See `Snapshot.span_end`.
 

@@ -6,7 +6,9 @@ from contextlib import closing
 
 import pytest
 
+import tailrace
 from tailrace.conformance.source_suite.follower import table_named
+from tailrace.drivers.mysql.connection import Connection
 from tailrace.model.errors import Transient
 from tailrace.model.scope import Range, Scope, rows_with
 from tailrace.sources.mysql import reading
@@ -87,3 +89,27 @@ def test_a_reading_waits_only_for_commits_that_the_stream_has_delivered(cleanup,
             database.sql("SET GLOBAL rpl_semi_sync_master_enabled = OFF")
     with closing(source.reading(source.head(), lambda: True)) as taken:
         assert read(taken, table_named(source, "t"), Scope()) == {"1": 1}
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("engine", ["mysql"])
+def test_without_gtids_a_verification_locks_only_the_table_that_it_reads(
+    database, duckdb_target, turn_gtids_off, monkeypatch
+):
+    def run(connection, statement, parameters=None):
+        statements.append(statement)
+        return original(connection, statement, parameters)
+
+    turn_gtids_off()
+    tables = 6
+    for number in range(tables):
+        database.script(f"CREATE TABLE t{number} (id int PRIMARY KEY); INSERT INTO t{number} VALUES (1)")
+    task = {"name": "shop", "source": database.url, "target": duckdb_target.url}
+    tailrace.run(task, until_caught_up=True)
+    statements = []
+    original = Connection.run
+    monkeypatch.setattr(Connection, "run", run)
+    assert tailrace.verify(task)["equal"]
+    assert tables <= sum(statement.startswith("LOCK TABLES") for statement in statements) < 2 * tables
+    connections = sum("SESSION sql_safe_updates" in statement for statement in statements)
+    assert connections <= 3 * tables + 25

@@ -24,7 +24,7 @@ from tailrace.model.destination import Mode
 from tailrace.model.errors import Side, Stopped, TableError, arising_at
 from tailrace.model.failpoints import failpoint
 from tailrace.model.position import Position
-from tailrace.model.schema import ORDERED_KINDS, Kind
+from tailrace.model.schema import ORDERED_KINDS, Kind, Table
 from tailrace.model.scope import Doubt, Range, Scope, rows_with
 from tailrace.model.source import Snapshot
 from tailrace.model.target import Target
@@ -118,20 +118,23 @@ def _reading(order: StepOrder, context: Context, is_wanted: Callable[[], bool]) 
         after=order.after,
         is_wanted=is_wanted,
     )
-    opener = partial(_open_reading, context, order.sends_whole_table)
+    opener = partial(_open_reading, context, table, order.sends_whole_table)
     snapshot = context.readings.open(visit, opener, SpillFiles(context.home.folder))
     # A shared reading goes on while any step wants it, so this one has to stop by itself.
     return MeteredSnapshot(snapshot, lambda _: _require(is_wanted))
 
 
-def _open_reading(context: Context, exact: bool, after: Position, is_wanted: Callable[[], bool]) -> Snapshot:
+def _open_reading(
+    context: Context, table: Table, exact: bool, after: Position, is_wanted: Callable[[], bool]
+) -> Snapshot:
     def note(rows: Rows | Packed) -> None:
         _require(is_wanted)
         context.throttle.spend(rows.nbytes, partial(_require, is_wanted))
 
     read_at = time.time_ns() // 1000
     with arising_at(Side.SOURCE):
-        snapshot = context.source.snapshot_while(is_wanted) if exact else context.source.reading(after, is_wanted)
+        source = context.source
+        snapshot = source.snapshot_while(is_wanted) if exact else source.reading_of(table, after, is_wanted)
     metered = MeteredSnapshot(snapshot, note)
     metered.time = snapshot.time or read_at
     return metered

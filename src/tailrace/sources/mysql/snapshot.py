@@ -206,12 +206,17 @@ class ReadView(Snapshot):
 
 class MySQLSnapshot(ReadView):
     def __init__(
-        self, server: Server, reader: RowReader, locks: TableLocks, tables: Collection[TableName] | None
+        self,
+        server: Server,
+        reader: RowReader,
+        locks: TableLocks,
+        tables: Collection[TableName] | None,
+        connections: int = _CONNECTIONS,
     ) -> None:
         """`tables` are locked if there is no other way to a position. With None, the position means nothing."""
         self._locks = locks
         self._tables = tables
-        super().__init__(server, reader, 1 if tables is None else _CONNECTIONS)
+        super().__init__(server, reader, connections)
 
     def _begin(self, control: Connection, binlog: Binlog) -> Place:
         if self._tables is None:

@@ -159,6 +159,11 @@ class MySQLSource(Source):
     def reading(self, after: Position, wanted: Callable[[], bool]) -> Snapshot:
         return self._reading(after, wanted, connections=1)
 
+    def reading_of(self, table: Table, after: Position, wanted: Callable[[], bool]) -> Snapshot:
+        if self._has_gtids():
+            return MySQLReading(self._server, self._reader, after, wanted, connections=1)
+        return MySQLSnapshot(self._server, self._reader, self._table_locks, [table.name], connections=1)
+
     def loads_in_spans(self, table: Table) -> bool:
         return True
 
@@ -166,13 +171,17 @@ class MySQLSource(Source):
         return self._reading(after, wanted, _LOAD_CONNECTIONS)
 
     def _reading(self, after: Position, wanted: Callable[[], bool], connections: int) -> Snapshot:
+        if self._has_gtids():
+            return MySQLReading(self._server, self._reader, after, wanted, connections)
+        return self.snapshot()
+
+    def _has_gtids(self) -> bool:
+        """Without them, only a lock proves that a logged commit shows."""
         with self._binlog() as binlog:
-            has_gtids = binlog.committed() is not None
-        # Without GTIDs, only a lock proves that a logged commit shows.
-        return MySQLReading(self._server, self._reader, after, wanted, connections) if has_gtids else self.snapshot()
+            return binlog.committed() is not None
 
     def glance(self) -> Snapshot:
-        return MySQLSnapshot(self._server, self._reader, self._table_locks, None)
+        return MySQLSnapshot(self._server, self._reader, self._table_locks, None, connections=1)
 
     def changes(self, after: Position) -> Stream:
         return MySQLStream(
