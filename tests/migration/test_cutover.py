@@ -109,6 +109,24 @@ def test_without_the_source_what_could_not_be_set_is_listed(task, source, target
     ]
 
 
+@pytest.mark.heavy
+def test_a_source_that_is_down_is_a_failure_unless_the_task_had_caught_up(own_postgres, target, make_task):
+    source = own_postgres().create_database()
+    source.sql("CREATE TABLE items (id int PRIMARY KEY)")
+    task = make_task(source, target)
+    with live(task):
+        pass
+    source.sql("INSERT INTO items VALUES (1)")
+    source.server.stop()
+    with pytest.raises(TailraceError, match="did not end by catching up"):
+        tailrace.cutover(task.path)
+    source.server.start()
+    tailrace.run(task.path, until_caught_up=True)
+    assert tailrace.verify(task.path)["equal"]
+    source.server.stop()
+    assert tailrace.cutover(task.path)["source_gone"]
+
+
 @pytest.mark.soak
 @pytest.mark.usefixtures("application")
 def test_falling_back_by_a_reverse_task(task, source, target, make_task):

@@ -37,6 +37,8 @@ class Home:
         self.folder = folder
         self.status = folder / "status.json"
         self.loads = folder / "loads"
+        self.behind = folder / "behind"
+        """This file is there from the start of a run until one has caught up and ends."""
         self.address = folder / "socket-address"
 
     @staticmethod

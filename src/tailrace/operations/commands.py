@@ -51,6 +51,7 @@ def finish(task: RunningTask, until_caught_up: bool) -> None:
     """Returns when the task has caught up, if that is wanted. Raises `Stopped` when it is asked to stop."""
     if until_caught_up:
         task.catch_up(task.context.first_mark)
+        task.home.behind.unlink(missing_ok=True)
         task.build_schemas()
     else:
         task.runtime.wait_until_stopped()

@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 
 from tailrace.drivers.error_codes import without_names
+from tailrace.engine.local_files import Home
 from tailrace.engine.plan.preflight import moved_tables, owned
 from tailrace.engine.task import Task
 from tailrace.migration.application import Application, Counter
@@ -32,6 +33,9 @@ _STILL_THERE = re.compile(
     re.IGNORECASE,
 )
 """The server is busy, restarting or failing over, or we have not even tried to reach it."""
+_NOT_CAUGHT_UP = (
+    "the task's last run did not end by catching up. If the source can be brought back, run `cutover` again then"
+)
 
 
 @dataclass
@@ -108,6 +112,8 @@ def cut_over_without_source(settings: TaskSettings, why: str) -> Cutover:
     for name, checkpoint in checkpoints.items():
         # Nothing can bring these rows any more, so the rest is done all the same.
         left = [Left("rows", line, failed=True) for line in incomplete_tables(checkpoint)]
+        if Home.of(settings).behind.exists():
+            left.append(Left("the source's last changes", _NOT_CAUGHT_UP, failed=True))
         if settings.targets[name].copy_schema:
             with closing(create_schema_copy(settings, name)) as schema_copy:
                 left += schema_copy.cutover_without_source()

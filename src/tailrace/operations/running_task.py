@@ -53,6 +53,8 @@ class RunningTask(Task):
 
     def _on_locked(self, held: ExitStack) -> None:
         try:
+            if not self.options.resume_only:
+                self.home.behind.touch()
             held.enter_context(command_socket.serving(self.home, lambda request: self._answer(self, request)))
         except OSError as error:
             raise TailraceError(*disk_error("the task's files", self.home.folder, error)) from error
