@@ -52,6 +52,7 @@ def steps(url, **step):
         ({"source": "postgresql://db.example,/shop"}, "scheme:postgresql"),
         ({"source": {"url": "file://OPEN", "files": {"a": {"path": "a.dat", "copybook": "OPEN/a.cpy"}}}}, "files:OPEN"),
         ({"target": {"url": "kafka://b.example", "options": {"plugin.library.paths": "x"}}}, "option:plugin.*"),
+        ({"target": {"url": "kafka://b.example", "iam_region": "eu-west-1"}}, "option:iam_region"),
         ({"target": "s3://bucket/shop"}, "scheme:s3"),
         ({"alerts": [{"when": "stopped", "notify": "slack://a/b/c, syslog://"}]}, "scheme:syslog"),
         ({"alerts": [{"when": "stopped", "notify": "slack://a/b/c?template=OPEN/x"}]}, "option:template"),

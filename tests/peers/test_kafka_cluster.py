@@ -93,7 +93,7 @@ def test_the_documented_permissions_suffice_and_topics_get_the_clusters_defaults
     task.catch_up()
     source.sql("TRUNCATE items; INSERT INTO items VALUES (2, 2), (3, 'NaN')")
     task.catch_up()
-    task.run("exceptions").expect(0, "NaN")
+    task.run("exceptions").expect(0, "id=3")
     task.run("drop", "--yes").expect(0)
 
     topic = f"{name}.public.items"
@@ -138,6 +138,8 @@ def test_a_wrong_password_is_not_retried(cluster, name):
 def test_partitions_and_replicas_can_be_chosen_and_a_lone_replica_is_warned_of(cluster, cleanup, name):
     driver = driver_for(cluster, name)
     rig = retrying(lambda: Rig(driver, cleanup))
+    # The topic of owners is shared with other tests, so it must be made with the cluster's defaults.
+    retrying(lambda: Rig(driver, cleanup).create(rig.table("first")))
     table = rig.table()
     driver.options |= {"partitions": 2, "replicas": 1}
     retrying(lambda: Rig(driver, cleanup).create(table))

@@ -1,5 +1,6 @@
 """Mistakes in a task file, and a registry that refuses, with no broker."""
 
+import time
 from contextlib import closing
 from pathlib import Path
 
@@ -27,6 +28,8 @@ def target(keys, url=None):
         ("topic: 'a b'", "letters"),
         ("options: {acks: 1}", "sets acks itself"),
         ("options: {no.such.setting: 1}", "no.such.setting"),
+        ("iam_region: Ireland", "iam_region"),
+        ("iam_region: eu-west-1, options: {security.protocol: SASL_PLAINTEXT}", "remove security.protocol"),
         ("options: {error_cb: print}", "error_cb"),
         ("options: {transaction.timeout.ms: soon}", "whole number"),
         ("format: avro, schema_registry: registry", "http://"),
@@ -44,6 +47,21 @@ def test_a_url_holds_only_brokers(url):
     with pytest.raises(UsageError, match="HOST:PORT") as caught, target("", url):
         pass
     assert "hunter22" not in str(caught.value)
+
+
+@pytest.mark.usefixtures("no_aws_credentials")
+def test_missing_aws_credentials_stop_a_start_but_are_waited_for_later(monkeypatch):
+    with target("iam_region: eu-west-1") as made:
+        with pytest.raises(TailraceError, match="found no credentials") as caught:
+            made.check([])
+        assert type(caught.value) is TailraceError
+        with monkeypatch.context() as for_a_while:
+            for_a_while.setenv("AWS_ACCESS_KEY_ID", "dummy-key")
+            for_a_while.setenv("AWS_SECRET_ACCESS_KEY", "dummy-secret")
+            _, expiry = made._settings.admin()["oauth_cb"](None)
+        assert 0 < expiry - time.time() <= 900
+        with pytest.raises(Transient, match="found no credentials"):
+            made.check([])
 
 
 def test_an_unreachable_broker_is_transient_and_secret_options_are_concealed():

@@ -16,7 +16,7 @@ from tailrace.targets.kafka.cluster import Cluster, TopicRules
 from tailrace.targets.kafka.envelope import NEW_KEY, OLD_KEY, Envelopes, Frame, Messages
 from tailrace.targets.kafka.json_encoding import with_schema
 from tailrace.targets.kafka.registry import Registry
-from tailrace.targets.kafka.settings import CONTROL_PREFIXES, Settings
+from tailrace.targets.kafka.settings import CONTROL_PREFIXES, OWNERS_TOPIC, Settings
 from tailrace.targets.kafka.transactions import Transactions
 
 log = logging.getLogger(__name__)
@@ -49,8 +49,8 @@ class Topics:
     def problems(self, tables: Sequence[Destination]) -> Iterator[Problem]:
         metadata = self._cluster.metadata()
         existing = metadata.topics
-        ours = [self._settings.status_topic, *(self._settings.topic(table.name) for table in tables)]
-        if fragile := self._cluster.lone_replicas(ours, metadata):
+        ours = [self._settings.topic(table.name) for table in tables]
+        if fragile := self._cluster.lone_replicas([self._settings.status_topic, OWNERS_TOPIC, *ours], metadata):
             yield fragile
         writers: dict[str, TableName] = {}
         for table in tables:
