@@ -5,10 +5,11 @@ from contextlib import closing
 import pytest
 
 from tailrace.conformance.source_suite.follower import Follower, publish
+from tailrace.model.batch import Op
 from tailrace.model.connector import Endpoint
 from tailrace.model.errors import Transient
 from tailrace.model.position import Position
-from tailrace.sources.postgres import CONNECTOR, backlog
+from tailrace.sources.postgres import CONNECTOR, backlog, backlog_steps
 from tests.harness.waiting import wait_until
 
 TABLES = """
@@ -21,7 +22,7 @@ TABLES = """
 @pytest.fixture
 def behind(source, reader, cleanup, monkeypatch):
     """A source that reads in steps of a few transactions, some of which straddle the steps, and where it starts."""
-    monkeypatch.setattr(backlog, "_REREAD_PER_MESSAGE", 10**9)
+    monkeypatch.setattr(backlog_steps, "_REREAD_PER_MESSAGE", 10**9)
     monkeypatch.setattr("tailrace.drivers.postgres.copy.CHUNK_BYTES", 5000)
     source.script(TABLES)
     publish(reader, "items", "parted")
@@ -51,26 +52,75 @@ def follow(source, start):
         return by_table(follower)
 
 
-def test_gives_what_the_stream_gives_then_hands_over(source, reader, behind, monkeypatch):
+def is_reading_by_sql(source, start):
+    return "reading" in source.health(start).facts
+
+
+def test_gives_what_the_stream_gives_then_hands_over_though_nothing_is_committed(source, reader, behind, monkeypatch):
     eager, start = behind
-    expected, reopened = follow(reader, start), []
-    reopen = eager._reopen
-    monkeypatch.setattr(eager, "_reopen", lambda after: reopened.append(after) or reopen(after))
-    monkeypatch.setattr(backlog, "_ROUND_BYTES", 1_000_000)
+    expected = follow(reader, start)
     eager.lasting_reader(60)
     with closing(Follower(eager, start)) as follower:
         assert eager.health(start).facts["reading"] == "the backlog, by SQL"
         assert by_table(follower) == expected and len(expected) > 16_000
-        source.sql("DELETE FROM items WHERE id = 2")
-        assert len(follower.catch_up()) == 1
-        assert len(reopened) > 1 and "reading" not in eager.health(start).facts
+        for patience, key in ((1000, 2), (0, 3)):
+            monkeypatch.setattr(backlog, "_PATIENCE_SECONDS", patience)
+            source.sql(f"DELETE FROM items WHERE id = {key}")
+            assert len(follower.catch_up()) == 1
+            assert is_reading_by_sql(eager, start) == bool(patience)
         wait_until(lambda: len(source.slots()) == 1, "the copy of the slot to go")
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("is_stopped", [False, True])
+def test_the_slot_lets_go_of_a_backlog_as_soon_as_it_is_released(source, behind, monkeypatch, is_stopped):
+    eager, start = behind
+    monkeypatch.setattr(backlog, "_PATIENCE_SECONDS", 1000)
+    backlog_end = source.value("SELECT pg_current_wal_lsn()::text")
+    # A checkpoint logs a place from which decoding can restart.
+    source.sql("CHECKPOINT")
+    head = eager.head()
+    rows = 0
+    with closing(eager.changes(start)) as stream:
+        reached = start
+        while reached < head or not eager._backlog._backlog_end:
+            chunk = stream.read(0)
+            rows += sum(len(batch) for batch in chunk.batches)
+            reached = chunk.position or reached
+        stream.release(reached)
+        while not is_stopped and is_reading_by_sql(eager, start):
+            stream.read(0)
+    query = """SELECT restart_lsn >= %s::pg_lsn FROM pg_replication_slots
+               WHERE NOT temporary AND database = current_database()"""
+    assert source.sql(query, [backlog_end]) == [(True,)] and rows > 16_000
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("postgres_version", [None])
+def test_a_long_backlog_is_released_in_rounds_and_nothing_is_lost(source, reader, behind, monkeypatch):
+    eager, start = behind
+    expected = len(follow(reader, start))
+    monkeypatch.setattr(backlog, "_ROUND_BYTES", 500_000)
+    reopened = []
+    reopen = eager._reopen
+    monkeypatch.setattr(eager, "_reopen", lambda after: reopened.append(after) or reopen(after))
+    eager.lasting_reader(60)
+    rows = 0
+    with closing(eager.changes(start)) as stream:
+        reached = start
+        while is_reading_by_sql(eager, start):
+            chunk = stream.read(0)
+            rows += sum(int((batch.ops <= Op.TRUNCATE).sum()) for batch in chunk.batches)
+            reached = chunk.position or reached
+            stream.release(reached)
+            wait_until(lambda: not stream._idle.is_moving, "the slot to be moved")
+    assert rows == expected and len(reopened) > 2
 
 
 def test_a_server_that_refuses_is_streamed(reader, behind, monkeypatch, caplog):
     eager, start = behind
     caplog.set_level("INFO")
-    monkeypatch.setattr(backlog, "_SLOT", "SELECT no_such_function(%s)")
+    monkeypatch.setattr(backlog_steps, "_SLOT", "SELECT no_such_function(%s)")
     assert follow(eager, start) == follow(reader, start)
     assert "cannot be read by SQL" in caplog.text
 
@@ -84,13 +134,13 @@ def test_starts_from_a_position_that_the_slot_has_not_been_told_of(reader, behin
 
 def test_an_error_in_the_middle_of_a_step_never_passes_for_its_end(behind, monkeypatch):
     eager, start = behind
-    steps = backlog._steps
+    steps = backlog.read_steps
 
     def broken(*arguments):
-        yield next(item for item in steps(*arguments) if not isinstance(item, int))
+        yield next(item for item in steps(*arguments) if isinstance(item, backlog_steps.Messages))
         raise Transient("cut")
 
-    monkeypatch.setattr(backlog, "_steps", broken)
+    monkeypatch.setattr(backlog, "read_steps", broken)
     with pytest.raises(Transient, match="cut"):
         follow(eager, start)
 

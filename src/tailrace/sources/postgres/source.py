@@ -23,11 +23,13 @@ from tailrace.model.schema import Alteration, Table
 from tailrace.model.source import Choose, LogHealth, Need, Snapshot, Source, Stream
 from tailrace.model.store import Store
 from tailrace.model.two_way import MESSAGES
-from tailrace.sources.postgres.backlog import BacklogStream, is_backlog
+from tailrace.sources.postgres.backlog import BacklogStream
+from tailrace.sources.postgres.backlog_steps import is_backlog
 from tailrace.sources.postgres.catalog import Catalog
 from tailrace.sources.postgres.column_lists import breaks_updates, column_list
 from tailrace.sources.postgres.encoding import converted, legacy_encoding
 from tailrace.sources.postgres.failover import failover_problems, require_promoted, wait_for_standbys
+from tailrace.sources.postgres.fast_forward import fast_forward
 from tailrace.sources.postgres.generated import add_generated
 from tailrace.sources.postgres.harmless import harmless
 from tailrace.sources.postgres.health import health
@@ -331,7 +333,11 @@ class PostgresSource(Source):
 
     def _open(self, after: Position) -> PostgresStream:
         self._require_log(after)
-        stream = PostgresStream(self._server, self._name, after, self._finish)
+        name = self._name
+        with self._connected() as connection:
+            if not is_standby(connection):
+                fast_forward(connection, name, self._backlog_bytes // 2)
+        stream = PostgresStream(self._server, name, after, self._finish)
         try:
             with self._connected() as connection:
                 query = "SELECT pid, backend_start FROM pg_stat_activity WHERE pid = %s"
