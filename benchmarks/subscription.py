@@ -19,23 +19,22 @@ class Subscription:
 
     def load(self):
         """Subscribes, and leaves the subscription running."""
-        return self._time(
-            f"CREATE SUBSCRIPTION {self.name} CONNECTION '{self.source.url}' PUBLICATION {self.name}",
-            until="SELECT bool_and(srsubstate IN ('s', 'r')) FROM pg_subscription_rel",
-        )
+        is_ready = "SELECT bool_and(srsubstate IN ('s', 'r')) FROM pg_subscription_rel"
+        with self.target.connect() as connection:
+            started = time.perf_counter()
+            connection.execute(
+                f"CREATE SUBSCRIPTION {self.name} CONNECTION '{self.source.url}' PUBLICATION {self.name}"
+            )
+            wait_until(lambda: connection.execute(is_ready).fetchone()[0], "the load", timeout=3600, interval=0.02)
+            return {"seconds": time.perf_counter() - started}
 
-    def drain(self, table):
-        """Each workload's last transaction inserts this table's highest id, so its arrival marks the end."""
-        top = self.source.value(f"SELECT max(id) FROM {table}")
-        return self._time(f"ALTER SUBSCRIPTION {self.name} ENABLE", until=f"SELECT max(id) = {top} FROM {table}")
+    def drain(self, wait_for_copy):
+        with self.target.connect() as connection:
+            started = time.perf_counter()
+            connection.execute(f"ALTER SUBSCRIPTION {self.name} ENABLE")
+            wait_for_copy(self.target)
+            return {"seconds": time.perf_counter() - started}
 
     def stop(self):
         self.target.sql(f"ALTER SUBSCRIPTION {self.name} DISABLE")
         wait_until(lambda: not self.source.slots()[self.name], "the subscription to stop")
-
-    def _time(self, statement, until):
-        with self.target.connect() as connection:
-            started = time.perf_counter()
-            connection.execute(statement)
-            wait_until(lambda: connection.execute(until).fetchone()[0], "the subscription", timeout=3600, interval=0.02)
-            return {"seconds": time.perf_counter() - started}

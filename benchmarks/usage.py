@@ -10,8 +10,25 @@ from tests.harness.background import repeating
 
 
 def measure(task, *arguments, status=0):
-    """Runs a command on the task to its end. Memory is sampled, as `ru_maxrss` would include this process's own."""
-    cpu, started, memory = _cpu_of_children(), time.perf_counter(), [0]
+    """Runs a command on the task to its end."""
+    cpu = _cpu_of_children()
+    command, usage = _watch(task, arguments, lambda command: command.process.wait())
+    command.wait().expect(status)
+    return usage | {"CPU_seconds": _cpu_of_children() - cpu}
+
+
+def measure_until(task, wait):
+    """Runs the task until `wait` returns, and stops it after that."""
+    cpu = _cpu_of_children()
+    command, usage = _watch(task, ["run"], lambda _: wait())
+    command.stop()
+    return usage | {"CPU_seconds": _cpu_of_children() - cpu}
+
+
+def _watch(task, arguments, wait):
+    """Memory is sampled, as `ru_maxrss` would include this process's own."""
+    memory = [0]
+    started = time.perf_counter()
     command = task.spawn(*arguments)
     process = psutil.Process(command.process.pid)
 
@@ -20,10 +37,9 @@ def measure(task, *arguments, status=0):
             memory.append(process.memory_info().rss)
 
     with repeating(sample, 0.02):
-        command.process.wait()
+        wait(command)
         seconds = time.perf_counter() - started
-    command.wait().expect(status)
-    return {"seconds": seconds, "CPU_seconds": _cpu_of_children() - cpu, "peak_MB": round(max(memory) / 1e6)}
+    return command, {"seconds": seconds, "peak_MB": round(max(memory) / 1e6)}
 
 
 def measure_catch_up(task):

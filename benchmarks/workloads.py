@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.bench import WORKLOAD
+from tests.harness.waiting import wait_until
 
 
 @dataclass(frozen=True)
@@ -19,11 +20,28 @@ class Workload:
         source = bench.source_server.create_database()
         script = WORKLOAD if self.last == "orders" else Path(__file__).with_name("other_workloads.sql")
         source.script(script.read_text(encoding="utf-8"))
+        source.sql("CREATE TABLE marks (id serial PRIMARY KEY)")
         source.sql(self.start.format(bench.rows // self.divisor))
         return source
 
     def add_backlog(self, bench, source):
         source.sql(self.backlog.format(bench.rows // self.divisor))
+
+    def last_row(self, source):
+        """A query that says whether a copy has the last row of the source's backlog."""
+        return f"SELECT max(id) = {source.value(f'SELECT max(id) FROM {self.last}')} FROM {self.last}"
+
+
+def wait_until_current(source, has_backlog, target):
+    """Waits for the backlog, then makes another commit and waits for that, so that no cost is left for later."""
+    with source.connect() as writer, target.connect() as reader:
+
+        def wait_for(query):
+            wait_until(lambda: reader.execute(query).fetchone()[0], "the copy", timeout=3600, interval=0.02)
+
+        wait_for(has_backlog)
+        (mark,) = writer.execute("INSERT INTO marks DEFAULT VALUES RETURNING id").fetchone()
+        wait_for(f"SELECT max(id) = {mark} FROM marks")
 
 
 LOAD = Workload("CALL bulk({})")
