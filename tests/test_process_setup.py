@@ -27,3 +27,9 @@ def test_threads_share_two_arenas_unless_the_user_says_otherwise(setting, arenas
     command = [sys.executable, "-c", ALLOCATE_IN_SIX_THREADS]
     ran = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
     assert ran.stderr.count("Arena ") == arenas
+
+
+def test_a_task_between_postgresql_servers_does_not_wait_for_duckdb_to_load():
+    modules = "tailrace.operations.commands, tailrace.sources.postgres.source, tailrace.targets.postgres.dialect"
+    program = f"import sys, {modules}; print('duckdb' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"

@@ -1,11 +1,14 @@
-"""Canonical text to DuckDB's types and back, as SQL. Through DuckDB, also to and from typed Arrow."""
+"""Canonical text to DuckDB's types and back, as SQL. Through DuckDB, also to and from typed Arrow.
+
+Most tasks never need DuckDB, so the modules that every task loads import it only where they call it.
+"""
 
 import re
 import threading
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
-import duckdb
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,6 +16,9 @@ import pyarrow.compute as pc
 from tailrace.formats.lossy import lossy_pattern
 from tailrace.model.batch import Mask, Rows, as_mask
 from tailrace.model.schema import TEXT, Column, Kind, Type
+
+if TYPE_CHECKING:
+    import duckdb
 
 OFFLINE: dict[str, str | bool | int | float | list[str]] = {
     "autoinstall_known_extensions": False,
@@ -157,8 +163,10 @@ def spell(value: str, name: str, depth: int = 0) -> str:
     return text
 
 
-def sandbox() -> duckdb.DuckDBPyConnection:
+def sandbox() -> "duckdb.DuckDBPyConnection":
     """A private database in memory that cannot read files, reach the network or load extensions."""
+    import duckdb
+
     connection = duckdb.connect(config={**OFFLINE, "enable_external_access": False, "threads": 1})
     connection.execute("SET GLOBAL TimeZone = 'UTC'; SET lock_configuration = true")
     return connection

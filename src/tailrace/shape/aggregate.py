@@ -13,7 +13,6 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-import duckdb
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -265,6 +264,8 @@ class Aggregate:
 
 
 def _evaluate(query: str, rows: pa.Table) -> pa.Table:
+    import duckdb
+
     try:
         return typed.evaluate(query, rows=rows)
     except duckdb.DataError as error:

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import duckdb
 import numpy as np
 import pyarrow as pa
 
@@ -82,6 +81,8 @@ def compile_expression(text: str, columns: Sequence[Column], where: str) -> Expr
     inputs = tuple(column for column in columns if column.name.casefold() in words)
     if len({column.name.casefold() for column in inputs}) < len(inputs):
         raise TableError(f"{where}: it uses a column whose name differs from another's only in case.")
+    import duckdb
+
     try:
         # A WHERE clause admits neither aggregates nor functions that return several rows.
         query = f"SELECT typeof(any_value({sql})) FROM {_typed_rows(inputs)} WHERE {sql} IS NULL"
@@ -149,6 +150,8 @@ def _typed_rows(inputs: Sequence[Column]) -> str:
 
 def evaluate(expressions: Mapping[str, Expression], rows: Rows) -> Evaluated:
     """Returns the canonical text of each expression. A row on which one fails is reported, never given a NULL."""
+    import duckdb
+
     try:
         return _evaluate(expressions, rows, tolerant=False)
     except duckdb.Error as error:
@@ -205,6 +208,8 @@ def _group_by_reason(expression: Expression, rows: Rows, failed: Mask) -> dict[s
 
 
 def _failure_reason(expression: Expression, row: Rows) -> str:
+    import duckdb
+
     try:
         _evaluate({"": expression}, row, tolerant=False)
     except duckdb.Error as error:

@@ -8,8 +8,8 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import duckdb
 import numpy as np
 from numpy.typing import NDArray
 
@@ -21,6 +21,9 @@ from tailrace.model.batch import Mask, Rows, as_mask
 from tailrace.model.digests import Digest
 from tailrace.model.errors import TableError, Transient
 from tailrace.model.source import Part
+
+if TYPE_CHECKING:
+    import duckdb
 
 _BUCKETS = 1 << 17
 _SCRATCH_MEMORY = "256MB"
@@ -127,7 +130,7 @@ class Comparison:
                 in_source, in_target, repeated = map(as_mask, piece.columns[2 * count :])
                 yield Difference(source, target, in_source, in_target, repeated & bool(self._key))
 
-    def _store_suspects(self, scratch: duckdb.DuckDBPyConnection, side: str, rows: Rows) -> None:
+    def _store_suspects(self, scratch: "duckdb.DuckDBPyConnection", side: str, rows: Rows) -> None:
         """Copies the rows that fall in a differing bucket to the scratch database."""
         hashes = row_hashes(rows, self._compared)
         suspect = self._differing[_buckets(hash_halves(hashes))]
@@ -141,7 +144,9 @@ class Comparison:
 
 
 @contextmanager
-def scratch_database(folder: Path) -> Iterator[duckdb.DuckDBPyConnection]:
+def scratch_database(folder: Path) -> Iterator["duckdb.DuckDBPyConnection"]:
+    import duckdb
+
     try:
         with tempfile.TemporaryDirectory(prefix="compare-", dir=folder) as place:
             config = {**typed.OFFLINE, "memory_limit": _SCRATCH_MEMORY, "threads": 2}

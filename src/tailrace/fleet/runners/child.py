@@ -42,7 +42,7 @@ def _warm() -> None:
     for kind in (Checkpoint, CycleRecord, TableState):
         to_json(None, kind | None)
     to_json(Checkpoint())
-    importlib.import_module("tailrace.shape.expressions")
+    importlib.import_module("duckdb")
     # A collection would write to every object's page, and so unshare it.
     gc.collect()
     gc.freeze()
