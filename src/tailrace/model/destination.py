@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from functools import cached_property
 
 from tailrace.model import changelog
 from tailrace.model.partitioning import PartitionBy
@@ -55,7 +56,7 @@ class Destination:
     partition_by: PartitionBy = ()
     """Only Delta and Iceberg heed it. If it is empty, a table keeps the partitioning that it has."""
 
-    @property
+    @cached_property
     def names(self) -> tuple[str, ...]:
         return tuple(column.name for column in self.columns)
 
