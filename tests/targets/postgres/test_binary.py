@@ -57,12 +57,13 @@ ODD = {
     "real": ["1e39", "1e-46", "NaN", "-Infinity", "", "0.00000", "1e-40", "1f"],
     "double precision": ["1e400", "1e-400", "nan(1)", "+1", ".5", "5."],
     "numeric": ["NaN", "1e5", "-0.00", ".5", "5.", "", ".", "-", "9" * 18, "9" * 19, "9" * 60, "0." + "0" * 17 + "1"],
+    "numeric(40,16)": [str(-(2**63)), str(2**63 - 1), "-.5", "+1.5", "007.10", "1 .5", "99." + "9" * 16],
     "boolean": ["true", "T", "", "x", "1"],
     "date": ["0000-01-01", "0044-03-15 BC", "infinity", "2030-02-30", "12030-01-01", ""],
     "timestamp without time zone": ["2030-01-01 10", "2030-01-01 24:00:00", "2030-01-01 10:00:00+02", "infinity"],
     "timestamp with time zone": ["2030-01-01 10:00:00", "2030-01-01 10:00:00.1234565+00", "0000-06-01 00:00:00+00"],
     "uuid": ["g" * 8 + "-0000" * 3 + "-" + "0" * 12, "0" * 36, "-" * 36, "A" * 32],
-    "bytea": ["\\x0", "\\xzz", "ab", "\\000", ""],
+    "bytea": ["\\x0", "\\xzz", "\\xAf", "\\x0g", "\\x:0", "\\x@0", "\\x", "ab", "\\000", ""],
 }
 
 
@@ -109,6 +110,43 @@ def test_ordinary_values_go_in_binary_and_are_stored_as_their_text_is(server):
             assert expected
             assert stored(server, declared, lambda on: copy_in_packed(on, "t", ["v"], [data])) == expected  # noqa: B023
             assert stored(server, declared, lambda on: run(on, insert, [column], [type_])) == expected  # noqa: B023
+
+
+def test_columns_that_are_encoded_together_keep_their_own_values(server):
+    chance = random.Random(0)
+    kinds = [(declared, nulls) for declared in ORDINARY for nulls in (0, 0, 0.3, 0.3, 1)]
+    chance.shuffle(kinds)
+    rows = [
+        [None if chance.random() < nulls else ORDINARY[declared](chance) for declared, nulls in kinds]
+        for _ in range(40)
+    ]
+    names = ["v", *(f"v{index}" for index in range(1, len(kinds)))]
+    declarations = ", ".join(f"{name} {declared}" for name, (declared, _) in zip(names, kinds, strict=True))
+    columns = [values[3:] for values in Rows.from_tuples(names, rows).cells.values()]
+    data = encode_rows(columns, [plain(declared) for declared, _ in kinds])
+
+    def write_text(connection):
+        with connection.cursor().copy("COPY t FROM STDIN") as copy:
+            for row in rows[3:]:
+                copy.write_row(row)
+
+    expected = stored(server, declarations.removeprefix("v "), write_text)
+    assert expected
+    assert (
+        stored(server, declarations.removeprefix("v "), lambda on: copy_in_packed(on, "t", names, [data])) == expected
+    )
+
+
+def test_a_null_that_takes_up_bytes_sends_none():
+    _, offsets, letters = pa.array(["kept", "hidden"]).buffers()
+    values = pa.Array.from_buffers(pa.string(), 2, [pa.py_buffer(b"\x01"), offsets, letters])
+    assert bytes(encode_rows([values], ["text"])) == bytes(encode_rows([pa.array(["kept", None])], ["text"]))
+
+
+@pytest.mark.parametrize("values", [["1.2.3", "4"], ["1.2.3", "4", "5"], ["1", "2.3.4"], [".-5"], ["-."], [".", "1"]])
+def test_misplaced_points_are_left_to_the_server(values):
+    with pytest.raises(ValueError):
+        encode_rows([pa.array(values)], ["numeric"])
 
 
 @pytest.mark.parametrize("declared", ODD)

@@ -4,11 +4,11 @@ An encoder takes only what the server would parse to the same value, and raises 
 rows then go as text, so that the server alone decides what is a bad row.
 """
 
-import binascii
 import struct
-from collections.abc import Callable, Sequence
-from functools import partial
-from itertools import groupby
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache, partial
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
@@ -20,13 +20,22 @@ BINARY_ROWS = 500
 """Fewer rows than this are quicker sent as text."""
 
 _DAYS_TO_2000, _DAYS_TO_YEAR_1, _MICROSECONDS_A_DAY = 10_957, -719_162, 86_400_000_000
-_NUMERIC_DIGITS = 18  # As many as fit in 64 bits.
+_POWERS = 10 ** np.arange(19, dtype=np.int64)
+_MOST_DECIMALS = 16  # As many whole digits of base 10,000 as fit in 64 bits.
+_UUID_SPELLED = np.dtype(
+    {"names": list("abcde"), "formats": ["V8", "V4", "V4", "V4", "V12"], "offsets": [0, 9, 14, 19, 24]}
+)
+_UUID_DIGITS = np.dtype("V8, V4, V4, V4, V12")
+_CELLS_TOGETHER = 32_768
+"""Short columns of one type are encoded as one, up to about so many cells, because each call has a fixed cost."""
 # With its type given, or Arrow tries to import dateutil each time it infers one.
 _NOTHING = pa.scalar(b"", pa.binary())
 
 Numbers = NDArray[Any]
-Encoder = Callable[[pa.Array], Numbers | pa.Array]
-"""Of values without NULL: big-endian numbers, a row of them for each value, or else Arrow's binary."""
+Field = Numbers | pa.Array
+"""Bytes for each row: big-endian numbers, a row of them for each, or Arrow's binary if their lengths vary."""
+Encoder = Callable[[pa.Array], Field]
+"""It is given values without NULL."""
 
 
 def _require(condition: object) -> None:
@@ -39,7 +48,8 @@ def _offsets(values: pa.Array) -> Numbers:
 
 
 def _lengths(values: pa.Array) -> Numbers:
-    return np.diff(_offsets(values))
+    offsets = _offsets(values)
+    return offsets[1:] - offsets[:-1]
 
 
 def _bytes(values: pa.Array) -> Numbers:
@@ -83,32 +93,73 @@ def _timestamp(zone: str | None, values: pa.Array) -> Numbers:
     return (moments - _DAYS_TO_2000 * _MICROSECONDS_A_DAY).astype(">i8")
 
 
+def _unhex(letters: Numbers) -> Numbers:
+    """Takes an even number of hexadecimal digits. This is several times as quick as `binascii`."""
+    # Bytes wrap around, so whatever lies below a range comes out above it.
+    is_letter = (letters | 0x20) - ord("a") < 6
+    _require((is_letter | (letters - ord("0") < 10)).all())
+    pairs = ((letters & 0x0F) + 9 * is_letter.view(np.uint8)).view("<u2")
+    joined: Numbers = pairs << 4 | pairs >> 8
+    return joined.astype(np.uint8)
+
+
 def _uuid(values: pa.Array) -> Numbers:
     _require((_lengths(values) == 36).all())
-    letters = _bytes(values).reshape(-1, 36)
-    _require((letters[:, 8:24:5] == ord("-")).all())
-    digits = binascii.unhexlify(letters.tobytes().translate(None, b"-"))
-    return np.frombuffer(digits, np.uint8).reshape(len(values), 16)
+    letters = _bytes(values)
+    _require(all((letters[place::36] == ord("-")).all() for place in (8, 13, 18, 23)))
+    digits = letters.view(_UUID_SPELLED).astype(_UUID_DIGITS)
+    return _unhex(digits.view(np.uint8)).reshape(len(values), 16)
+
+
+def _without_points(values: pa.Array) -> tuple[Numbers, Numbers]:
+    """Reads decimals as integers with a zero for the point, so -1.25 as -1025. Also returns their scales."""
+    letters = _bytes(values).copy()
+    _require(letters.max() <= ord("9"))
+    offsets = _offsets(values) - _offsets(values)[0]
+    points = np.flatnonzero(letters == ord("."))
+    letters[points] = ord("0")
+    if len(points) == len(values):
+        scales = offsets[1:] - points - 1
+        _require(scales.min() > 0 and (points >= offsets[:-1]).all())
+    else:
+        owners = np.searchsorted(offsets[1:], points, "right")
+        scales = np.zeros(len(values), np.int64)
+        scales[owners] = offsets[owners + 1] - points - 1
+        # This fails for a value that has two points, or that ends with one.
+        _require(np.count_nonzero(scales) == len(points))
+    digits = pa.Array.from_buffers(pa.string(), len(values), [None, pa.py_buffer(offsets), pa.py_buffer(letters)])
+    return _numbers(digits, pa.int64(), "i8"), scales
 
 
 def _numeric(values: pa.Array) -> Numbers:
     """Four numbers, then digits in base 10,000. The server trims the zeros at both ends."""
-    lengths = _lengths(values)
-    _require(_bytes(values).max() <= ord("9") and lengths.max() <= _NUMERIC_DIGITS + 2)
-    points = np.frombuffer(pc.find_substring(values, ".").buffers()[1], np.int32, len(values))
-    scales = np.where(points < 0, 0, lengths - points - 1)
-    fractional = -(-int(scales.max()) // 4)
-    # The low half of each 128-bit number.
-    whole = np.frombuffer(values.cast(pa.decimal128(_NUMERIC_DIGITS, 4 * fractional)).buffers()[1], np.int64)
-    whole = whole[: 2 * len(values) : 2]
-    rest = np.abs(whole)
-    count = -(-len(str(rest.max())) // 4)
-    fields = np.empty((len(values), 4 + count), ">i2")
-    fields[:, 0], fields[:, 1], fields[:, 2], fields[:, 3] = count, count - fractional - 1, (whole < 0) * 0x4000, scales
-    for place in range(count):
-        higher = rest // 10_000
-        fields[:, -1 - place], rest = rest - higher * 10_000, higher
-    return fields
+    numbers, scales = _without_points(values)
+    most_decimals = int(scales.max())
+    _require(most_decimals <= _MOST_DECIMALS and numbers.min() > np.iinfo(np.int64).min)
+    # NumPy divides by one number much faster than by many.
+    scale = most_decimals if scales.min() == most_decimals else scales
+    size = np.abs(numbers)
+    divisor = _POWERS[scale + (scale > 0)]
+    whole = size // divisor
+    whole_digits = -(-len(str(whole.max())) // 4)
+    fraction_digits = -(-most_decimals // 4)
+    fraction = (size - whole * divisor) * _POWERS[4 * fraction_digits - scale]
+
+    fields = np.empty((len(values), 4 + whole_digits + fraction_digits), np.int16)
+    fields[:, 0] = whole_digits + fraction_digits
+    fields[:, 1] = whole_digits - 1
+    fields[:, 2] = (numbers < 0) * np.int16(0x4000)
+    fields[:, 3] = scale
+    _put_digits(whole, fields[:, 4 : 4 + whole_digits])
+    _put_digits(fraction, fields[:, 4 + whole_digits :])
+    return fields.astype(">i2")
+
+
+def _put_digits(numbers: Numbers, digits: Numbers) -> None:
+    for place in reversed(range(digits.shape[1])):
+        higher = numbers // 10_000
+        digits[:, place] = numbers - higher * 10_000
+        numbers = higher
 
 
 def _text(values: pa.Array) -> pa.Array:
@@ -122,7 +173,7 @@ def _jsonb(values: pa.Array) -> pa.Array:
 def _bytea(values: pa.Array) -> pa.Array:
     _require(pc.all(pc.starts_with(values, "\\x")).as_py() and not (_lengths(values) % 2).any())
     digits = pc.binary_replace_slice(_text(values), 0, 2, b"")
-    buffers = [None, pa.py_buffer(_offsets(digits) // 2), pa.py_buffer(binascii.unhexlify(_bytes(digits).data))]
+    buffers = [None, pa.py_buffer(_offsets(digits) // 2), pa.py_buffer(_unhex(_bytes(digits)))]
     return pa.Array.from_buffers(pa.binary(), len(values), buffers)
 
 
@@ -145,46 +196,104 @@ ENCODERS: dict[str, Encoder] = {
 """By the server's name for the type."""
 
 
-def _fields(values: pa.Array, type_: str) -> list[Numbers | pa.Array]:
+def _fields(values: pa.Array, type_: str) -> list[Field]:
     """The lengths, -1 for NULL, and the values."""
     if values.null_count == len(values):
         return [np.full(len(values), -1, ">i4")]
+    if values.null_count and ENCODERS[type_] is _text and (texts := _nullable_texts(values)):
+        return texts
     encoded = ENCODERS[type_](values.drop_null() if values.null_count else values)
     size = _lengths(encoded) if isinstance(encoded, pa.Array) else encoded.nbytes // len(encoded)
     if not values.null_count:
         return [np.full(len(values), size, ">i4"), encoded]
-    present = values.is_valid().to_numpy(zero_copy_only=False)
-    lengths, offsets = np.full(len(values), -1, ">i4"), np.zeros(len(values) + 1, np.int32)
-    lengths[present] = size
-    np.cumsum(lengths.clip(0), out=offsets[1:])
+    sizes = np.zeros(len(values), np.int32)
+    present = _is_valid(values)
+    sizes[present] = size
+    offsets = np.zeros(len(values) + 1, np.int32)
+    sizes.cumsum(out=offsets[1:])
     data = _bytes(encoded) if isinstance(encoded, pa.Array) else encoded
-    return [lengths, pa.Array.from_buffers(pa.binary(), len(values), [None, *map(pa.py_buffer, (offsets, data))])]
+    return [(sizes - ~present).astype(">i4"), _binary(offsets, data)]
 
 
-def _side_by_side(fields: Sequence[Numbers]) -> pa.Array:
+def _nullable_texts(values: pa.Array) -> list[Field]:
+    """Texts need no copy, unless a NULL among them takes up bytes, as Arrow allows. Then this gives nothing."""
+    sizes = _lengths(values)
+    is_null = ~_is_valid(values)
+    if (sizes * is_null).any():
+        return []
+    return [(sizes - is_null).astype(">i4"), _binary(_offsets(values), values.buffers()[2])]
+
+
+def _is_valid(values: pa.Array) -> Numbers:
+    bits = np.frombuffer(values.buffers()[0], np.uint8)[values.offset // 8 :]
+    skipped = values.offset % 8
+    return np.unpackbits(bits, count=skipped + len(values), bitorder="little")[skipped:].view(np.bool_)
+
+
+def _binary(offsets: Numbers, data: Numbers | pa.Buffer) -> pa.Array:
+    return pa.Array.from_buffers(pa.binary(), len(offsets) - 1, [None, pa.py_buffer(offsets), pa.py_buffer(data)])
+
+
+def _alike(columns: Sequence[pa.Array], types: Sequence[str]) -> Iterator[list[int]]:
+    """Gives the places of columns that are worth encoding together."""
+    places = defaultdict(list)
+    for place, (values, type_) in enumerate(zip(columns, types, strict=True)):
+        # Fields without NULL are quicker to join, so those columns are kept apart.
+        places[type_, values.null_count > 0].append(place)
+    for (type_, _), alike in places.items():
+        # Joining texts would copy them for nothing.
+        count = 1 if ENCODERS[type_] is _text else 1 + _CELLS_TOGETHER // (len(columns[0]) + 1)
+        for first in range(0, len(alike), count):
+            yield alike[first : first + count]
+
+
+def _fields_of_each(columns: Sequence[pa.Array], types: Sequence[str]) -> list[list[Field]]:
+    rows = len(columns[0])
+    found: list[list[Field]] = [[] for _ in columns]
+    for places in _alike(columns, types):
+        values = pa.concat_arrays([columns[place] for place in places]) if len(places) > 1 else columns[places[0]]
+        fields = _fields(values, types[places[0]])
+        for index, place in enumerate(places):
+            found[place] = [field[index * rows : (index + 1) * rows] for field in fields]
+    return found
+
+
+@lru_cache(maxsize=1024)
+def _record(widths: tuple[int, ...]) -> np.dtype[np.void]:
+    return np.dtype([("", f"V{width}") for width in widths])
+
+
+def _side_by_side(fields: Sequence[Numbers]) -> Numbers:
+    """Joins fields of fixed width into one."""
+    if len(fields) == 1:
+        return fields[0]
     count = len(fields[0])
-    records = np.empty(count, [("", f"V{field.nbytes // count}") for field in fields])
-    for name, field in zip(records.dtype.names or (), fields, strict=True):
-        records[name] = field.reshape(-1).view(records.dtype[name])
-    offsets = np.arange(0, records.nbytes + 1, records.itemsize, dtype=np.int32)
-    return pa.Array.from_buffers(
-        pa.binary(), count, [None, pa.py_buffer(offsets), pa.py_buffer(records.view(np.uint8))]
-    )
+    record = _record(tuple(field.nbytes // count for field in fields))
+    records = np.empty(count, record)
+    for name, field in zip(record.names or (), fields, strict=True):
+        records[name] = np.frombuffer(field, record[name])
+    return records
 
 
-def _interleave(fields: Sequence[Numbers | pa.Array]) -> memoryview:
+def _interleave(fields: Sequence[Field]) -> memoryview:
     """Neighbours of fixed width are joined first, which is much quicker."""
+    if not any(isinstance(field, pa.Array) for field in fields):
+        return _side_by_side(fields).view(np.uint8).data
     arrays: list[pa.Array] = []
     for varying, group in groupby(fields, lambda field: isinstance(field, pa.Array)):
-        neighbours = list(group)
-        arrays += neighbours if varying else [_side_by_side(neighbours)]
-    return _bytes(pc.binary_join_element_wise(*arrays, _NOTHING) if len(arrays) > 1 else arrays[0]).data
+        if varying:
+            arrays += group
+        else:
+            records = _side_by_side(list(group))
+            offsets = np.arange(0, records.nbytes + 1, records.nbytes // len(records), dtype=np.int32)
+            arrays.append(_binary(offsets, records.view(np.uint8)))
+    return _bytes(pc.binary_join_element_wise(*arrays, _NOTHING)).data
 
 
 def encode_rows(columns: Sequence[pa.Array], types: Sequence[str]) -> memoryview:
     """What goes between the header and the trailer of a COPY. There is at least one row."""
-    fields = (field for values, type_ in zip(columns, types, strict=True) for field in _fields(values, type_))
-    return _interleave([np.full(len(columns[0]), len(columns), ">i2"), *fields])
+    counts = np.full(len(columns[0]), len(columns), ">i2")
+    return _interleave([counts, *chain.from_iterable(_fields_of_each(columns, types))])
 
 
 def encode_array(values: pa.Array, type_: str, oid: int) -> bytes:

@@ -11,22 +11,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from tailrace.model.batch import Batch, Indices, Mask, Op, Relation, Rows
+from tailrace.model.batch import Batch, Indices, Op, Relation, Rows
 from tailrace.model.errors import TailraceError
 from tailrace.model.schema import TableName
+from tailrace.sources.postgres.tuples import Buffer, read_tuples
 
 EPOCH = 946_684_800_000_000  # PostgreSQL counts microseconds from the year 2000.
 
 ReadName = Callable[[bytes], str]
 """Decodes the name of a table or a column."""
 
-_PADDING = bytes(32)  # Lets a read at a fixed distance from a short last message stay inside the buffer.
 _HEX = np.frombuffer(b"".join(b"%02X" % byte for byte in range(256)), np.uint16)
 _OPS = np.zeros(256, np.uint8)
 _OPS[list(b"IUD")] = Op.INSERT, Op.UPDATE, Op.DELETE
 _KNOWN = np.zeros(256, np.bool_)
 _KNOWN[list(b"BCIUDTRYOk")] = True
-_BEGIN, _COMMIT, _RELATION, _TRUNCATE, _KEEPALIVE, _NEW, _TEXT, _NULL, _UNCHANGED = b"BCRTkNtnu"
+_BEGIN, _COMMIT, _RELATION, _TRUNCATE, _KEEPALIVE, _NEW = b"BCRTkN"
 
 Attribute = tuple[str, int, int, bool]
 """Name, type, modifier, and whether old rows carry it."""
@@ -70,18 +70,6 @@ class Decoded:
     """Of the first change of each batch."""
 
 
-class _Buffer:
-    """Big-endian numbers at any byte offset, as arrays to gather from."""
-
-    def __init__(self, data: bytearray) -> None:
-        data += _PADDING
-        self.data = data
-        self.arrow = pa.py_buffer(data)
-        self.byte: NDArray[np.uint8] = np.frombuffer(data, np.uint8)
-        self.u32: Indices = np.ndarray(len(data) - 3, ">u4", data, strides=(1,))
-        self.i64: NDArray[np.int64] = np.ndarray(len(data) - 7, ">i8", data, strides=(1,))
-
-
 class Decoder:
     def __init__(self, header: int, read_name: ReadName) -> None:
         self._header = header
@@ -93,7 +81,7 @@ class Decoder:
 
     def decode(self, data: bytearray, starts: Indices) -> Decoded:
         """`starts` has the offset of each CopyData message in `data`, which this takes over."""
-        buffer = _Buffer(data)
+        buffer = Buffer(data)
         keepalive = buffer.byte[starts] == _KEEPALIVE
         kinds = np.where(keepalive, _KEEPALIVE, buffer.byte[starts + self._header])
         bodies = starts + (self._header + 1)
@@ -132,7 +120,7 @@ class Decoder:
         return Decoded(batches, used, lsn, xids, first_xids)
 
     def _runs(
-        self, buffer: _Buffer, kinds: Indices, bodies: Indices
+        self, buffer: Buffer, kinds: Indices, bodies: Indices
     ) -> Iterator[tuple[int, _Relation, Indices, Op | None]]:
         """Each table's row messages, cut wherever its layout changes or it is truncated."""
         rows = np.flatnonzero(_OPS[kinds])
@@ -204,14 +192,13 @@ def _relation(data: bytearray, at: int, read_name: ReadName) -> tuple[int, _Rela
     return oid, _Relation(identity.decode(), names, key, signature(identity.decode(), attributes), described)
 
 
-def _images(buffer: _Buffer, relation: _Relation, ops: NDArray[np.uint8], at: Indices) -> tuple[Rows, Rows]:
+def _images(buffer: Buffer, relation: _Relation, ops: NDArray[np.uint8], at: Indices) -> tuple[Rows, Rows]:
     """New and old rows. Each message has an old tuple, a new one, or both in that order."""
     has_old, has_new = buffer.byte[at] != _NEW, ops != Op.DELETE.value
     old = Rows(len(ops))
     if has_old.any():
-        at = at.copy()
-        old, at[has_old] = _tuples(buffer, relation.names, relation.key, at[has_old], has_old)
-    new = _tuples(buffer, relation.names, relation.names, at[has_new], has_new)[0]
+        old, at = read_tuples(buffer, relation.names, relation.key, at, has_old)
+    new, _ = read_tuples(buffer, relation.names, relation.names, at, has_new)
     if ops.max() == Op.INSERT:
         return new, old
     # The old key is left out when it did not change, and a large new value when the old row has it.
@@ -220,41 +207,3 @@ def _images(buffer: _Buffer, relation: _Relation, ops: NDArray[np.uint8], at: In
         cells = {name: pc.if_else(has_old, old.column(name), new.cells[name]) for name in relation.key}
         old = Rows(len(ops), cells)
     return new, old
-
-
-def _tuples(
-    buffer: _Buffer, names: Sequence[str], wanted: Sequence[str], at: Indices, present: Mask
-) -> tuple[Rows, Indices]:
-    """Reads one tuple at each offset, into the rows that are `present`. Also returns where each one ends."""
-    at = at + 3
-    rank = 2 * (np.cumsum(present, dtype=np.int32) - 1)
-    everywhere = len(at) == len(present)
-    cells, missing = {}, {}
-    for name in names:
-        kind = buffer.byte[at]
-        is_text = kind == _TEXT
-        whole = bool(is_text.all())
-        first = at + 5 if whole else at + 1 + 4 * is_text
-        at = first + (buffer.u32[at + 1] if whole else buffer.u32[at + 1] * is_text)
-        if name not in wanted:
-            continue
-        # Starts and ends, interleaved, make an array over the buffer in which every second entry is a value.
-        bounds = np.empty(2 * len(at) + 1, np.int32)
-        bounds[0:-1:2], bounds[1::2], bounds[-1] = first, at, len(buffer.data)
-        spans = pa.Array.from_buffers(pa.string(), 2 * len(at), [None, pa.py_buffer(bounds), buffer.arrow])
-        valid = present
-        if not whole:
-            valid = _spread(is_text, present)
-            if (unchanged := kind == _UNCHANGED).any():
-                missing[name] = _spread(unchanged, present)
-            if not (is_text | unchanged | (kind == _NULL)).all():
-                raise TailraceError(f"The source sent column {name} in an unknown form.", "Upgrade Tailrace.")
-        validity = None if whole and everywhere else pa.py_buffer(np.packbits(valid, bitorder="little"))
-        cells[name] = spans.take(pa.Array.from_buffers(pa.int32(), len(rank), [validity, pa.py_buffer(rank)]))
-    return Rows(len(present), cells, missing), at
-
-
-def _spread(values: Mask, present: Mask) -> Mask:
-    spread = np.zeros(len(present), np.bool_)
-    spread[present] = values
-    return spread
