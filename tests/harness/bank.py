@@ -62,6 +62,9 @@ RULES = {
 class Bank:
     """The writing side. Another kind of source passes its own spelling of the two scripts."""
 
+    pause = 0.015
+    """Seconds between one walker's transfers."""
+
     def __init__(self, source, seed, *, setup=POSTGRES_SETUP, transfer=POSTGRES_TRANSFER):
         self.source = source
         self._seed = seed
@@ -76,7 +79,7 @@ class Bank:
         with ExitStack() as stack:
             for walker in range(1, WALKERS + 1):
                 transfers = stack.enter_context(closing(self._transfers(walker)))
-                stack.enter_context(repeating(transfers.__next__, 0.015))
+                stack.enter_context(repeating(transfers.__next__, self.pause))
             yield
 
     def _transfers(self, walker):

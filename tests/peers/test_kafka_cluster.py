@@ -159,7 +159,10 @@ def test_each_change_arrives_once_while_the_leader_the_coordinator_and_the_task_
     cluster, source, make_task, name
 ):
     options = login(cluster, name, f"{name}.default")
-    with KafkaDrill(cluster, source, make_task, name, options=options) as drill:
+    drill = KafkaDrill(cluster, source, make_task, name, options=options)
+    # Three brokers leave a small machine little time for the task.
+    drill.bank.pause = 0.1
+    with drill:
         running = drill.start_streaming()
         # The table without a key has all its messages, in order, on one partition.
         cluster.leader(f"{name}.public.trail").crash()

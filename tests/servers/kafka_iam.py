@@ -87,6 +87,7 @@ public class Policy implements CreateTopicPolicy {
     public void close() {}
 
     public void validate(RequestMetadata topic) {
+        if (topic.topic().startsWith("__")) return;
         var allowed = Set.of("cleanup.policy", "max.message.bytes", "retention.bytes", "retention.ms");
         if (!allowed.containsAll(topic.configs().keySet())) throw new PolicyViolationException("Not editable");
     }
