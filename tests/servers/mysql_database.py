@@ -117,6 +117,8 @@ def _quote(name):
 
 
 def _selected(name, kind):
+    if kind == "vector":
+        return f"CAST({name} AS BINARY)"  # The driver would take it for text.
     return f"{name} * 1e0" if kind in ("float", "double") else f"{name} + 0" if kind in NUMBERS else name
 
 

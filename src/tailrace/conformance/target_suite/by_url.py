@@ -53,7 +53,7 @@ class UrlDriver(ScratchDriver):
         return self.dialect.quote(name)
 
     def sql_concat(self, left: str, right: str) -> str:
-        bars = self.dialect.title in ("SQLite", "PostgreSQL", "postgresql", "Oracle", "Db2", "DuckDB")
+        bars = self.dialect.title in ("SQLite", "PostgreSQL", "postgresql", "Oracle", "Db2", "DuckDB", "Firebird")
         return super().sql_concat(left, right) if bars else f"CONCAT({left}, {right})"
 
     def close(self) -> None:

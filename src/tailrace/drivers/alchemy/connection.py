@@ -33,6 +33,8 @@ def logical_type(type_: sa.types.TypeEngine[Any]) -> Type:
     """Whatever has no kind of its own is text. Where systems disagree on a type's size, it is the widest."""
     if plain := next((found for class_, found in _PLAIN if isinstance(type_, class_)), None):
         return plain
+    if getattr(type_, "charset", None) == "OCTETS":  # Firebird's bytes are a kind of its text.
+        return Type(Kind.BINARY, getattr(type_, "length", None) if isinstance(type_, sa.VARCHAR) else None)
     if isinstance(type_, sa.Integer):
         unsigned = isinstance(type_, sa.BigInteger) and getattr(type_, "unsigned", False)
         return Type(Kind.DECIMAL, 20, 0) if unsigned else Type(Kind.INT, 64)
@@ -87,6 +89,12 @@ class Server:
             new_arguments, new_keywords = dialect.create_connect_args(url)
             arguments = list(new_arguments)
             keywords = {**keywords, **new_keywords}
+        if dialect.driver == "psycopg":
+            # Behind a pooler, the name of a prepared statement could stand for another client's.
+            keywords = {**keywords, "prepare_threshold": None}
+        if self.url.get_backend_name() == "firebird":
+            # Otherwise text would come in each column's own bytes, and be read in this machine's encoding.
+            keywords = {"charset": "UTF8", **keywords}
         with links.watch_opened():
             return dialect.connect(*arguments, **keywords)
 
@@ -108,13 +116,16 @@ class Server:
         """Raises SQLAlchemy's errors as ours."""
         try:
             yield
-        except (exc.DataError, exc.IntegrityError) as error:
-            raise BadRow(_reason_without_values(error)) from error
         except exc.SQLAlchemyError as error:
+            if alchemy_errors.is_about_data(error):
+                raise BadRow(_reason_without_values(error)) from error
             message = f"The {self.role} reports: {_reason_without_values(error)}"
             if alchemy_errors.is_passing(error, self.url):
                 raise Transient(message) from error
             raise TableError(message) from error
+        except UnicodeDecodeError as error:
+            message = f"The {self.role} holds text that is not valid {error.encoding}."
+            raise TableError(message, "Name the character set that it is stored in, in the URL.") from None
 
     def close(self) -> None:
         self.engine.dispose()
@@ -148,4 +159,4 @@ def _reason_without_values(error: Exception) -> str:
 
 
 def _reason(error: Exception) -> str:
-    return " ".join(str(getattr(error, "orig", None) or error).partition("\n")[0].split())
+    return " ".join(alchemy_errors.first_sentence(error).split())

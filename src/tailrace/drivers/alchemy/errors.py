@@ -26,12 +26,30 @@ _VAGUE_STATES = ("HY000", "00000")
 _STATE = re.compile(r"[0-9A-Z]{5}")
 _STATE_IN_TEXT = re.compile(r"(?i)\bSQLSTATE[ =:]+([0-9A-Z]{5})\b")
 _ODBC_NUMBER = re.compile(r"\((\d+)\) \(SQL\w+\)")
+_FIREBIRD_PREAMBLE = re.compile(r"Dynamic SQL Error\n-|SQL error code = -\d+\n-")
 _REFUSAL_WORDS = re.compile(
-    r"(?i)\b(password|denied|authenticat|login failed|does not exist|unknown database|certificate)"
+    r"(?i)\b(password|denied|authenticat|login failed|does not exist|unknown database|certificate"
+    r"|error while trying to open file"  # This is Firebird's.
+    r"|no such (database|user)|unsupported startup parameter|statement pooling)"  # These are PgBouncer's.
 )
 _PASSING_WORDS = re.compile(
     r"(?i)\b((dead)?lock(s|ed)?|time(d )? ?out|serializ\w+|connection|gone away|shut(ting)? ?down|disk|too many)\b"
 )
+
+
+def is_about_data(error: exc.SQLAlchemyError) -> bool:
+    """Some drivers have one class for all errors, so that only the SQLSTATE tells."""
+    if isinstance(error, exc.DataError | exc.IntegrityError):
+        return True
+    return type(error) is exc.DatabaseError and _state(error.orig).startswith(("22", "23"))
+
+
+def first_sentence(error: Exception) -> str:
+    """Later lines may quote a statement or a row. Only Firebird's carry the message on, each after a dash."""
+    text = str(getattr(error, "orig", None) or error)
+    if hasattr(getattr(error, "orig", None), "gds_codes"):
+        text = _FIREBIRD_PREAMBLE.sub("", text).replace("\n-", "; ")
+    return text.partition("\n")[0]
 
 
 def is_passing(error: exc.SQLAlchemyError, url: sa.URL) -> bool:
@@ -98,4 +116,4 @@ def _state(cause: BaseException | None) -> str:
 
 
 def _words(error: Exception) -> str:
-    return error_codes.without_names(str(getattr(error, "orig", None) or error).partition("\n")[0])
+    return error_codes.without_names(first_sentence(error))

@@ -9,7 +9,7 @@ CONNECTOR = Connector(
     factory="tailrace.targets.generic.backends:create_target",
     method="the driver's executemany and staged merge",
     guarantee="exactly once: rows and position in one transaction",
-    tested_against="real SQLite, PostgreSQL 15 and MariaDB 10.11",
+    tested_against="real SQLite, PostgreSQL 15, MariaDB 10.11 and Firebird 3",
     extra="sql",
     reach=reaches.SQLALCHEMY,
 )

@@ -1,10 +1,11 @@
-"""What the generic target knows of the three engines that it is tested on, which makes it quicker there."""
+"""What the generic target knows of SQLite, PostgreSQL and MySQL, which makes it quicker there."""
 
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,12 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
 
 from tailrace.drivers.alchemy.connection import Server
+from tailrace.drivers.postgres import pooler
 from tailrace.model.connector import Endpoint
 from tailrace.model.errors import Problem, UsageError
 from tailrace.model.schema import Kind, TableName, Type
 from tailrace.targets.generic.dialect import GenericDialect
+from tailrace.targets.generic.firebird import Firebird
 from tailrace.targets.generic.session import GenericSession
 from tailrace.targets.mysql.grammar import MySQLGrammar, cast, exact_collation
 from tailrace.targets.relational.catalog import Stored, StoredColumn
@@ -29,7 +32,7 @@ from tailrace.targets.sql.grammar import Grammar, listed
 def create_target(endpoint: Endpoint) -> BoundTarget:
     url = f"sql+{endpoint.url}" if endpoint.url.lower().startswith("sqlite") else endpoint.url
     server = Server(url, "target", endpoint.folder)
-    known = {"sqlite": SQLite, "postgresql": PostgreSQL, "mysql": MySQL, "mariadb": MySQL}
+    known = {"sqlite": SQLite, "postgresql": PostgreSQL, "mysql": MySQL, "mariadb": MySQL, "firebird": Firebird}
     return BoundTarget(endpoint, known.get(server.url.get_backend_name(), GenericDialect)(endpoint, server))
 
 
@@ -148,6 +151,14 @@ class PostgreSQL(_Known):
     settings = ("SET TimeZone = 'UTC'", "SET DateStyle = ISO", "SET extra_float_digits = 3", "SET lock_timeout = '30s'")
     temporary = "TABLE IF EXISTS pg_temp."
     snapshot_statements = ("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY", "SELECT 1")
+    _has_own_sessions = False
+
+    def connect(self) -> GenericSession:
+        if not self._has_own_sessions:
+            with self.errors(), self.server.connect() as one, self.server.connect() as other:
+                pooler.require_own_session("target", partial(_ask, one), partial(_ask, other))
+            self._has_own_sessions = True
+        return super().connect()
 
     def is_active(self, session: Session, name: TableName) -> bool:
         table = self.literal(self.table(name))
@@ -167,6 +178,11 @@ class PostgreSQL(_Known):
 
     def retype_column(self, name: TableName, column: StoredColumn, to: StoredColumn, converted: str) -> list[str]:
         return Grammar.retype_column(self, name, column, to, converted)
+
+
+def _ask(connection: sa.Connection, query: str) -> object:
+    with connection.begin():
+        return connection.exec_driver_sql(query).scalar()
 
 
 class MySQL(MySQLGrammar, _Known):

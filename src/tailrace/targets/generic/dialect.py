@@ -45,6 +45,7 @@ class GenericDialect(EngineTraits):
     settings: tuple[str, ...] = ()
     """These statements run on each new connection."""
     holds_nul = False
+    session_class = GenericSession
     objects = _OBJECTS
     """These make the object that the driver is given for each kind. Other kinds go as text."""
 
@@ -59,7 +60,7 @@ class GenericDialect(EngineTraits):
         return self.server.errors()
 
     def connect(self) -> GenericSession:
-        session = GenericSession(self, self.server.connect())
+        session = self.session_class(self, self.server.connect())
         try:
             session.connection.detach()  # The pool is ours.
             session.query(*self.settings, "COMMIT")

@@ -99,7 +99,7 @@ class GenericSession(DbapiSession):
     def _column(self, facts: Any) -> StoredColumn:
         type_ = logical_type(facts["type"])
         untyped = isinstance(facts["type"], sa.types.NullType)
-        declared = "" if untyped else facts["type"].compile(self.connection.dialect)
+        declared = "" if untyped else self.dialect.declared(facts["type"], self.connection.dialect)
         generated = bool(facts.get("computed"))
         name = self._true_name(facts["name"])
         loose = type_.kind is Kind.TEXT and self.dialect.is_loose(declared)

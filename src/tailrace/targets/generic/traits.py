@@ -2,6 +2,9 @@
 
 from abc import abstractmethod
 from contextlib import AbstractContextManager
+from typing import Any
+
+import sqlalchemy as sa
 
 from tailrace.model.schema import TableName
 from tailrace.targets.sql.dbapi.dialect import DbapiDialect
@@ -21,6 +24,10 @@ class EngineTraits(DbapiDialect):
     @abstractmethod
     def errors(self) -> AbstractContextManager[None]:
         """Raises the driver's errors as Tailrace's."""
+
+    def declared(self, type_: sa.types.TypeEngine[Any], dialect: sa.Dialect) -> str:
+        """Spells a type that was read from the catalog."""
+        return type_.compile(dialect)
 
     def is_loose(self, declared: str) -> bool:
         """Says whether `=` on such text is known to hold between different texts, and `identical` to do better."""

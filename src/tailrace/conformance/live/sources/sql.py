@@ -1,7 +1,7 @@
 """Any database that SQLAlchemy can write to, read by comparing copies."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import date
 from decimal import Decimal
 from typing import Any
@@ -93,7 +93,10 @@ class Driver(ScratchDriver):
     def footprint(self) -> object:
         inspector = sa.inspect(self.engine)
         ours = [name for name in sorted(inspector.get_table_names()) if self.subject.scratch in name.lower()]
-        return inspector.get_schema_names(), {name: repr(inspector.get_columns(name)) for name in ours}
+        schemas = []
+        with suppress(NotImplementedError):  # Some systems have none.
+            schemas = inspector.get_schema_names()
+        return schemas, {name: repr(inspector.get_columns(name)) for name in ours}
 
     def drop_column(self, table: str, column: str) -> None:
         with self.engine.begin() as connection:
