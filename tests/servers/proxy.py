@@ -1,10 +1,12 @@
 """A loopback TCP proxy that makes a network misbehave on request."""
 
 import ctypes
+import queue
 import socket
 import struct
 import threading
-from contextlib import suppress
+import time
+from contextlib import contextmanager, suppress
 
 from tests.servers.process import LOOPBACK
 
@@ -21,7 +23,10 @@ class Proxy:
         self.tripped = threading.Event()
         self.bytes_per_second = None
         """Of each connection, in each direction."""
+        self.delay = 0
+        """The seconds that bytes take in each direction, on connections that are made from now on."""
         self._sizes = []
+        self._answers = []
         self._listener = socket.create_server((LOOPBACK, 0))
         self._listener.settimeout(0.1)
         self.port = self._listener.getsockname()[1]
@@ -47,6 +52,11 @@ class Proxy:
     def bytes_moved(self):
         """In both directions, so far."""
         return sum(self._sizes)
+
+    @property
+    def round_trips(self):
+        """How often, so far, the server has spoken after the client."""
+        return len(self._answers)
 
     def pause(self):
         """Holds all bytes, in both directions, and leaves the connections open."""
@@ -95,7 +105,8 @@ class Proxy:
 
     def _pump(self, link, sender, receiver):
         seen = b""
-        with suppress(OSError):
+        is_from_server = sender is link.sockets[1]
+        with suppress(OSError), _sending(receiver, self.delay) as send:
             receiver.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while data := sender.recv(65536):
                 self._flowing.wait()
@@ -109,7 +120,10 @@ class Proxy:
                 if rate := self.bytes_per_second:
                     self._closing.wait(len(data) / rate)
                 self._sizes.append(len(data))
-                receiver.sendall(data)
+                if is_from_server and link.awaits_answer:
+                    self._answers.append(link)
+                link.awaits_answer = not is_from_server
+                send(data)
         link.cut()
 
     def _trips(self, link, seen, fresh):
@@ -120,6 +134,29 @@ class Proxy:
             link.carried = marker
         # An earlier commit's reply may linger in the overlap: only one that ends in the fresh bytes counts.
         return link.carried == marker and (reply is None or reply in seen[-(fresh + len(reply) - 1) :])
+
+
+@contextmanager
+def _sending(receiver, delay):
+    """Gives the function that sends bytes. Delayed ones travel side by side, so the delay does not limit their rate."""
+    if not delay:
+        yield receiver.sendall
+        return
+    under_way = queue.SimpleQueue()
+
+    def deliver():
+        with suppress(OSError):
+            for due, data in iter(under_way.get, None):
+                time.sleep(max(due - time.monotonic(), 0))
+                receiver.sendall(data)
+
+    courier = threading.Thread(target=deliver, daemon=True)
+    courier.start()
+    try:
+        yield lambda data: under_way.put((time.monotonic() + delay, data))
+    finally:
+        under_way.put(None)
+        courier.join()
 
 
 def drop_packets(end):
@@ -133,6 +170,7 @@ class _Link:
         self.sockets = sockets
         self.carried = None
         self.silent = False
+        self.awaits_answer = False
 
     def go_silent(self):
         self.silent = True

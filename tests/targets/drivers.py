@@ -5,6 +5,7 @@ import socket
 from contextlib import contextmanager, suppress
 
 from tailrace.conformance.targets import TargetDriver
+from tailrace.drivers.postgres.pipeline import Statement
 from tailrace.model.connector import Endpoint
 from tailrace.model.schema import TEXT, Kind, Type
 from tailrace.targets import duckdb, postgres
@@ -35,16 +36,16 @@ class PostgresDriver(SqlDriver):
         return self.sql("SELECT relname FROM pg_class UNION SELECT nspname FROM pg_namespace ORDER BY 1")
 
     def outage(self, number, side):
-        query = PostgresSession.query
+        exchange = PostgresSession._exchange
 
         def hang_up(session):
             """The error is then the driver's own."""
-            if not session.connection.closed:
-                with socket.socket(fileno=os.dup(session.connection.fileno())) as link, suppress(OSError):
+            if not session._connection.closed:
+                with socket.socket(fileno=os.dup(session._connection.fileno())) as link, suppress(OSError):
                     link.shutdown(socket.SHUT_RDWR)
-            query(session, "SELECT 1")
+            exchange(session, [Statement("SELECT 1")], [])
 
-        return outage(PostgresSession, ("query", "run", "append", "append_packed"), number, side, hang_up)
+        return outage(PostgresSession, ("_exchange", "append", "append_packed"), number, side, hang_up)
 
 
 class DuckDBDriver(SqlDriver):

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from tailrace.model.schema import Kind, Type
 from tailrace.targets import mysql
+from tailrace.targets.mysql.exchange import Statement
 from tailrace.targets.mysql.session import MySQLSession
 from tests.targets.drivers import SqlDriver
 from tests.targets.outages import outage
@@ -28,16 +29,16 @@ class MySQLDriver(SqlDriver):
         return self.sql("SHOW TABLES")
 
     def outage(self, number, side):
-        query = MySQLSession.query
+        exchange = MySQLSession._exchange
 
         def hang_up(session):
             """The error is then the driver's own."""
             if session.connection.open:
                 with suppress(OSError):
                     session.connection._sock.shutdown(socket.SHUT_RDWR)
-            query(session, "SELECT 1")
+            exchange(session, [Statement(b"SELECT 1")], [])
 
-        return outage(MySQLSession, ("query", "run", "_insert"), number, side, hang_up)
+        return outage(MySQLSession, ("_exchange", "_insert"), number, side, hang_up)
 
     def sql_name(self, table):
         return table.name

@@ -91,7 +91,7 @@ def just_before_the_write(monkeypatch, action):
 
     def late(merge, batch):
         action()
-        mirror(merge, batch)
+        return mirror(merge, batch)
 
     monkeypatch.setattr(Merge, "_write_mirror", late)
 

@@ -33,7 +33,7 @@ class RowReader:
 
         Left unfinished, the query is stopped, and the connection's transaction goes on.
         """
-        query = f"SELECT {', '.join(map(_selected, columns))} {rest}"
+        query = selection(columns, rest)
         with self._server.errors():
             packets = Packets(connection, COMMAND.COM_QUERY, query.encode())
             heading = len(columns) + 2  # A count, the columns and an end mark.
@@ -51,6 +51,13 @@ class RowReader:
                         if not finished:
                             self._abandon(connection, packets)
                         raise
+
+    def from_bytes(self, rows: Sequence[Sequence[bytes | None]], columns: Sequence[Column]) -> Rows:
+        """Takes a few rows of a `selection` that the driver has read without decoding them."""
+        cells = {}
+        for index, column in enumerate(columns):
+            cells[column.name] = self._spell_column(pa.array([row[index] for row in rows], pa.binary()), column)
+        return Rows(len(rows), cells)
 
     def _abandon(self, connection: Connection, packets: Packets) -> None:
         try:
@@ -73,11 +80,14 @@ class RowReader:
                 long = buffer.little(start, 4) & ((1 << 8 * np.minimum(extra, 4)) - 1)
                 length, start = np.where(first >= _NULL, long, length), start + extra
             at = start + length
-            try:
-                cells[column.name] = self._spell(buffer.spans(start, at, valid), column.type)
-            except TableError as error:
-                raise TableError(f"Column {column.name}: {error.message}", error.fix) from error
+            cells[column.name] = self._spell_column(buffer.spans(start, at, valid), column)
         return Rows(len(at), cells)
+
+    def _spell_column(self, values: pa.Array, column: Column) -> pa.Array:
+        try:
+            return self._spell(values, column.type)
+        except TableError as error:
+            raise TableError(f"Column {column.name}: {error.message}", error.fix) from error
 
     def _spell(self, values: pa.Array, type_: Type) -> pa.Array:
         text = values.view(pa.string())
@@ -109,6 +119,10 @@ def exact_number(value: str, type_: Type) -> str:
     if family(type_) in ("bit", "year") or "zerofill" in str(type_):
         return f"{value} + 0" if family(type_) == "decimal" else f"CAST({value} AS UNSIGNED)"
     return value
+
+
+def selection(columns: Sequence[Column], rest: str) -> str:
+    return f"SELECT {', '.join(map(_selected, columns))} {rest}"
 
 
 def _selected(column: Column) -> str:

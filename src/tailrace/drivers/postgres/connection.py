@@ -14,7 +14,7 @@ from typing import Any
 import psycopg
 import pyarrow as pa
 from psycopg.conninfo import conninfo_to_dict
-from psycopg.pq.abc import PGconn
+from psycopg.pq.abc import PGconn, PGresult
 
 from tailrace.drivers import links
 from tailrace.drivers.address import require_known_options
@@ -238,7 +238,7 @@ def run(
 
     Each is a text[], or an array of its entry in `types` where that is quicker. So the statement has to cast them.
     """
-    parameters = [_Array.of(values, type_) for values, type_ in zip_longest(arrays, types, fillvalue="text")]
+    parameters = [ArrayParameter.of(values, type_) for values, type_ in zip_longest(arrays, types, fillvalue="text")]
     return psycopg.RawCursor(connection).execute(statement, parameters or None)
 
 
@@ -246,38 +246,44 @@ def select_text(connection: Connection, query: str, arrays: Sequence[pa.Array], 
     """A query's result as the server spells it, which a cast to text does not always give."""
     result = run(connection, query, arrays).pgresult
     assert result
+    return texts(result, names)
+
+
+def texts(result: PGresult, names: Sequence[str]) -> Rows:
     rows = range(result.ntuples)
-    cells = {n: pa.array([result.get_value(row, i) for row in rows], pa.string()) for i, n in enumerate(names)}
+    cells = {}
+    for index, name in enumerate(names):
+        cells[name] = pa.array([result.get_value(row, index) for row in rows], pa.string())
     return Rows(len(rows), cells)
 
 
 @dataclass(frozen=True)
-class _Array:
+class ArrayParameter:
     oid: int
     data: bytes
 
     @staticmethod
-    def of(values: pa.Array, type_: str) -> "_Array":
+    def of(values: pa.Array, type_: str) -> "ArrayParameter":
         known = psycopg.postgres.types
         if len(values) >= BINARY_ROWS and type_ in ENCODERS:
             with suppress(ValueError):
-                return _Array(known[type_].array_oid, encode_array(values, type_, known[type_].oid))
-        return _Array(known["text"].array_oid, encode_array(values, "text", known["text"].oid))
+                return ArrayParameter(known[type_].array_oid, encode_array(values, type_, known[type_].oid))
+        return ArrayParameter(known["text"].array_oid, encode_array(values, "text", known["text"].oid))
 
 
 class _ArrayDumper(psycopg.adapt.Dumper):
     format = psycopg.pq.Format.BINARY
 
-    def get_key(self, obj: _Array, format: psycopg.adapt.PyFormat) -> Any:
-        return _Array, obj.oid
+    def get_key(self, obj: ArrayParameter, format: psycopg.adapt.PyFormat) -> Any:
+        return ArrayParameter, obj.oid
 
-    def upgrade(self, obj: _Array, format: psycopg.adapt.PyFormat) -> "_ArrayDumper":
-        dumper = _ArrayDumper(_Array)
+    def upgrade(self, obj: ArrayParameter, format: psycopg.adapt.PyFormat) -> "_ArrayDumper":
+        dumper = _ArrayDumper(ArrayParameter)
         dumper.oid = obj.oid
         return dumper
 
-    def dump(self, obj: _Array) -> bytes:
+    def dump(self, obj: ArrayParameter) -> bytes:
         return obj.data
 
 
-psycopg.adapters.register_dumper(_Array, _ArrayDumper)
+psycopg.adapters.register_dumper(ArrayParameter, _ArrayDumper)

@@ -1,6 +1,6 @@
 """Rows out of and into PostgreSQL by COPY."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import psycopg
 import pyarrow as pa
@@ -17,13 +17,15 @@ ROW_HEADER = 6
 """In binary, a row starts with the number of its values and the length of the first."""
 
 _HEADER, _TRAILER = b"PGCOPY\n\xff\r\n\0" + bytes(8), b"\xff\xff"
+_CSV_LEAD = b"-\n"
+"""A first line to skip, or Arrow would take a value's leading U+FEFF for a byte order mark."""
 _SLICE_ROWS, _SLICE_BYTES = 8192, 8 << 20
 """The server reads one slice while we prepare the next."""
 _PORTABLE = {*ENCODERS, "time without time zone", "time with time zone", "inet", "cidr", "macaddr"}
 """Types whose binary form is the same on every server and in every version."""
 
 
-def _raise_if_failed(result: PGresult) -> None:
+def raise_if_failed(result: PGresult) -> None:
     if result.status == ExecStatus.FATAL_ERROR:
         if result.error_field(psycopg.pq.DiagnosticField.SQLSTATE):
             raise psycopg.errors.error_from_result(result)
@@ -32,24 +34,33 @@ def _raise_if_failed(result: PGresult) -> None:
 
 def end_copy(pgconn: PGconn) -> None:
     while (result := pgconn.get_result()) and result.status != ExecStatus.COPY_IN:
-        _raise_if_failed(result)
+        raise_if_failed(result)
+
+
+def _next_result(pgconn: PGconn) -> PGresult | None:
+    while pgconn.flush() or pgconn.is_busy():
+        wait_readable(pgconn, 0.05)
+        pgconn.consume_input()
+    if result := pgconn.get_result():
+        raise_if_failed(result)
+    return result
 
 
 def start_copy(connection: Connection, command: str) -> PGconn:
     """After an error, the connection is good only for closing."""
     pgconn = connection.pgconn
     pgconn.send_query(command.encode())
-    while pgconn.flush() or pgconn.is_busy():
-        wait_readable(pgconn, 0.05)
-        pgconn.consume_input()
-    if result := pgconn.get_result():
-        _raise_if_failed(result)
+    _next_result(pgconn)
     return pgconn
 
 
 def _gather(connection: Connection, query: str, form: str, lead: bytes) -> Iterator[tuple[bytearray, list[int]]]:
-    """Pieces of the output that each start with `lead`, and where the server's messages end in them."""
     pgconn = start_copy(connection, f"COPY ({query}) TO STDOUT (FORMAT {form})")
+    return _pieces(pgconn, lead, end_copy)
+
+
+def _pieces(pgconn: PGconn, lead: bytes, end: Callable[[PGconn], object]) -> Iterator[tuple[bytearray, list[int]]]:
+    """Pieces of the output that each start with `lead`, and where the server's messages end in them."""
     take = pgconn.get_copy_data
     buffer, ends, size = bytearray(lead), list[int](), 0
     while size >= 0:
@@ -59,7 +70,7 @@ def _gather(connection: Connection, query: str, form: str, lead: bytes) -> Itera
             ends.append(len(buffer))
             size, message = take(1)
         if size < 0:
-            end_copy(pgconn)
+            end(pgconn)
         if len(buffer) >= CHUNK_BYTES or (size < 0 and ends):
             yield buffer, ends
             buffer, ends = bytearray(lead), []
@@ -69,21 +80,39 @@ def _gather(connection: Connection, query: str, form: str, lead: bytes) -> Itera
 
 
 def copy_out(connection: Connection, query: str, names: Sequence[str]) -> Iterator[Rows]:
-    # A first line to skip, or Arrow would take a value's leading U+FEFF for a byte order mark.
-    for buffer, _ in _gather(connection, query, "csv", b"-\n"):
-        table = csv.read_csv(
-            pa.py_buffer(buffer),
-            csv.ReadOptions(column_names=list(names), skip_rows=1, use_threads=False, block_size=len(buffer) + 1),
-            csv.ParseOptions(newlines_in_values=True, ignore_empty_lines=False),
-            csv.ConvertOptions(
-                column_types=dict.fromkeys(names, pa.string()),
-                null_values=[""],
-                strings_can_be_null=True,
-                quoted_strings_can_be_null=False,
-                check_utf8=False,
-            ),
-        )
-        yield Rows.from_arrow(table)
+    for buffer, _ in _gather(connection, query, "csv", _CSV_LEAD):
+        yield _from_csv(buffer, names)
+
+
+def copy_out_each(connection: Connection, queries: Sequence[tuple[str, Sequence[str]]]) -> Iterator[Iterator[Rows]]:
+    """Is `copy_out` for each query and its names, all in one round trip. Each must be read to its end in turn."""
+    pgconn = connection.pgconn
+    pgconn.send_query(";\n".join(f"COPY ({query}) TO STDOUT (FORMAT csv)" for query, _ in queries).encode())
+    for _, names in queries:
+        _next_result(pgconn)
+        yield _csv_pieces(pgconn, names)
+    _next_result(pgconn)
+
+
+def _csv_pieces(pgconn: PGconn, names: Sequence[str]) -> Iterator[Rows]:
+    for buffer, _ in _pieces(pgconn, _CSV_LEAD, _next_result):
+        yield _from_csv(buffer, names)
+
+
+def _from_csv(buffer: bytearray, names: Sequence[str]) -> Rows:
+    table = csv.read_csv(
+        pa.py_buffer(buffer),
+        csv.ReadOptions(column_names=list(names), skip_rows=1, use_threads=False, block_size=len(buffer) + 1),
+        csv.ParseOptions(newlines_in_values=True, ignore_empty_lines=False),
+        csv.ConvertOptions(
+            column_types=dict.fromkeys(names, pa.string()),
+            null_values=[""],
+            strings_can_be_null=True,
+            quoted_strings_can_be_null=False,
+            check_utf8=False,
+        ),
+    )
+    return Rows.from_arrow(table)
 
 
 def packing_of(types: Iterable[str]) -> str:

@@ -166,8 +166,7 @@ class CycleRunner:
         begun_at = time.monotonic()
         with states.checkpoints.cycle() as cycle:
             writer = Writer(cycle, start.mark, end.mark, checkpoint, states.policy, tools, self._mends.touched)
-            for load in loads:
-                writer.join(load, joining[load.name])
+            writer.join(loads, joining)
             writer.apply(segments, readers, applied=len(segments) - len(fresh))
             if tools.surveys:
                 raise _Surveyed([name for name, outcome in writer.result.outcomes.items() if outcome.rejected])

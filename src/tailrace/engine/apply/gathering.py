@@ -88,16 +88,17 @@ class Gathering:
             if route.name not in self._gathered:
                 self._add_to_gathered(route, Batch.of(route.shape.table.id, Op.INSERT, Rows(0), "", 0))
         children = {}
-        for gathered in self._gathered.values():
-            route = gathered.route
-            with self._rows.blaming(route), self._tools.meter.spending(SHAPING + route.name):
-                batch = self._shaped(gathered)
-                if route.name in self.cascades.routes:
-                    # This route may have a column that the source has dropped since.
-                    self.cascades.routes[route.name] = route
-                    children[route.name] = batch
-                else:
-                    self._write_shaped(route, batch)
+        with self._rows.writing_together():
+            for gathered in self._gathered.values():
+                route = gathered.route
+                with self._rows.blaming(route), self._tools.meter.spending(SHAPING + route.name):
+                    batch = self._shaped(gathered)
+                    if route.name in self.cascades.routes:
+                        # This route may have a column that the source has dropped since.
+                        self.cascades.routes[route.name] = route
+                        children[route.name] = batch
+                    else:
+                        self._write_shaped(route, batch)
         if self.cascades.routes:
             self._write_children(children)
         self._gathered = {}
@@ -154,13 +155,15 @@ class Gathering:
                 written_through=self._flushed_early.get(name, ""),
                 reads_back=self._tools.reads_back(route.destination),
             )
-        for route, batch, doubts in self.cascades.settle(unwritten):
-            with self._rows.blaming(route):
-                for doubt in doubts:
-                    self._rows.doubt(route, doubt)
-                if len(batch):
-                    self._result.outcomes[route.name].counts.read += len(batch) - len(unwritten[route.name].logged)
-                    self._write_shaped(route, batch)
+        with self._rows.writing_together():
+            for route, batch, doubts in self.cascades.settle(unwritten):
+                with self._rows.blaming(route):
+                    for doubt in doubts:
+                        self._rows.doubt(route, doubt)
+                    if len(batch):
+                        derived = len(batch) - len(unwritten[route.name].logged)
+                        self._result.outcomes[route.name].counts.read += derived
+                        self._write_shaped(route, batch)
 
     def _shape(self, route: Route, logged: Batch) -> Batch:
         outcome = self._result.outcomes[route.name]
@@ -213,11 +216,12 @@ class Gathering:
         self._netted[route.name] = (route, batch)
 
     def flush_netted(self) -> None:
-        for route, batch in self._netted.values():
-            left = without_idle_updates(batch, route.destination)
-            if touched := self._result.touched.get(route.name):
-                self._result.touched[route.name] = touched.after_netting(left)
-            if len(left):
-                with self._rows.blaming(route):
-                    self._rows.write(route, left)
+        with self._rows.writing_together():
+            for route, batch in self._netted.values():
+                left = without_idle_updates(batch, route.destination)
+                if touched := self._result.touched.get(route.name):
+                    self._result.touched[route.name] = touched.after_netting(left)
+                if len(left):
+                    with self._rows.blaming(route):
+                        self._rows.write(route, left)
         self._netted = {}

@@ -23,9 +23,11 @@ from tailrace.model.destination import Destination, Mode
 from tailrace.model.errors import Locked, Stale, TableError
 from tailrace.model.quarantine import Quarantine
 from tailrace.model.read_ahead import ReadingAhead
+from tailrace.model.schema import TableName
 from tailrace.model.scope import Doubt
 from tailrace.model.search import Reference
-from tailrace.model.target import Care, Cycle
+from tailrace.model.target import Care, Cycle, Written
+from tailrace.model.together import TableFailed, Write, WritingTogether
 from tailrace.shape.shape import Memory, Outcome
 
 WRITING = "writing"
@@ -101,6 +103,8 @@ class RowWriter:
         self._policy = policy
         self._tools = tools
         self._held: HeldWrites | None = None
+        self._together: dict[TableName, tuple[Route, Write]] | None = None
+        """These writes wait to share their round trips. It is None while writes are made at once."""
         self._passed: dict[str, int] = {}
         """How many of each table's rejected rows were passed over."""
 
@@ -162,6 +166,38 @@ class RowWriter:
         self.write_held()
         self._held = None
 
+    @contextmanager
+    def writing_together(self) -> Iterator[None]:
+        """The writes that are made meanwhile may wait until the end, or until `write_held`."""
+        saves_trips = isinstance(self._cycle, WritingTogether) and self._cycle.saves_trips
+        # Two-way replication reads and writes the target by itself, between these writes.
+        if not saves_trips or self._policy.applications_write or self._together is not None:
+            yield
+            return
+        self._together = {}
+        try:
+            yield
+            self._write_together()
+        finally:
+            self._together = None
+
+    def _write_together(self) -> None:
+        if not self._together:
+            return
+        assert isinstance(self._cycle, WritingTogether)
+        waiting = self._together
+        self._together = {}
+        try:
+            with self._tools.meter.spending(WRITING):
+                results = self._cycle.write_all([write for _, write in waiting.values()])
+        except TableFailed as failure:
+            route, _ = waiting[failure.table]
+            with self.blaming(route):
+                raise failure.error from failure.error.__cause__
+        for (route, write), written in zip(waiting.values(), results, strict=True):
+            with self.blaming(route):
+                self._account(route, write.batch, written)
+
     def write(self, route: Route, batch: Batch) -> None:
         isolate = route.name in self._tools.isolating
         # What becomes of a bad row in a table that is in doubt depends on how far the cycle has come.
@@ -171,23 +207,36 @@ class RowWriter:
             self.write_now(route, batch)
 
     def write_held(self, name: str | None = None) -> None:
+        if name is None or any(route.name == name for route, _ in (self._together or {}).values()):
+            self._write_together()
         if self._held:
             for route, batch in self._held.release(name):
                 with self.blaming(route):
                     self.write_now(route, batch)
 
     def write_now(self, route: Route, batch: Batch, mending: bool = False) -> None:
-        result = self.result
+        """Within `writing_together`, a write that expects no bad rows still waits for those of other tables."""
+        table = route.destination
+        if self._together and table.name in self._together:
+            self._write_together()
         isolate = route.name in self._tools.isolating
-        is_tuned = route.destination.mode is Mode.MIRROR and not isolate and not self._policy.applications_write
+        is_tuned = table.mode is Mode.MIRROR and not isolate and not self._policy.applications_write
         applying = self._tools.tuner.applying(route.name, batch) if is_tuned else nullcontext(False)
         overwrite = self._may_overwrite(route)
-        if isolate and not overwrite and not mending and route.destination.mode is not Mode.CHANGES:
+        if isolate and not overwrite and not mending and table.mode is not Mode.CHANGES:
             overwrite = self._makes_way(route, batch)
+        first_seq = self.result.next_seq
+        self.result.next_seq += 2 * len(batch)
         with self._tools.meter.spending(WRITING), applying as replaces_rows:
-            care = Care(result.next_seq, isolate, overwrite, replaces_rows, mending, route.name in self.continuing)
-            written = self._cycle.write(route.destination, batch, care)
-        result.next_seq += 2 * len(batch)
+            care = Care(first_seq, isolate, overwrite, replaces_rows, mending, route.name in self.continuing)
+            if self._together is not None and not isolate:
+                self._together[table.name] = (route, Write(table, batch, care))
+                return
+            written = self._cycle.write(table, batch, care)
+        self._account(route, batch, written)
+
+    def _account(self, route: Route, batch: Batch, written: Written) -> None:
+        result = self.result
         result.wrote = True
         outcome = result.outcomes[route.name]
         outcome.counts.written += written.rows

@@ -22,10 +22,11 @@ from tailrace.engine.tables.stale import doubts_of
 from tailrace.model.batch import Batch, Op, constant
 from tailrace.model.checkpoint import Checkpoint, Counts
 from tailrace.model.destination import Mode
-from tailrace.model.errors import Locked
+from tailrace.model.errors import Locked, Stale, TableError
 from tailrace.model.scope import Doubt
 from tailrace.model.target import Cycle
 from tailrace.model.times import to_micros
+from tailrace.model.together import Join, TableFailed, WritingTogether
 from tailrace.shape.shape import Outcome
 
 
@@ -55,26 +56,42 @@ class Writer:
         self._under_old_key: dict[str, set[str]] = defaultdict(set)
         """The marks of the changes taken so far, for each table whose key is about to change."""
 
-    def join(self, load: FinishedLoad, route: Route) -> None:
-        self.result.outcomes[route.name] = Outcome(replace(load.counts), list(load.rejected))
-        self._rows.quarantined.loaded(route, load.rejected)
-        if load.instalment and not load.instalment.is_first:
-            self._continue_load(route, load.instalment.changes)
-        with self._rows.blaming(route):
+    def join(self, loads: Sequence[FinishedLoad], routes: Mapping[str, Route]) -> None:
+        joins = []
+        for load in loads:
+            route = routes[load.name]
+            self.result.outcomes[route.name] = Outcome(replace(load.counts), list(load.rejected))
+            self._rows.quarantined.loaded(route, load.rejected)
+            if load.instalment and not load.instalment.is_first:
+                self._continue_load(route, load.instalment.changes)
             if load.loader and route.destination.mode is Mode.CHANGES:
                 load.loader.number_changes(load.mark, self.result.next_seq)
                 self.result.next_seq += 2 * load.counts.written
             if load.loader:
-                try:
-                    self._cycle.join(load.loader, load.time)
-                except Locked as error:
-                    raise RouteFailed(route, error) from error
-                self.result.wrote = True
-            for read_batch in load.batches:
-                self._rows.hook.write(route, read_batch(), load.replacing)
-            for doubt in load.doubts:
-                self._rows.doubt(route, doubt)
-        self._joined.append(route)
+                joins.append((route, Join(load.loader, load.time)))
+            with self._rows.blaming(route):
+                for read_batch in load.batches:
+                    self._rows.hook.write(route, read_batch(), load.replacing)
+                for doubt in load.doubts:
+                    self._rows.doubt(route, doubt)
+            self._joined.append(route)
+        if joins:
+            self._join_loaders(joins)
+            self.result.wrote = True
+
+    def _join_loaders(self, joins: Sequence[tuple[Route, Join]]) -> None:
+        if isinstance(self._cycle, WritingTogether) and self._cycle.saves_trips:
+            try:
+                self._cycle.join_all([join for _, join in joins])
+            except TableFailed as failure:
+                route = next(route for route, _ in joins if route.destination.name == failure.table)
+                raise RouteFailed(route, failure.error) from failure.error
+            return
+        for route, join in joins:
+            try:
+                self._cycle.join(*join)
+            except (Stale, TableError, Locked) as error:
+                raise RouteFailed(route, error) from error
 
     def _continue_load(self, route: Route, changes: Sequence[Callable[[], Batch]]) -> None:
         self._rows.continuing.add(route.name)

@@ -1,14 +1,15 @@
 """Runs the loads that start together, in a thread of their own."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing
 
 from tailrace.engine.capture.spill import SpillFiles
 from tailrace.engine.context import Context
 from tailrace.engine.load.load_folders import LocalLoadFolder
-from tailrace.engine.load.order import LoadResources
+from tailrace.engine.load.order import FinishedLoad, LoadResources
 from tailrace.engine.load.readings import Readings
+from tailrace.engine.load.small_tables import SmallTables, small_groups
 from tailrace.engine.load.table_load import TableLoad
 from tailrace.engine.tuning.parallelism import LoadParallelism
 from tailrace.model.target import Target
@@ -35,7 +36,14 @@ class LoadGroup:
             resources = LoadResources(
                 context, target, snapshots, readings, parts, parallelism, spill, folder, self._wake
             )
-            running = {tables.submit(load.run, resources) for load in [*resuming, *fresh]}
+            running = {tables.submit(load.run, resources) for load in resuming}
+            # The pool works in order, so a group has started before any of its tables waits for it.
+            groups: dict[str, Future[dict[str, FinishedLoad]]] = {}
+            for orders in small_groups([load.order for load in fresh], resources):
+                group = tables.submit(SmallTables(orders, resources, self._is_wanted).load)
+                groups |= {order.name: group for order in orders}
+            for load in sorted(fresh, key=lambda load: load.order.name not in groups):
+                running.add(tables.submit(load.run, resources, groups.get(load.order.name)))
             while running := wait(running, _TIDY_SECONDS).not_done:
                 snapshots.tidy()
                 readings.tidy()

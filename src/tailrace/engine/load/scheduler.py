@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 _MAX_SNAPSHOTS = 4
 _JOIN_SECONDS = 2
 """How long a finished load waits for the others of its snapshot."""
+_MOST_JOINS = 250
+"""A cycle holds several of the target's locks for each table that joins."""
 _DEBOUNCE_SECONDS = 1
 _NAMED_IN_LOG = 5
 
@@ -144,7 +146,7 @@ class LoadScheduler:
         if len(confirmed) < len(due) and not (overdue and confirmed):
             self._context.watcher.request()
             return []
-        return confirmed
+        return confirmed if join_together else confirmed[:_MOST_JOINS]
 
     def _group(self, load: FinishedLoad) -> LoadGroup:
         return self._running[load.name].group

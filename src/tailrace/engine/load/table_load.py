@@ -31,16 +31,19 @@ class TableLoad:
         self._in_spans: SpanLoad | None = None
         self._in_instalments: InstalmentLoad | None = None
         self._from_snapshot: SnapshotLoad | None = None
+        self._in_group: FinishedLoad | None = None
 
     @property
     def rows_read(self) -> int:
+        if self._in_group:
+            return self._in_group.counts.read
         if self._pace:
             return self._pace.rows_read
         return self.order.resumes.rows_read if self.order.resumes else 0
 
     @property
     def has_read(self) -> bool:
-        return bool(self._pace and self._pace.has_read)
+        return bool(self._in_group or (self._pace and self._pace.has_read))
 
     @property
     def part_seconds(self) -> float:
@@ -95,10 +98,12 @@ class TableLoad:
         self._cancelled.set()
         self.result.add_done_callback(lambda _: self._clean_up(keep))
 
-    def run(self, resources: LoadResources) -> None:
+    def run(self, resources: LoadResources, group: "Future[dict[str, FinishedLoad]] | None" = None) -> None:
+        """`group` is a load of small tables, which may do this one's work."""
         self._resources = resources
         try:
-            finished = self._load(resources)
+            self._in_group = group.result().get(self.order.name) if group else None
+            finished = self._in_group or self._load(resources)
             failpoint("load.finished")
             self.result.set_result(finished)
         except BaseException as error:
@@ -153,6 +158,8 @@ class TableLoad:
         assert self._resources
         self._resources.context.spool.leave(self)
         with suppress(TailraceError):
+            if self._in_group and self._in_group.loader:
+                self._in_group.loader.discard()
             if self._from_snapshot:
                 self._from_snapshot.discard()
             if self._loader and not (keep and self._loader.is_kept):

@@ -14,6 +14,7 @@ from tailrace.sources.mysql.binlog import Binlog
 
 _OLDEST = {"mysql": (8, 0), "mariadb": (10, 6)}
 _ENGINES = ("InnoDB", "MyISAM", "Aria", "MEMORY", "ROCKSDB")
+_TABLES_PER_QUERY = 50
 _DENIED = (1044, 1045, 1142, 1143, 1227)
 _ALTERED = (1054, 1146, 1412)
 _LOCK_TIMEOUT = 1205
@@ -119,10 +120,11 @@ def _replica_problems(connection: Connection, read_only: bool) -> Iterator[Probl
 
 
 def table_problems(connection: Connection, needs: Sequence[Need]) -> Iterator[Problem]:
+    readable = _readable_together(connection, needs)
     for need in needs:
         table, quoted = need.table, quote(*need.table.name)
         name, engine = str(table.name), table.fingerprint["engine"]
-        yield from _grant_problems(connection, need)
+        yield from _grant_problems(connection, need, table.id in readable)
         if engine not in _ENGINES:
             message = f"{name} is a {engine} table, whose rows the binlog does not describe."
             yield Problem(message, "Leave it out with `exclude`.", table=name)
@@ -141,12 +143,42 @@ def table_problems(connection: Connection, needs: Sequence[Need]) -> Iterator[Pr
             yield _setting(connection, message, "binlog_row_image", "'FULL'", table=name, warning=not reason)
 
 
-def _grant_problems(connection: Connection, need: Need) -> Iterator[Problem]:
+def _readable_together(connection: Connection, needs: Sequence[Need]) -> set[str]:
+    """Returns the ids of those tables that one query for many has shown to be readable. The rest are asked singly."""
+    readable: set[str] = set()
+    for start in range(0, len(needs), _TABLES_PER_QUERY):
+        some = needs[start : start + _TABLES_PER_QUERY]
+        tries = (f"SELECT 1 FROM (SELECT {_tried(need)} FROM {quote(*need.table.name)} LIMIT 0) t" for need in some)
+        try:
+            connection.run(f"{_impatient_select(connection)} 1 FROM ({' UNION ALL '.join(tries)}) tries")
+        except pymysql.Error:
+            if not connection.open:
+                raise
+        else:
+            readable.update(need.table.id for need in some)
+    return readable
+
+
+def _is_short(need: Need) -> bool:
+    return need.table.has_unseen_columns and not need.unseen
+
+
+def _tried(need: Need) -> str:
+    return "*" if _is_short(need) else ", ".join(map(quote, need.columns))
+
+
+def _impatient_select(connection: Connection) -> str:
+    if connection.engine == "mariadb":
+        return "SET STATEMENT lock_wait_timeout = 0 FOR SELECT"
+    return "SELECT /*+ SET_VAR(lock_wait_timeout = 1) */"
+
+
+def _grant_problems(connection: Connection, need: Need, is_readable: bool) -> Iterator[Problem]:
     table = need.table
     name = str(table.name)
     quoted = quote(*table.name)
-    is_short = table.has_unseen_columns and not need.unseen
-    if not _may_select(connection, "*" if is_short else ", ".join(map(quote, need.columns)), quoted):
+    is_short = _is_short(need)
+    if not is_readable and not _may_select(connection, _tried(need), quoted):
         account = _account(connection)
         fix = "Leave its other columns out with `include` or `exclude`, or run:" if is_short else "Run:"
         yield Problem(f"{account} may not read all of {name}.", fix, (f"GRANT SELECT ON {quoted} TO {account};",), name)
@@ -170,12 +202,8 @@ def _has_unseen_index(connection: Connection, table: Table) -> bool:
 
 def _may_select(connection: Connection, columns: str, table: str) -> bool:
     """A table that is locked, or has just been altered, gets the benefit of the doubt: a load would find out."""
-    if connection.engine == "mariadb":
-        select = "SET STATEMENT lock_wait_timeout = 0 FOR SELECT"
-    else:
-        select = "SELECT /*+ SET_VAR(lock_wait_timeout = 1) */"
     try:
-        connection.run(f"{select} {columns} FROM {table} LIMIT 0")
+        connection.run(f"{_impatient_select(connection)} {columns} FROM {table} LIMIT 0")
     except pymysql.Error as error:
         if error_code(error) in _DENIED:
             return False

@@ -3,7 +3,7 @@
 import queue
 import time
 from abc import abstractmethod
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -15,14 +15,15 @@ from tailrace.drivers.mysql.conditions import constant, scope_condition, sorts_a
 from tailrace.drivers.mysql.connection import Connection, Server, error_code, quote
 from tailrace.drivers.mysql.hashing import MySQLHashing
 from tailrace.drivers.mysql.rows import RowReader
-from tailrace.drivers.mysql.types import family, read_columns
+from tailrace.drivers.mysql.types import among, family, read_columns
 from tailrace.formats.digests import SUMS, SqlHasher
 from tailrace.model.batch import Rows
 from tailrace.model.digests import Hasher
 from tailrace.model.errors import Stale, TableError, TailraceError, Transient
 from tailrace.model.schema import Kind, Table, TableName
 from tailrace.model.scope import Scope
-from tailrace.model.source import Part, Snapshot
+from tailrace.model.source import Need, Part
+from tailrace.model.together import ReadingTogether
 from tailrace.sources.mysql.binlog import Binlog
 from tailrace.sources.mysql.gtids import read_gtids
 from tailrace.sources.mysql.locks import TableLocks
@@ -38,6 +39,7 @@ _VISIBLE_SECONDS = 10
 SETTLE_SECONDS = 0.1
 NOT_YET_VISIBLE = "Waiting for a commit that is in the source's binlog to become visible."
 BEGIN = "START TRANSACTION WITH CONSISTENT SNAPSHOT, READ ONLY"
+_SIZES = "SELECT table_name, data_length FROM information_schema.tables WHERE table_schema = %s AND {}"
 _ALTERED = (1054, 1146, 1412)
 
 
@@ -47,7 +49,7 @@ def snapshot_end(connection: Connection) -> tuple[str, int]:
     return status["binlog_snapshot_file"], int(status["binlog_snapshot_position"])
 
 
-class ReadView(Snapshot):
+class ReadView(ReadingTogether):
     """Connections that are each in a transaction, and hold a table only while they read it."""
 
     narrows = True
@@ -140,6 +142,22 @@ class ReadView(Snapshot):
         condition = scope_condition(scope, table.columns)
         return None if condition is None else [partial(self._read, table, columns, condition)]
 
+    def sizes(self, tables: Sequence[Table]) -> dict[str, int]:
+        sizes = {}
+        with closing(self._server.connect()) as connection, self._server.errors():
+            for schema in {table.name.schema for table in tables}:
+                ids = {table.name.name: table.id for table in tables if table.name.schema == schema}
+                for name, size in connection.run(_SIZES.format(among(ids)), [schema]):
+                    if name in ids and size is not None:
+                        sizes[ids[name]] = int(size)
+        return sizes
+
+    def read_each(self, needs: Sequence[Need]) -> Generator[Iterable[Rows], None, None]:
+        """No table is held while another is read, so each still takes round trips of its own."""
+        for need in needs:
+            with closing(self._read(need.table, need.columns, "TRUE")) as pieces:
+                yield pieces
+
     def cut(self, table: Table, scope: Scope, column: str, rows: int) -> str | None:
         type_ = next(each.type for each in table.columns if each.name == column)
         within = scope_condition(scope, table.columns)
@@ -194,7 +212,7 @@ class ReadView(Snapshot):
         values = {name: (quote(name), types[name]) for name in hashed}
         return SqlHasher(MySQLHashing(), values, f"FROM {quote(*table.name)} WHERE {within}", sums, read)
 
-    def _read(self, table: Table, names: Sequence[str], condition: str) -> Iterator[Rows]:
+    def _read(self, table: Table, names: Sequence[str], condition: str) -> Generator[Rows, None, None]:
         columns = {column.name: column for column in table.columns}
         rest = f"FROM {quote(*table.name)} WHERE {condition}"
         with self._reading(table) as connection:

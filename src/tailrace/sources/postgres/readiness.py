@@ -35,17 +35,17 @@ SELECT c.oid::text, has_schema_privilege(relnamespace, 'USAGE'), row_security_ac
 FROM pg_class c WHERE c.oid = ANY (%(tables)s::oid[])
 """
 _LACKS_IDENTITY = """
-SELECT FROM (SELECT %(table)s::oid UNION SELECT relid FROM pg_partition_tree(%(table)s::oid)) tree (oid)
-JOIN pg_class c USING (oid)
+SELECT FROM unnest(%s::oid[]) root,
+    LATERAL (SELECT root UNION SELECT relid FROM pg_partition_tree(root)) tree (oid) JOIN pg_class c USING (oid)
 WHERE relkind = 'r' AND relreplident <> 'f' AND NOT EXISTS (
     SELECT FROM pg_index WHERE indrelid = c.oid AND indimmediate
        AND CASE relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END)
 """
 
 
-def lacks_identity(connection: Connection, table: Table) -> bool:
-    """Whether publishing it now would make updates fail. The caller has locked it and its partitions."""
-    return connection.execute(_LACKS_IDENTITY, {"table": table.id}).rowcount > 0
+def lacks_identity(connection: Connection, tables: Sequence[Table]) -> bool:
+    """Whether publishing them now would make updates fail. The caller has locked them and their partitions."""
+    return connection.execute(_LACKS_IDENTITY, [[table.id for table in tables]]).rowcount > 0
 
 
 def publication_options(connection: Connection) -> str:

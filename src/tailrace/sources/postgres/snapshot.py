@@ -2,7 +2,7 @@
 
 import json
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +13,7 @@ import psycopg
 
 from tailrace.drivers.pool import Pool
 from tailrace.drivers.postgres.connection import Connection, Server, literal, quote, sqlstate, wait_readable
-from tailrace.drivers.postgres.copy import copy_out, copy_out_packed, end_copy, packing_of
+from tailrace.drivers.postgres.copy import copy_out, copy_out_each, copy_out_packed, end_copy, packing_of
 from tailrace.drivers.postgres.hashing import PostgresHashing
 from tailrace.formats.conditions import sql_condition
 from tailrace.formats.digests import SUMS, SqlHasher
@@ -23,7 +23,8 @@ from tailrace.model.errors import Stale, Stopped, TableError, Transient
 from tailrace.model.position import Position
 from tailrace.model.schema import Kind, Table, Type
 from tailrace.model.scope import Range, Scope
-from tailrace.model.source import SPAN_BYTES, PackedPart, Part, Snapshot, Span
+from tailrace.model.source import SPAN_BYTES, Need, PackedPart, Part, Span
+from tailrace.model.together import ReadingTogether
 from tailrace.sources.postgres.encoding import UNCONVERTIBLE
 from tailrace.sources.postgres.locks import impatient
 from tailrace.sources.postgres.money import selected
@@ -36,6 +37,18 @@ _PAGES_PER_PART = 2048
 _GONE = ("42P01", "42703", "3F000")
 _LOCK_RETRY_SECONDS = 0.5
 _ENDING_SECONDS = 0.5
+# Asking for its size would wait for a table that is locked. Locking one in advance takes a grant on all of it.
+_SIZES = """
+SELECT oid::text, pg_table_size(oid) FROM pg_class
+WHERE oid = ANY (%s::oid[]) AND relkind = 'r' AND has_table_privilege(oid, 'SELECT')
+  AND oid <> ALL (ARRAY(SELECT relation FROM pg_locks WHERE locktype = 'relation' AND mode = 'AccessExclusiveLock'))
+"""
+# A table rewritten or replaced since the snapshot would read as empty.
+_UNCHANGED = """
+SELECT %s::text[]::regclass[]::oid[] = %s::oid[] AND count(*) FILTER (
+    WHERE relfilenode IS DISTINCT FROM pg_relation_filenode(oid)) = 0
+FROM pg_class WHERE oid = ANY (%s::oid[])
+"""
 
 
 @dataclass(frozen=True)
@@ -50,7 +63,7 @@ class _Heap:
     """This is empty for a role that was granted only some columns, which may not see where rows lie."""
 
 
-class PostgresSnapshot(Snapshot):
+class PostgresSnapshot(ReadingTogether):
     narrows = True
 
     def __init__(
@@ -156,6 +169,19 @@ class PostgresSnapshot(Snapshot):
             return None
         return [partial(self._read, table, columns, pages, copy_out_packed) for pages in self._ranges(table)]
 
+    def sizes(self, tables: Sequence[Table]) -> dict[str, int]:
+        with self._pool.lend() as connection, self._server.errors(), impatient(connection):
+            found = connection.execute(_SIZES, [[table.id for table in tables]]).fetchall()
+        return {oid: size for oid, size in found if size is not None}
+
+    def read_each(self, needs: Sequence[Need]) -> Generator[Iterable[Rows], None, None]:
+        tables = [need.table for need in needs]
+        with self._reading(tables[0]) as connection:
+            # Holding some tables while waiting for another could deadlock the application.
+            connection.execute(f"LOCK TABLE {', '.join(map(_relation, tables))} IN ACCESS SHARE MODE NOWAIT")
+            _require_unchanged(connection, tables)
+            yield from copy_out_each(connection, [(_select(need.table, need.columns), need.columns) for need in needs])
+
     def span_end(self, table: Table, start: str | None, scale: float) -> str | None:
         heap = self._heap(table)
         if not heap.files:
@@ -205,18 +231,11 @@ class PostgresSnapshot(Snapshot):
     ) -> Iterator[Piece]:
         with self._reading(table) as connection:
             self._lock_unchanged(connection, table)
-            values = ", ".join(selected(table, name) for name in columns)
-            yield from copy(connection, f"SELECT {values} FROM {_relation(table)} WHERE {condition}")
+            yield from copy(connection, f"{_select(table, columns)} WHERE {condition}")
 
     def _lock_unchanged(self, connection: Connection, table: Table) -> None:
         self._lock(connection, _relation(table))
-        # A table rewritten or replaced since the snapshot would read as empty.
-        query = """SELECT %s::regclass::oid = %s::oid AND count(*) FILTER (
-                       WHERE relfilenode IS DISTINCT FROM pg_relation_filenode(oid)) = 0
-                   FROM pg_class WHERE oid = ANY (%s::oid[])"""
-        arguments = [quote(*table.name), table.id, list(table.fingerprint["leaves"])]
-        if not connection.execute(query, arguments).fetchall()[0][0]:
-            raise Stale("it was rewritten while it was being read")
+        _require_unchanged(connection, [table])
 
     def _lock(self, connection: Connection, source: str) -> None:
         """Holding some partitions while waiting for another could deadlock an application that truncates them."""
@@ -238,6 +257,17 @@ def _end_transaction(connection: Connection) -> None:
         pgconn.send_query(b"ROLLBACK")
         if wait_readable(pgconn, _ENDING_SECONDS):
             end_copy(pgconn)
+
+
+def _require_unchanged(connection: Connection, tables: Sequence[Table]) -> None:
+    names = [quote(*table.name) for table in tables]
+    leaves = [leaf for table in tables for leaf in table.fingerprint["leaves"]]
+    if not connection.execute(_UNCHANGED, [names, [table.id for table in tables], leaves]).fetchall()[0][0]:
+        raise Stale("it was rewritten while it was being read")
+
+
+def _select(table: Table, columns: Sequence[str]) -> str:
+    return f"SELECT {', '.join(selected(table, name) for name in columns)} FROM {_relation(table)}"
 
 
 def _packs(table: Table, columns: Sequence[str], packing: str) -> bool:

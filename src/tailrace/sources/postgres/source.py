@@ -36,6 +36,7 @@ from tailrace.sources.postgres.health import health
 from tailrace.sources.postgres.locks import LOCK_NOT_AVAILABLE, TIMED_OUT, impatient, lock_table
 from tailrace.sources.postgres.new_partitions import drop_trigger, tables_at_risk, trigger_statements
 from tailrace.sources.postgres.pgoutput import lsn_of, mark
+from tailrace.sources.postgres.publishing import publish_together
 from tailrace.sources.postgres.readiness import lacks_identity, publication_options, server_problems, table_problems
 from tailrace.sources.postgres.slots import SpareSlot
 from tailrace.sources.postgres.snapshot import PostgresSnapshot, is_compared_as_text
@@ -154,8 +155,11 @@ class PostgresSource(Source):
                 failure = self._alter(name, [f"ALTER PUBLICATION {self._name} DROP TABLE ONLY {name}"])
                 problems += [replace(failure, warning=True)] if failure else []
         published = {oid for oid, *_ in entries}
-        for table in ready.values():
-            if table.id not in published and (failure := self._publish(table)):
+        unpublished = [table for table in ready.values() if table.id not in published]
+        with self._connected() as connection:
+            left = publish_together(connection, self._name, unpublished)
+        for table in left:
+            if failure := self._publish(table):
                 problems.append(failure)
         return problems
 
@@ -163,7 +167,7 @@ class PostgresSource(Source):
         def lock(connection: Connection) -> None:
             # Without the lock, a writer that is already open could go on unpublished.
             lock_table(connection, table, "SHARE ROW EXCLUSIVE")
-            if lacks_identity(connection, table):
+            if lacks_identity(connection, [table]):
                 raise Stale("it has lost its replica identity since it was checked")
 
         statement = f"ALTER PUBLICATION {self._name} ADD TABLE ONLY {quote(*table.name)}"

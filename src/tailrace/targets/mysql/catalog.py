@@ -73,8 +73,9 @@ class MySQLCatalog:
             tables.append(Stored(name, quote(name.name), own, keys, key in triggers, key in checks))
         return tables
 
-    def has_triggers(self, name: TableName) -> bool:
-        return self._fold(name.name) in self._read(_TRIGGERS, [name], "event_object")
+    def with_triggers(self, names: Sequence[TableName]) -> set[TableName]:
+        found = self._read(_TRIGGERS, names, "event_object")
+        return {name for name in names if self._fold(name.name) in found}
 
     def _column(self, name: str, *facts: Any) -> MySQLColumn:
         column_type, charset, collation, nullable, default, extra = facts

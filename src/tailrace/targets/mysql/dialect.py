@@ -53,6 +53,7 @@ def create_target(endpoint: Endpoint) -> SqlTarget:
 
 
 class MySQLDialect(MySQLGrammar, Dialect):
+    queues = True
     ping = "SELECT 1"
     transactional_ddl = False
     has_schemas = False

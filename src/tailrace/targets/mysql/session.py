@@ -2,10 +2,9 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +12,7 @@ import pyarrow.compute as pc
 from pymysql.constants import CLIENT, SERVER_STATUS
 
 from tailrace.drivers.mysql.connection import Server, error_code, literal, quote
-from tailrace.drivers.mysql.rows import RowReader
+from tailrace.drivers.mysql.rows import RowReader, selection
 from tailrace.model.batch import Rows
 from tailrace.model.destination import Destination
 from tailrace.model.errors import BadRow, Problem, TableError, TailraceError, Transient
@@ -21,15 +20,20 @@ from tailrace.model.row_values import without_values
 from tailrace.model.schema import Column, Kind, TableName, Type
 from tailrace.targets.mysql import bulk, documents, inserts
 from tailrace.targets.mysql.catalog import TRIGGERS_FIX, MySQLCatalog, triggers_message
+from tailrace.targets.mysql.exchange import Reply, Statement, run_together
 from tailrace.targets.mysql.types import Types, is_native, plain
-from tailrace.targets.sql.dialect import Outputs, Session, Stored, StoredColumn
+from tailrace.targets.sql.dialect import Outputs, Stored, StoredColumn
 from tailrace.targets.sql.fitting import REPEATED_KEY, repeats_keys
+from tailrace.targets.sql.pending import Pending, Value, known
+from tailrace.targets.sql.queueing import QueueingSession, Tuples
 from tailrace.targets.sql.stage import Stage
 from tailrace.targets.sql.value_limits import misfits, reasons, refused
 
 STAGE = "tailrace_stage"
 PARAMETER = "\0"
 _SMALLEST_PACKET = 1024
+_QUEUED_BYTES = 64 << 10
+"""More rows than this go by the bulk path, whose round trips they repay."""
 SETTINGS = {
     # This mode is strict, yet takes the zero and invalid dates that a MySQL source can hold.
     "sql_mode": "'STRICT_ALL_TABLES,ALLOW_INVALID_DATES,NO_AUTO_VALUE_ON_ZERO,NO_ENGINE_SUBSTITUTION'",
@@ -66,12 +70,15 @@ def writers(writer_lock: str) -> str:
     return f"SELECT id FROM information_schema.processlist WHERE IS_USED_LOCK(CONCAT('{writer_lock}', id)) = id"
 
 
-class MySQLSession(Session):
+class MySQLSession(QueueingSession[Statement, Reply]):
     def __init__(self, server: Server, reader: RowReader, writer_lock: str, types: Types | None) -> None:
+        super().__init__()
         self._server = server
         self._reader = reader
         self._writer_lock = writer_lock
-        self.connection = server.connect(client_flag=CLIENT.FOUND_ROWS)
+        self.connection = server.connect(client_flag=CLIENT.FOUND_ROWS | CLIENT.MULTI_STATEMENTS)
+        self._expected: list[TableName] = []
+        self._has_triggers: dict[TableName, bool] = {}
         self._spoilt = False
         self._packet = _SMALLEST_PACKET
         try:
@@ -91,40 +98,78 @@ class MySQLSession(Session):
             self.close()
             raise
         self.types = types
-        self._catalog = MySQLCatalog(self.query, types, server.database, bool(ignores_case))
+        self._catalog = MySQLCatalog(self._ask, types, server.database, bool(ignores_case))
 
     def alive(self) -> bool:
         return self.connection.alive()
 
     def reset(self) -> bool:
+        self._queued.clear()
+        self._expected.clear()
+        self._has_triggers.clear()
         if not self._spoilt:
             with suppress(TailraceError):
-                if self.connection.server_status & SERVER_STATUS.SERVER_STATUS_IN_TRANS:  # type: ignore[attr-defined]
-                    self.query("ROLLBACK")
-                self.query("DO RELEASE_ALL_LOCKS()")
+                is_open = self.connection.server_status & SERVER_STATUS.SERVER_STATUS_IN_TRANS  # type: ignore[attr-defined]
+                self.query(*(["ROLLBACK"] if is_open else []), "DO RELEASE_ALL_LOCKS()")
                 return True
         return False
 
     def close(self) -> None:
         self.connection.close()
 
-    def query(self, *statements: str) -> list[tuple[Any, ...]]:
+    def _exchange(self, statements: Sequence[Statement], replies: list[Reply]) -> None:
+        with self._server.errors():
+            run_together(self.connection, statements, self._packet, replies)
+
+    def _statement(self, text: str, gives_bytes: bool = False) -> Statement:
+        encoded = text.encode()
         # The server would hang up, which looks like a fault that passes.
-        size = max(len(statement.encode()) for statement in statements)
-        if size >= self._packet - 1:
+        if (size := len(encoded)) >= self._packet - 1:
             message = f"A statement for the target, such as one that quarantines a large row, takes {size:,} bytes."
             raise TailraceError(message, f"Raise the target's max_allowed_packet from {self._packet:,}.")
-        with self._server.errors():
-            results = [self.connection.run(statement) for statement in statements]
-        return results[-1]
+        return Statement(encoded, gives_bytes)
+
+    def _queue_text(self, statement: str, read: Callable[[Tuples], Value]) -> Pending[Value]:
+        return self._queue(self._statement(statement), lambda reply: read(reply.rows))
+
+    def _ask(self, query: str) -> Tuples:
+        return self.send_query(query).result()
 
     def run(self, statement: str, stage: Stage | None = None) -> int:
+        return self.send_run(statement, stage).result()
+
+    def send_run(self, statement: str, stage: Stage | None = None) -> Pending[int]:
         if stage:
             self._stage(stage.columns, stage.arrays)
-        with self._server.errors(), self.connection.cursor() as cursor:
-            return int(cursor.execute(statement))
+        return self._queue(self._statement(statement), lambda reply: reply.found)
+
+    def _are_few(self, arrays: Sequence[pa.Array]) -> bool:
+        # Quotes and escapes can make a statement several times as long as its values.
+        return bool(sum(array.nbytes for array in arrays) < min(_QUEUED_BYTES, self._packet // 16))
+
+    def _send_insert(
+        self, relation: str, names: str, columns: Sequence[StoredColumn], arrays: Sequence[pa.Array]
+    ) -> Pending[None]:
+        if not len(arrays[0]) or not self._are_few(arrays) or any(map(inserts.error_values, arrays, columns)):
+            self._insert(relation, names, columns, arrays)
+            return known(None)
+        constants = [
+            inserts.constants(array, column).to_pylist() for array, column in zip(arrays, columns, strict=True)
+        ]
+        values = ",".join(f"({','.join(row)})" for row in zip(*constants, strict=True))
+        inserted = self._queue(self._statement(f"INSERT INTO {relation} {names} VALUES {values}"), lambda reply: reply)
+        count = len(arrays[0])
+
+        def judge(listed: Tuples) -> None:
+            reply = inserted.result()
+            if reply.warnings:
+                _judge_warnings(listed, reply.warnings, lenient=False)
+            _require_stored(reply.found, count)
+
+        return self._queue_text("SHOW WARNINGS", judge)
 
     def _insert(self, relation: str, names: str, columns: Sequence[StoredColumn], arrays: Sequence[pa.Array]) -> None:
+        self.flush()
         # An ENUM's error value can only be written leniently, with exactly one warning each.
         blanks = sum(map(inserts.error_values, arrays, columns))
         rows = 0
@@ -137,46 +182,45 @@ class MySQLSession(Session):
                 rows += outcome.rows
                 warnings += outcome.warnings
                 if outcome.warnings and warnings > blanks:
-                    self._judge_warnings(outcome.warnings, lenient=bool(blanks))
-        if rows != len(arrays[0]):
-            raise BadRow(f"the target stored {rows:,} of {len(arrays[0]):,} rows")
-
-    def _judge_warnings(self, count: int, lenient: bool) -> None:
-        """Even in strict mode, some values are rounded or cut with only a note. The server lists only the first few."""
-        listed = self.connection.run("SHOW WARNINGS")
-        faults = [without_values(message) for _, code, message in listed if lenient or code in _CHANGED_VALUE]
-        if faults or len(listed) < count:
-            raise BadRow(faults[-1] if faults else "the target warned of it, and max_error_count hides why")
+                    _judge_warnings(self.connection.run("SHOW WARNINGS"), outcome.warnings, lenient=bool(blanks))
+        _require_stored(rows, len(arrays[0]))
 
     def append(self, table: Stored, columns: Sequence[StoredColumn], arrays: Sequence[pa.Array]) -> None:
-        self._insert(table.relation, f"({', '.join(quote(column.name) for column in columns)})", columns, arrays)
+        self._insert(table.relation, _listed(columns), columns, arrays)
+
+    def send_append(self, table: Stored, columns: Sequence[StoredColumn], arrays: Sequence[pa.Array]) -> Pending[None]:
+        return self._send_insert(table.relation, _listed(columns), columns, arrays)
 
     def _stage(self, columns: Sequence[StoredColumn], arrays: Sequence[pa.Array]) -> None:
         """A temporary table, unlike any other, is made and dropped with no commit."""
         parts = ", ".join(f"c{index} {column.base or column.declared} NULL" for index, column in enumerate(columns))
         engine = "MyISAM" if self.types.engine == "mariadb" else "InnoDB"
-        self.query(
+        self.send_query(
             f"DROP TEMPORARY TABLE IF EXISTS {STAGE}", f"CREATE TEMPORARY TABLE {STAGE} ({parts}) ENGINE={engine}"
         )
-        self._insert(STAGE, "", columns, arrays)
+        self._send_insert(STAGE, "", columns, arrays)
 
     def read(self, query: str, outputs: Outputs, stage: Stage | None = None) -> Rows:
         if stage:
             self._stage(stage.columns, stage.arrays)
         return Rows.concat([*self.scan(query, outputs)] or [Rows(0)])
 
+    def send_read(self, query: str, outputs: Outputs, stage: Stage | None = None) -> Pending[Rows]:
+        # The driver's own reading of rows is slow, so it serves only where a small stage suggests a small result.
+        if not stage or not self._are_few(stage.arrays):
+            return super().send_read(query, outputs, stage)
+        self._stage(stage.columns, stage.arrays)
+        columns = _selected(outputs)
+        statement = self._statement(selection(columns, f"FROM ({query}) q"), gives_bytes=True)
+        return self._queue(statement, lambda reply: _named(self._reader.from_bytes(reply.rows, columns), outputs))
+
     def scan(self, query: str, outputs: Outputs) -> Iterator[Rows]:
         """Until these rows are exhausted, the connection is good for nothing else."""
-        columns = [Column(f"v{index}", _as_read(column.type)) for index, column in enumerate(outputs.values())]
+        self.flush()
         spoilt = self._spoilt
         self._spoilt = True
-        for rows in self._reader.select(self.connection, columns, f"FROM ({query}) q"):
-            cells = dict(zip(outputs, rows.cells.values(), strict=True))
-            for name, column in outputs.items():
-                if column.type.kind is Kind.BOOL:
-                    with_true = pc.replace_substring_regex(cells[name], "^1$", "t")
-                    cells[name] = pc.replace_substring_regex(with_true, "^0$", "f")
-            yield Rows(len(rows), cells)
+        for rows in self._reader.select(self.connection, _selected(outputs), f"FROM ({query}) q"):
+            yield _named(rows, outputs)
         self._spoilt = spoilt
 
     def unfit(self, values: pa.Array, source: Type, column: StoredColumn, thorough: bool) -> dict[int, str]:
@@ -203,6 +247,9 @@ class MySQLSession(Session):
 
     def glance(self, name: TableName) -> Stored | None:
         return next(iter(self._catalog.describe([name], fully=False)), None)
+
+    def glance_at(self, names: Sequence[TableName]) -> dict[TableName, Stored]:
+        return {stored.name: stored for stored in self._catalog.describe(names, fully=False)}
 
     def tables_named(self, prefix: str) -> list[TableName]:
         pattern = literal(prefix.replace("_", r"\_") + "%")
@@ -232,16 +279,25 @@ class MySQLSession(Session):
         if not self.connection.server_status & SERVER_STATUS.SERVER_STATUS_IN_TRANS:  # type: ignore[attr-defined]
             raise TailraceError("It committed the cycle's rows without their position: run `tailrace verify TASK`.")
 
-    def prepare(self, table: Stored, searches: int, indexed: bool) -> None:
+    def expect(self, table: Stored) -> None:
         # This takes the write's metadata lock early, so that no trigger can appear between the look and the write.
-        self.query(f"SELECT 1 FROM {table.relation} WHERE FALSE FOR UPDATE")
-        if self._catalog.has_triggers(table.name):
+        self.send_query(f"SELECT 1 FROM {table.relation} WHERE FALSE FOR UPDATE")
+        self._expected.append(table.name)
+
+    def prepare(self, table: Stored, searches: int, indexed: bool) -> None:
+        if table.name not in self._has_triggers:
+            if table.name not in self._expected:
+                self.expect(table)
+            noisy = self._catalog.with_triggers(self._expected)
+            self._has_triggers |= {name: name in noisy for name in self._expected}
+            self._expected = []
+        if self._has_triggers.pop(table.name):
             raise TableError(triggers_message(table.name), TRIGGERS_FIX)
 
     def imitate(self, table: TableName, successor: TableName) -> bool:
         # A copy has no triggers or foreign keys, and other tables' keys would stay with the table that is set aside.
         keys = _FOREIGN_KEYS.format(f"{literal(self._server.database)}, {literal(table.name)}")
-        if self.query(keys) or self._catalog.has_triggers(table):
+        if self.query(keys) or self._catalog.with_triggers([table]):
             return False
         self.query(f"CREATE TABLE {quote(successor.name)} LIKE {quote(table.name)}")
         return True
@@ -265,6 +321,36 @@ class MySQLSession(Session):
             except TailraceError as error:
                 if error_code(error) not in (1094, 1095):  # It has ended, or is another user's.
                     raise
+
+
+def _listed(columns: Sequence[StoredColumn]) -> str:
+    return f"({', '.join(quote(column.name) for column in columns)})"
+
+
+def _judge_warnings(listed: Tuples, count: int, lenient: bool) -> None:
+    """Even in strict mode, some values are rounded or cut with only a note. The server lists only the first few."""
+    faults = [without_values(message) for _, code, message in listed if lenient or code in _CHANGED_VALUE]
+    if faults or len(listed) < count:
+        raise BadRow(faults[-1] if faults else "the target warned of it, and max_error_count hides why")
+
+
+def _require_stored(stored: int, sent: int) -> None:
+    if stored != sent:
+        raise BadRow(f"the target stored {stored:,} of {sent:,} rows")
+
+
+def _selected(outputs: Outputs) -> list[Column]:
+    return [Column(f"v{index}", _as_read(column.type)) for index, column in enumerate(outputs.values())]
+
+
+def _named(rows: Rows, outputs: Outputs) -> Rows:
+    """Gives the rows of `_selected` their own names, and spells their booleans."""
+    cells = dict(zip(outputs, rows.cells.values(), strict=True))
+    for name, column in outputs.items():
+        if column.type.kind is Kind.BOOL:
+            with_true = pc.replace_substring_regex(cells[name], "^1$", "t")
+            cells[name] = pc.replace_substring_regex(with_true, "^0$", "f")
+    return Rows(len(rows), cells)
 
 
 def _itself(values: pa.Array) -> pa.Array:

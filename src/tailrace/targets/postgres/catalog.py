@@ -10,6 +10,10 @@ from tailrace.model.schema import Kind, TableName
 from tailrace.targets.sql.dialect import Index, Stored, StoredColumn
 from tailrace.targets.sql.value_index import VALUE_MARK
 
+FAMILY = """LATERAL (SELECT CASE WHEN c.relkind = 'p' THEN ARRAY(SELECT relid::oid FROM pg_partition_tree(c.oid))
+                            ELSE ARRAY[c.oid] END) tree (family)"""
+"""It gives the oids of the table `c` and of its partitions, as the array `family`."""
+
 
 def fires(family: str) -> str:
     """The condition that a write sets off a trigger, a rule or a foreign key of a table in this array of oids."""
@@ -49,8 +53,7 @@ SELECT n.nspname, c.relname, c.relkind = 'p',
 FROM unnest(%s::text[], %s::text[]) wanted (schema, name)
 JOIN pg_namespace n ON n.nspname = wanted.schema::name
 JOIN pg_class c ON c.relnamespace = n.oid AND c.relname = wanted.name::name AND c.relkind IN ('r', 'p'),
-LATERAL (SELECT CASE WHEN c.relkind = 'p' THEN ARRAY(SELECT relid::oid FROM pg_partition_tree(c.oid))
-                     ELSE ARRAY[c.oid] END) tree (family)
+{FAMILY}
 """
 # With an empty search path, the `=` of an extension's type has to be named with its schema.
 _BASE = """

@@ -17,10 +17,10 @@ from tailrace.targets.postgres import geometry
 from tailrace.targets.postgres.catalog import PostgresCatalog
 from tailrace.targets.postgres.local_types import local_type, may_move
 from tailrace.targets.postgres.session import PostgresSession, begin_statements, lock_number
+from tailrace.targets.postgres.staging import staged
 from tailrace.targets.postgres.types import definitions, type_name
 from tailrace.targets.postgres.value_index import HashedValues
 from tailrace.targets.sql.dialect import Dialect, Outputs, SqlSnapshot, Stored, StoredColumn
-from tailrace.targets.sql.stage import parsed_relation
 from tailrace.targets.sql.target import SqlTarget
 from tailrace.targets.sql.two_way import TwoWayTarget
 
@@ -36,6 +36,7 @@ def create_target(endpoint: Endpoint) -> SqlTarget:
 class PostgresDialect(Dialect):
     title = "PostgreSQL"
     row_id = ("tableoid", "ctid")
+    queues = True
     ping = "SELECT 1"
     keeps_order = True
     expression_indexes = True
@@ -101,14 +102,7 @@ class PostgresDialect(Dialect):
         return packing_of(column.declared for column in table.columns.values())
 
     def staged(self, columns: Sequence[StoredColumn]) -> str:
-        # In the select list, unnest streams. In FROM it would first store every row.
-        texts = ", ".join(f"unnest(${index + 1}) AS c{index}" for index in range(len(columns)))
-        return parsed_relation(f"(SELECT {texts}) stage", columns, self._parse)
-
-    def _parse(self, text: str, column: StoredColumn) -> str:
-        # With its scale a number reads as it will be stored, and too large a one still fails.
-        scaled = (column.type.element or column.type).kind is Kind.DECIMAL and column.declared.startswith("numeric")
-        return f"CAST({text} AS {column.declared if scaled else column.base})"
+        return staged(columns)
 
     def opaque(self, value: str) -> str:
         return f"(SELECT {value})"

@@ -1,30 +1,39 @@
 """One connection to a PostgreSQL target."""
 
 import hashlib
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from typing import Any
 
 import psycopg
 import pyarrow as pa
-from psycopg.pq import TransactionStatus
+from psycopg.pq import PipelineStatus, TransactionStatus
+from psycopg.pq.abc import PGresult
 
-from tailrace.drivers.postgres.connection import Connection, Server, literal, quote, run, select_text
+from tailrace.drivers.postgres.connection import ArrayParameter, Connection, Server, literal, quote, texts
 from tailrace.drivers.postgres.copy import copy_in, copy_in_packed
+from tailrace.drivers.postgres.pipeline import Statement, run_together, tuples
 from tailrace.model.batch import Packed, Rows
 from tailrace.model.destination import Destination
 from tailrace.model.errors import Problem, TailraceError
 from tailrace.model.schema import Column, TableName, Type
 from tailrace.targets.postgres import geometry, privileges
-from tailrace.targets.postgres.catalog import PostgresCatalog, fires
+from tailrace.targets.postgres.catalog import PostgresCatalog
 from tailrace.targets.postgres.local_types import local_type
+from tailrace.targets.postgres.looks import Look, looks_query
+from tailrace.targets.postgres.staging import staged
 from tailrace.targets.postgres.types import definitions, has_schema, provide_schema, provide_type
 from tailrace.targets.postgres.unfit import money_problems, unfit
 from tailrace.targets.relational.checks import refuse
-from tailrace.targets.sql.dialect import Outputs, Session, Stored, StoredColumn
+from tailrace.targets.sql.dialect import Outputs, Stored, StoredColumn
 from tailrace.targets.sql.lock_holder import lock_problem
+from tailrace.targets.sql.pending import Pending, Value
+from tailrace.targets.sql.queueing import QueueingSession, Tuples
 from tailrace.targets.sql.stage import Stage
 from tailrace.targets.sql.value_index import value_indexes
+
+_COPY_BYTES = 256 << 10
+"""A COPY takes round trips of its own, which fewer bytes than this do not repay."""
+_MANY_SEARCHES = 100
 
 
 def lock_number(name: str) -> int:
@@ -36,33 +45,51 @@ def begin_statements(writer_lock: int) -> tuple[str, ...]:
     return "BEGIN", "SET CONSTRAINTS ALL DEFERRED", f"SELECT pg_advisory_xact_lock_shared({writer_lock})"
 
 
-class PostgresSession(Session):
+class PostgresSession(QueueingSession[Statement, PGresult]):
     def __init__(self, server: Server, catalog: PostgresCatalog, writer_lock: int) -> None:
+        super().__init__()
         self._server = server
         self._catalog = catalog
         self._writer_lock = writer_lock
-        self.connection: Connection = server.connect()
+        self._connection = server.connect()
         self._local: dict[str, str] = {}
+        """The settings that this transaction has changed."""
+        self._steering: dict[TableName | None, dict[str, str]] = {}
+        """The planner's settings that each destination's statements need, since those of several are mixed."""
+        self._expected: dict[TableName, Stored] = {}
+        self._looks: dict[TableName, Look] = {}
+        self._altered: set[TableName] = set()
+        """These tables no longer have the columns that they were described with."""
         self._ran_user_sql = False
         try:
             # The source's log is released on our commits, so they must be on disk.
-            self.query("SELECT set_config('synchronous_commit', 'on', false) WHERE "
-                       "current_setting('synchronous_commit') = 'off'")  # fmt: skip
-            self._settings = self.query("SELECT name, current_setting(name) FROM pg_settings WHERE source = 'session'")
+            durable = """SELECT set_config('synchronous_commit', 'on', false)
+                         WHERE current_setting('synchronous_commit') = 'off'"""
+            own = "SELECT name, current_setting(name) FROM pg_settings WHERE source = 'session'"
+            self._settings = self.query(durable, own)
         except BaseException:
-            self.connection.close()
+            self.close()
             raise
 
+    @property
+    def connection(self) -> Connection:
+        """It has run all that was queued."""
+        self.flush()
+        return self._connection
+
     def alive(self) -> bool:
-        return self.connection.alive()
+        return self._connection.alive()
 
     def close(self) -> None:
-        self.connection.close()
+        self._connection.close()
 
     def reset(self) -> bool:
-        status = self.connection.info.transaction_status
-        self._local = {}
+        status = self._connection.info.transaction_status
+        self._queued.clear()
+        self._forget_transaction()
         if status in (TransactionStatus.ACTIVE, TransactionStatus.UNKNOWN):
+            return False
+        if self._connection.pgconn.pipeline_status != PipelineStatus.OFF:
             return False
         try:
             if status != TransactionStatus.IDLE:
@@ -71,6 +98,13 @@ class PostgresSession(Session):
         except TailraceError:
             return False
         return True
+
+    def _forget_transaction(self) -> None:
+        self._local.clear()
+        self._steering.clear()
+        self._expected.clear()
+        self._looks.clear()
+        self._altered.clear()
 
     def _restore_settings(self) -> None:
         """The user's SQL may have changed any setting."""
@@ -82,29 +116,45 @@ class PostgresSession(Session):
 
     def _set(self, **wanted: str) -> None:
         """Changes settings until the commit. DEFAULT is what the role and the database say."""
-        changed = {name: value for name, value in wanted.items() if self._local.get(name, "DEFAULT") != value}
-        if changed:
-            self.query(*(f"SET LOCAL {name} TO {value}" for name, value in changed.items()))
-            self._local |= changed
+        for name, value in wanted.items():
+            if self._local.get(name, "DEFAULT") != value:
+                self._queue(Statement(f"SET LOCAL {name} TO {value}"), _count)
+                self._local[name] = value
 
-    def query(self, *statements: str) -> list[tuple[Any, ...]]:
+    def _exchange(self, statements: Sequence[Statement], replies: list[PGresult]) -> None:
         with self._server.errors():
-            cursor = run(self.connection, ";\n".join(statements))
-            while cursor.nextset():
-                pass
-            return cursor.fetchall() if cursor.description else []
+            run_together(self._connection, statements, replies)
+        if self._connection.info.transaction_status == TransactionStatus.IDLE:
+            self._forget_transaction()
+
+    def _queue_steered(self, statement: Statement, read: Callable[[PGresult], Value]) -> Pending[Value]:
+        self._set(**self._steering.get(self.working_for, {}))
+        return self._queue(statement, read)
+
+    def _queue_text(self, statement: str, read: Callable[[Tuples], Value]) -> Pending[Value]:
+        return self._queue_steered(Statement(statement), lambda result: read(tuples(self._connection, result)))
 
     def run(self, statement: str, stage: Stage | None = None) -> int:
-        with self._server.errors():
-            if stage is None:
-                return run(self.connection, statement).rowcount
-            types = [column.base for column in stage.columns]
-            return run(self.connection, statement, _sendable(stage), types).rowcount
+        return self.send_run(statement, stage).result()
+
+    def send_run(self, statement: str, stage: Stage | None = None) -> Pending[int]:
+        parameters = _parameters(stage.columns, stage.arrays) if stage else []
+        return self._queue_steered(Statement(statement, parameters), _count)
 
     def read(self, query: str, outputs: Outputs, stage: Stage | None = None) -> Rows:
-        arrays = _sendable(stage) if stage else []
-        with self._server.errors():
-            return select_text(self.connection, query, arrays, list(outputs))
+        return self.send_read(query, outputs, stage).result()
+
+    def send_read(self, query: str, outputs: Outputs, stage: Stage | None = None) -> Pending[Rows]:
+        parameters = _parameters(stage.columns, stage.arrays) if stage else []
+        return self._queue_steered(Statement(query, parameters), lambda result: texts(result, list(outputs)))
+
+    def send_append(self, table: Stored, columns: Sequence[StoredColumn], arrays: Sequence[pa.Array]) -> Pending[None]:
+        # COPY reads a value by the column's present type, where an INSERT might round it from the one that we know.
+        if table.name in self._altered or sum(array.nbytes for array in arrays) >= _COPY_BYTES:
+            return super().send_append(table, columns, arrays)
+        names = ", ".join(quote(column.name) for column in columns)
+        insert = f"INSERT INTO {quote(*table.name)} ({names}) OVERRIDING SYSTEM VALUE SELECT * FROM {staged(columns)} s"
+        return self._queue_steered(Statement(insert, _parameters(columns, arrays)), lambda _: None)
 
     def append(self, table: Stored, columns: Sequence[StoredColumn], arrays: Sequence[pa.Array]) -> None:
         cells = {column.name: geometry.sendable(array, column) for column, array in zip(columns, arrays, strict=True)}
@@ -116,7 +166,7 @@ class PostgresSession(Session):
             copy_in_packed(self.connection, quote(*table.name), list(table.columns), [rows.data])
 
     def unfit(self, values: pa.Array, source: Type, column: StoredColumn, thorough: bool) -> dict[int, str]:
-        return unfit(self, self._server, self.connection, values, source, column, thorough)
+        return unfit(self, self._server, self._connection, values, source, column, thorough)
 
     def unmatchable(self, values: pa.Array, source: Type, column: StoredColumn) -> Collection[int]:
         # A value is tried even in a column of the source's own type, which may since have been widened there.
@@ -126,6 +176,10 @@ class PostgresSession(Session):
         self._restore_settings()
         with self._server.errors():
             return self._catalog.describe(self.connection, names)
+
+    def glance_at(self, names: Sequence[TableName]) -> dict[TableName, Stored]:
+        found = {stored.name: stored for stored in self.describe(names)}
+        return {name: found[name] for name in names if name in found}
 
     def tables_named(self, prefix: str) -> list[TableName]:
         query = "SELECT nspname, relname FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace WHERE relkind = 'r'"
@@ -156,39 +210,40 @@ class PostgresSession(Session):
         if not self._ran_user_sql:
             ours = {*self._local, "search_path", "row_security", "random_page_cost", "work_mem", "lock_timeout", "jit"}
             self._ran_user_sql = True
+            self._steering.clear()
             self.query(*(f"SET LOCAL {name} TO DEFAULT" for name in ours))
         with self._server.errors():
             psycopg.RawCursor(self.connection).execute(statement, values or None)
 
-    def prepare(self, table: Stored, searches: int, indexed: bool) -> None:
+    def expect(self, table: Stored) -> None:
         self._restore_settings()
-        self._silence(table)
-        if searches and not indexed and value_indexes(table):
-            # The index is probed with an array, which a scan would search from its start for every row.
-            self._set(enable_nestloop="off", enable_seqscan="off", enable_mergejoin="DEFAULT")
-            return
-        # A nested loop is quadratic with no index to probe, or if a large table is thought to be empty.
-        hashed = searches > 0 and not indexed and (searches >= 100 or not table.indexes)
-        if searches >= 100 and indexed:
-            misleading = "relpages > 0 AND reltuples >= 0 AND reltuples * 10 < relpages"
-            hashed = bool(self.query(f"SELECT 1 FROM pg_class WHERE oid = ANY ({_family(table)}) AND {misleading}"))
-        if searches:
-            # Left to itself, the planner hashes a whole table for a batch that touches a twentieth of it.
-            scans = "off" if searches >= 100 and indexed and not hashed else "DEFAULT"
-            self._set(enable_nestloop="off" if hashed else "DEFAULT", enable_seqscan=scans, enable_mergejoin=scans)
-
-    def _silence(self, table: Stored) -> None:
-        """Silences triggers only where there are some, since doing so also turns off checks of deferrable keys."""
-        if self._local.get("session_replication_role") == "replica":
-            return
         # The write would take this lock anyway. Taken first, it lets no trigger appear between the look and the write.
-        lock = f"LOCK TABLE {table.relation} IN ROW EXCLUSIVE MODE"
-        if not self.query(lock, f"SELECT 1 WHERE {fires(_family(table))}"):
-            return
-        with self._server.errors():
-            refusals = privileges.silencing_problems(self.connection, [table.name])
-        refuse(refusals)
-        self._set(session_replication_role="replica")
+        self._queue(Statement(f"LOCK TABLE {table.relation} IN ROW EXCLUSIVE MODE"), _count)
+        self._expected[table.name] = table
+
+    def _look(self, table: Stored) -> Look:
+        """Looks at all the expected tables, so that the others need not ask."""
+        if table.name not in self._looks:
+            if table.name not in self._expected:
+                self.expect(table)
+            expected = self._expected
+            self._expected = {}
+            found = self.send_query(looks_query(list(expected.values()))).result()
+            self._looks |= {name: Look(*row) for name, row in zip(expected, found, strict=True)}
+        return self._looks.pop(table.name)
+
+    def prepare(self, table: Stored, searches: int, indexed: bool) -> None:
+        look = self._look(table)
+        if not look.agrees_with(table):
+            self._altered.add(table.name)
+        # Triggers are silenced only where there are some, since doing so also turns off checks of deferrable keys.
+        if look.fires and self._local.get("session_replication_role") != "replica":
+            with self._server.errors():
+                refusals = privileges.silencing_problems(self.connection, [table.name])
+            refuse(refusals)
+            self._set(session_replication_role="replica")
+        if searches:
+            self._steering[self.working_for] = _steering(table, searches, indexed, look.misleads)
 
     def lock(self, name: str) -> None:
         # Whoever queues behind DDL that waits for a reader is held up as long. An autovacuum yields after 1 s.
@@ -225,11 +280,23 @@ class PostgresSession(Session):
         return None
 
 
-def _family(table: Stored) -> str:
-    """Returns SQL for an array of the table's oid and those of its partitions."""
-    name = f"{literal(quote(*table.name))}::regclass"
-    return f"ARRAY(SELECT {name} UNION SELECT relid FROM pg_partition_tree({name}))"
+def _steering(table: Stored, searches: int, indexed: bool, is_misleading: bool) -> dict[str, str]:
+    """Returns the planner's settings for a write that looks for so many rows."""
+    if not indexed and value_indexes(table):
+        # The index is probed with an array, which a scan would search from its start for every row.
+        return {"enable_nestloop": "off", "enable_seqscan": "off", "enable_mergejoin": "DEFAULT"}
+    are_many = searches >= _MANY_SEARCHES
+    # A nested loop is quadratic with no index to probe, or if a large table is thought to be empty.
+    hashed = (are_many and is_misleading) if indexed else (are_many or not table.indexes)
+    # Left to itself, the planner hashes a whole table for a batch that touches a twentieth of it.
+    scans = "off" if are_many and indexed and not hashed else "DEFAULT"
+    return {"enable_nestloop": "off" if hashed else "DEFAULT", "enable_seqscan": scans, "enable_mergejoin": scans}
 
 
-def _sendable(stage: Stage) -> list[pa.Array]:
-    return list(map(geometry.sendable, stage.arrays, stage.columns))
+def _count(result: PGresult) -> int:
+    return result.command_tuples or 0
+
+
+def _parameters(columns: Sequence[StoredColumn], arrays: Sequence[pa.Array]) -> list[ArrayParameter]:
+    pairs = zip(columns, arrays, strict=True)
+    return [ArrayParameter.of(geometry.sendable(array, column), column.base) for column, array in pairs]

@@ -176,7 +176,7 @@ class _Alterer:
         new_keys = keys_of(self._dialect, self._new) if self._evolution.rekeyed else []
         changes = _Restructuring(retyped, dropped, self._old_indexes(table.stored, retyped), new_keys)
         if self._replacing:
-            table.end_all(self._session, 0)
+            table.end_all(self._session, 0).result()
         try:
             for name, column in retyped.items():
                 self._require_lossless(table, name, column)

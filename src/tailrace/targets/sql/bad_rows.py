@@ -11,8 +11,10 @@ from tailrace.model.batch import Indices, Mask, Rows, as_mask
 from tailrace.model.checkpoint import Rejection
 from tailrace.model.destination import Conversion, Mode
 from tailrace.model.errors import BadRow
+from tailrace.model.schema import TableName
 from tailrace.model.target import Written
 from tailrace.targets.sql.dialect import Session
+from tailrace.targets.sql.pending import Pending, Steps, finish, known
 from tailrace.targets.sql.table import SqlTable
 
 Faults = Mapping[int, tuple[str | None, str]]
@@ -29,6 +31,8 @@ def mask_of(rows: Iterable[int], length: int) -> Mask:
 
 def bisect(session: Session, which: Indices, attempt: Callable[[Indices], object]) -> dict[int, BadRow]:
     """Runs `attempt` on the rows in order, halving any set on which it fails. Returns the error of each bad row."""
+    # The error of a statement that was queued earlier is not about these rows.
+    session.flush()
     try:
         with session.savepoint():
             attempt(which)
@@ -116,23 +120,46 @@ class RowChecker:
             self.written.rejected.append(rejection)
         return mask_of(faults, len(rows))
 
-    def attempt(self, rows: Rows, action: Callable[[Rows], int]) -> tuple[int, Mask]:
+    def attempt(self, rows: Rows, action: Callable[[Rows], Steps[Pending[int]]]) -> Steps[tuple[Pending[int], Mask]]:
         """Runs `action` on the rows. Returns the sum of its counts, and the rows that had to be left out."""
         if not len(rows):
-            return 0, np.zeros(0, np.bool_)
+            return known(0), np.zeros(0, np.bool_)
         if not (self.isolate and self._table.dialect.savepoints):
             try:
-                return action(rows), np.zeros(len(rows), np.bool_)
+                return (yield from action(rows)), np.zeros(len(rows), np.bool_)
             except BadRow as error:
-                raise BadRow(f"{self._table.destination.name}: {error.message}", BAD_ROW_FIX) from error
+                raise named(self._table.destination.name, error) from error
         counts: list[int] = []
 
         def run_on(which: Indices) -> None:
-            counts.append(action(rows.take(which)))
+            counts.append(finish(action(rows.take(which))).result())
 
         errors = bisect(self._session, np.arange(len(rows)), run_on)
         faults = {row: (None, error.message) for row, error in errors.items()}
-        return sum(counts), self.reject(rows, faults)
+        return known(sum(counts)), self.reject(rows, faults)
+
+    def append(self, rows: Rows) -> int:
+        """Adds the rows that the table can hold by the engine's bulk path, and returns their number."""
+        table = self._table
+        rows, rejected = self.admit(rows)
+        appending = at_once(lambda some: known(table.append(self._session, some, table.names)))
+        count, _ = finish(self.attempt(rows.take(~rejected), appending))
+        return count.result()
+
+
+def at_once(action: Callable[[Rows], Pending[int]]) -> Callable[[Rows], Steps[Pending[int]]]:
+    """Suits an action that waits for nothing to `RowChecker.attempt`."""
+
+    def steps(rows: Rows) -> Steps[Pending[int]]:
+        yield from ()
+        return action(rows)
+
+    return steps
+
+
+def named(table: TableName, error: BadRow) -> BadRow:
+    """Gives the server's own error the table's name and a fix."""
+    return error if error.fix else BadRow(f"{table}: {error.message}", BAD_ROW_FIX)
 
 
 def _null_where(mask: Mask, values: pa.Array) -> pa.Array:

@@ -31,14 +31,21 @@ class Catalog:
         self._known.update({name: _Cached(stored, now) for name, stored in found.items()})
         return {name: found[normalise_table(name)] for name in names if normalise_table(name) in found}
 
+    def refresh(self, session: Session, names: Sequence[TableName]) -> None:
+        """Reads together those of the tables that `require` would read one by one."""
+        outdated = [name for name in names if not self._fresh(name)]
+        if len(outdated) > 1:
+            self.read(session, outdated)
+
     def require(self, session: Session, name: TableName) -> Stored:
-        cached = self._known.get(self._dialect.normalise_table(name))
-        if cached and time.monotonic() - cached.read_at <= _FRESH_SECONDS:
-            return cached.table
-        stored = self.read(session, [name]).get(name)
+        stored = self._fresh(name) or self.read(session, [name]).get(name)
         if stored is None:
             raise missing_table(name)
         return stored
+
+    def _fresh(self, name: TableName) -> Stored | None:
+        cached = self._known.get(self._dialect.normalise_table(name))
+        return cached.table if cached and time.monotonic() - cached.read_at <= _FRESH_SECONDS else None
 
     def find(self, session: Session, name: TableName) -> Stored | None:
         """Checks the cache against the table first, because DDL must not go by columns that have since changed."""

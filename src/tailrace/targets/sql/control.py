@@ -116,9 +116,13 @@ class Control(Records[Session]):
 
     def begin(self, session: Session) -> None:
         """Starts a transaction, unless another process has taken over."""
+        self.send_begin(session)
+        session.flush()
+
+    def send_begin(self, session: Session) -> None:
+        """Like `begin`, but `Fenced` may be raised only when the session's queue is sent."""
         owned = self._ours(epoch=self.epoch) if self.owner is None else self._ours(owner=self.owner)
-        if not session.query(*self._dialect.begin, f"SELECT 1 FROM {self._table(STATUS)} WHERE {owned}"):
-            raise Fenced
+        session.send_check(_require_row, *self._dialect.begin, f"SELECT 1 FROM {self._table(STATUS)} WHERE {owned}")
 
     def commit_alteration(self, session: Session) -> None:
         self._set(session, self.epoch, updated_at=datetime.now(UTC))
@@ -129,21 +133,25 @@ class Control(Records[Session]):
 
         Where DDL commits, the rename itself would end the cycle too early. So `finish_renames` does it afterwards.
         """
-        session.query(*self._inserts(JOINS, [(shadow.name, shadow.schema, name, aside)]))
+        session.send_query(*self._inserts(JOINS, [(shadow.name, shadow.schema, name, aside)]))
 
     def finish_renames(self, session: Session) -> None:
         """Does the recorded renames. It runs after the commit, and again on opening in case of a crash."""
         pending = session.query(f"{self._select(JOINS, *LAYOUTS[JOINS])} WHERE {self._ours()}")
         if not pending:
             return
+        left = session.glance_at([TableName(schema, shadow_name) for shadow_name, schema, _, _ in pending])
+        renames = []
         for shadow_name, schema, name, aside in pending:
             shadow = TableName(schema, shadow_name)
-            if not session.glance(shadow):
+            if shadow not in left:
                 continue  # It was renamed before a crash.
             if aside:
                 session.swap(TableName(schema, name), shadow, aside)
             else:
-                session.query(self._dialect.rename_table(shadow, name))
+                renames.append(self._dialect.rename_table(shadow, name))
+        if renames:
+            session.query(*renames)
         self.begin(session)
         session.query(f"DELETE FROM {self._table(JOINS)} WHERE {self._ours()}", "COMMIT")
 
@@ -196,3 +204,8 @@ class Control(Records[Session]):
         session.query(*self._dialect.begin)
         self._set(session, self.epoch, source="", position=None, resume="", source_committed_at=None)
         session.query(f"DELETE FROM {self._table(TABLES)} WHERE {self._ours()}", "COMMIT")
+
+
+def _require_row(rows: Sequence[object]) -> None:
+    if not rows:
+        raise Fenced

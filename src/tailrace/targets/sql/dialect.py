@@ -1,7 +1,7 @@
 """What differs between SQL engines. The rest of this package speaks to a database only through these classes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -15,6 +15,7 @@ from tailrace.model.errors import BadRow, Problem, TableError, TailraceError, Tr
 from tailrace.model.schema import Column, TableName, Type
 from tailrace.targets.relational.catalog import Index, Stored, StoredColumn
 from tailrace.targets.sql.grammar import Grammar
+from tailrace.targets.sql.pending import Pending, known
 from tailrace.targets.sql.stage import Stage
 
 __all__ = ["SAVEPOINT", "Dialect", "Index", "Outputs", "Session", "SqlSnapshot", "Stored", "StoredColumn"]
@@ -31,9 +32,13 @@ class Session(ABC):
 
     A statement that works on a set of rows reads them from a `Stage`, under the name that `Dialect.staged` gives.
     How the rows get there is the session's affair: as parameters, as Arrow arrays, or through a temporary table.
+
+    The methods that start with `send` may only queue their statement. Every other method sends the queue first.
     """
 
     savepoint_statements: tuple[str, ...] = SAVEPOINT
+    working_for: TableName | None = None
+    """A statement that is queued now is this destination's. See `turns`."""
 
     @abstractmethod
     def query(self, *statements: str) -> list[tuple[Any, ...]]:
@@ -50,6 +55,30 @@ class Session(ABC):
     @abstractmethod
     def append(self, table: Stored, columns: Sequence[StoredColumn], arrays: Sequence[pa.Array]) -> None:
         """Inserts the rows by the engine's bulk path."""
+
+    def send_run(self, statement: str, stage: Stage | None = None) -> Pending[int]:
+        """See `run`."""
+        return known(self.run(statement, stage))
+
+    def send_query(self, *statements: str) -> Pending[list[tuple[Any, ...]]]:
+        """See `query`. None of the statements may commit, since an earlier one's reply has yet to be checked."""
+        return known(self.query(*statements))
+
+    def send_check(self, check: Callable[[list[tuple[Any, ...]]], None], *statements: str) -> None:
+        """Like `send_query`. As soon as the rows arrive, `check` sees them, and may raise."""
+        check(self.query(*statements))
+
+    def send_read(self, query: str, outputs: Outputs, stage: Stage | None = None) -> Pending[Rows]:
+        """See `read`."""
+        return known(self.read(query, outputs, stage))
+
+    def send_append(self, table: Stored, columns: Sequence[StoredColumn], arrays: Sequence[pa.Array]) -> Pending[None]:
+        """See `append`."""
+        self.append(table, columns, arrays)
+        return known(None)
+
+    def flush(self) -> None:  # noqa: B027
+        """Sends the queue, and raises the error of the first statement in it that fails."""
 
     def append_packed(self, table: Stored, rows: Packed) -> None:
         """Inserts rows that have every column of the table. See `Dialect.packing`."""
@@ -78,6 +107,10 @@ class Session(ABC):
         """Returns only a committed table's columns, at a cost that does not grow with the catalog."""
         return next(iter(self.describe([name])), None)
 
+    def glance_at(self, names: Sequence[TableName]) -> dict[TableName, Stored]:
+        """Is `glance` for each of these that exists."""
+        return {name: stored for name in names if (stored := self.glance(name))}
+
     @abstractmethod
     def tables_named(self, prefix: str) -> list[TableName]: ...
 
@@ -95,6 +128,9 @@ class Session(ABC):
     @abstractmethod
     def execute(self, statement: str, values: Sequence[object]) -> None:
         """Runs one of the user's statements, as the user's own connection would."""
+
+    def expect(self, table: Stored) -> None:  # noqa: B027
+        """Says that `prepare` will follow, so that the questions about many tables can share a round trip."""
 
     def prepare(self, table: Stored, searches: int, indexed: bool) -> None:  # noqa: B027
         """Silences triggers and steers the planner until the commit, before a write that looks for `searches` rows.
@@ -157,6 +193,8 @@ class Dialect(Grammar, ABC):
     begin: tuple[str, ...] = ("BEGIN",)
     """These statements start a transaction that writes."""
     begin_reading: tuple[str, ...] = ("BEGIN",)
+    queues = False
+    """Its sessions send many statements in one round trip."""
     ping: str | None = None
     """The cheapest query, by which `round_trip` times the network. An engine in this process has none."""
     transactional_ddl = True

@@ -13,6 +13,7 @@ from tailrace.model.key_events import codes
 from tailrace.model.schema import Kind, Type
 from tailrace.targets.relational.naming import both
 from tailrace.targets.sql.dialect import Session
+from tailrace.targets.sql.pending import Pending, Steps, known
 from tailrace.targets.sql.stage import Stage
 from tailrace.targets.sql.table import SqlTable
 from tailrace.targets.sql.value_index import value_indexes
@@ -21,16 +22,19 @@ _COMPARABLE = (Kind.INT, Kind.DECIMAL, Kind.UUID, Kind.TIMESTAMP, Kind.TIMESTAMP
 _MOST_SHARERS = 8
 
 
-def end_by_value(table: SqlTable, session: Session, rows: Rows) -> int:
+def end_by_value(table: SqlTable, session: Session, rows: Rows) -> Steps[Pending[int]]:
     """Ends one live row for each of these, and returns how many it found. In history mode they carry `_valid_to`."""
     if table.dialect.row_id:
         return _end_by_row_id(table, session, rows)
-    # From here on, two rows are the same exactly if their texts are.
     names = table.writable(table.names)
-    rows = rows.with_cells(table.read_back(session, rows, names).cells)
+    as_stored = table.read_back(session, rows, names)
+    yield
+    # From here on, two rows are the same exactly if their texts are.
+    rows = rows.with_cells(as_stored.result().cells)
     indexed = _suits_index(table, rows)
-    ended = _end_by_rewriting(table, session, rows.take(indexed), by_index=True)
-    return ended + _end_by_rewriting(table, session, rows.take(~indexed), by_index=False)
+    ended = yield from _end_by_rewriting(table, session, rows.take(indexed), by_index=True)
+    ended += yield from _end_by_rewriting(table, session, rows.take(~indexed), by_index=False)
+    return known(ended)
 
 
 def usable_value_index(table: SqlTable) -> list[str]:
@@ -70,7 +74,7 @@ def _first_copies(rows: Rows, names: Sequence[str]) -> Indices:
     return places
 
 
-def _end_by_row_id(table: SqlTable, session: Session, rows: Rows) -> int:
+def _end_by_row_id(table: SqlTable, session: Session, rows: Rows) -> Pending[int]:
     """Numbers the copies of each value on both sides, and pairs them."""
     stage = table.stage()
     names = table.writable(table.names)
@@ -99,10 +103,10 @@ def _end_by_row_id(table: SqlTable, session: Session, rows: Rows) -> int:
         JOIN (SELECT *, row_number() OVER (PARTITION BY image ORDER BY n) AS nth FROM kept
               WHERE image IN (SELECT image FROM gone)) k ON g.image = k.image AND g.nth = k.nth) pairs"""
     same = " AND ".join(f"t.{own} = pairs.{id_}" for own, id_ in hidden)
-    return session.run(table.ending("pairs.ended", both(by_index), pairs, same), stage)
+    return session.send_run(table.ending("pairs.ended", both(by_index), pairs, same), stage)
 
 
-def _end_by_rewriting(table: SqlTable, session: Session, rows: Rows, by_index: bool) -> int:
+def _end_by_rewriting(table: SqlTable, session: Session, rows: Rows, by_index: bool) -> Steps[int]:
     """Takes out every copy, pairs them here, and puts back the rest, since SQL cannot tell identical rows apart."""
     if not len(rows):
         return 0
@@ -119,7 +123,9 @@ def _end_by_rewriting(table: SqlTable, session: Session, rows: Rows, by_index: b
     our_columns = [column.name for column in table.destination.all_columns]
     all_columns = table.writable([*our_columns, *table.user_columns])
     relation = table.dialect.joined(table.stored, *joining)
-    found = table.read(session, table.refs(all_columns), f"FROM {relation} WHERE {where}", stage)
+    copies = table.send_read(session, table.refs(all_columns), f"FROM {relation} WHERE {where}", stage)
+    yield
+    found = copies.result()
     if not len(found):
         return 0
     if mode is Mode.HISTORY:
@@ -135,13 +141,14 @@ def _end_by_rewriting(table: SqlTable, session: Session, rows: Rows, by_index: b
         else:
             kept.append(marked.with_constants({DELETED: "t"}))
 
-    deleted = session.run(table.dialect.delete(table.stored, where, *joining), stage)
-    if deleted != len(found):
+    deleted = session.send_run(table.dialect.delete(table.stored, where, *joining), stage)
+    yield
+    if deleted.result() != len(found):
         raise Transient(f"Something else changed {table.destination.name} on the target during the cycle.")
     put_back = Rows.concat(kept)
     if len(put_back):
         columns = [table.column(name) for name in all_columns]
-        session.append(table.stored, columns, [put_back.column(name) for name in all_columns])
+        session.send_append(table.stored, columns, [put_back.column(name) for name in all_columns])
     return len(ended)
 
 

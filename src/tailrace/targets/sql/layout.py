@@ -110,8 +110,15 @@ def create_statements(
 
 def create(dialect: Dialect, session: Session, table: Destination) -> Stored:
     """Creates the table, and returns just enough of a description to insert from another table."""
+    session.flush()
+    stored = send_create(dialect, session, table)
+    session.flush()
+    return stored
+
+
+def send_create(dialect: Dialect, session: Session, table: Destination) -> Stored:
     columns = [planned(dialect, table, column) for column in table.all_columns]
-    session.query(*create_statements(dialect, table.name, columns, keys_of(dialect, table), table.name.name))
+    session.send_query(*create_statements(dialect, table.name, columns, keys_of(dialect, table), table.name.name))
     return Stored(
         table.name, dialect.table(table.name), {dialect.normalise_name(column.name): column for column in columns}
     )

@@ -16,6 +16,7 @@ from tailrace.targets.sql.bad_rows import RowChecker
 from tailrace.targets.sql.control import Control
 from tailrace.targets.sql.dialect import Dialect, Session, Stored
 from tailrace.targets.sql.layout import create_statements, inline_keys, key_statements, keys_of, outcome
+from tailrace.targets.sql.pending import Pending, known
 from tailrace.targets.sql.table import SqlTable
 
 
@@ -32,12 +33,12 @@ class SqlLoader(Loader):
         """The shadow has the types that the table will have, so that bad rows show while they can be isolated."""
         self._dialect = dialect
         self._control = control
-        self._on_discard = on_discard
+        self.on_discard = on_discard
         self.evolution = evolution
         table = evolution.new
         self.names = [TableName(table.name.schema, f"{stem}{number}") for number in range(4)]
         """This load may make tables of these names."""
-        self._filling = self.names[0]
+        self.filling = self.names[0]
         """The shadow has this name while rows arrive."""
         self.name = self.names[1]
         """The finished shadow gets a new name, so that a failover cannot take us back to part of it unnoticed."""
@@ -49,6 +50,7 @@ class SqlLoader(Loader):
         """The shadow has the table's very layout, so that it can simply take the table's name."""
         self.pending_rename: TableName | None = None
         """A commit may have made this one the table, so that only the next `open` can tell whether to drop it."""
+        self.is_discarded = False
         self.row_count = 0
         columns = outcome(dialect, evolution, existing)
         self._loaded = tuple(column for column in table.columns if not columns[column.name].generated)
@@ -59,17 +61,18 @@ class SqlLoader(Loader):
         self._change_values: dict[str, str] = {}
         self._lock = threading.Lock()
 
+    def creation(self) -> list[str]:
+        label = self.evolution.new.name.name
+        return create_statements(self._dialect, self.filling, self._columns, self._added_keys, label)
+
     def create(self, session: Session) -> None:
         self._control.begin(session)
-        label = self.evolution.new.name.name
-        session.query(
-            *create_statements(self._dialect, self._filling, self._columns, self._added_keys, label), "COMMIT"
-        )
-        stored = session.glance(self._filling)
+        session.query(*self.creation(), "COMMIT")
+        stored = session.glance(self.filling)
         assert stored
-        self._take_shadow(stored)
+        self.take_shadow(stored)
 
-    def _take_shadow(self, stored: Stored) -> None:
+    def take_shadow(self, stored: Stored) -> None:
         table = self.evolution.new
         bare = replace(table, columns=self._loaded, mode=Mode.MIRROR, cycle_column=None, origin_column=None)
         self._shadow = SqlTable(self._dialect, bare, stored, "")
@@ -78,14 +81,23 @@ class SqlLoader(Loader):
     def write(self, rows: Rows, isolate: bool) -> Written:
         with self._dialect.session() as session:
             self._control.begin(session)
-            shadow = self._shadow
-            checker = RowChecker(session, shadow, isolate)
-            rows, rejected = checker.admit(rows)
-            count, _ = checker.attempt(rows.take(~rejected), lambda some: shadow.append(session, some, shadow.names))
+            checker = RowChecker(session, self._shadow, isolate)
+            count = checker.append(rows)
             session.query("COMMIT")
         with self._lock:
             self.row_count += count
         return replace(checker.written, rows=count)
+
+    def admitted(self, session: Session, rows: Rows) -> Rows:
+        """Returns the rows as they will be stored, or raises `BadRow`."""
+        converted, _ = RowChecker(session, self._shadow, isolate=False).admit(rows)
+        return converted
+
+    def send_rows(self, session: Session, rows: Rows) -> None:
+        """Adds admitted rows in the caller's transaction."""
+        if len(rows):
+            self._shadow.insert(session, rows, self._shadow.names)
+        self.row_count += len(rows)
 
     def write_packed(self, rows: Packed) -> None:
         with self._dialect.session() as session:
@@ -106,25 +118,27 @@ class SqlLoader(Loader):
                 self._is_miscounted = True
                 raise self.interrupted()
             try:
-                self._require_distinct_keys(session)
-                indexes = key_statements(dialect, self._keys_to_add(), self._filling, table.name.name)
-                renaming = dialect.rename_table(self._filling, self.name.name)
-                session.query(*indexes, *dialect.analyze(self._filling), renaming, "COMMIT")
+                if self.repeats_unguarded_key(session).result():
+                    raise BadRow(f"two rows have the same ({', '.join(table.key)}) on the target")
+                session.query(*self.completion(), "COMMIT")
             except BadRow as error:
                 fix = "Give the key a type on the target that keeps the source's values apart."
                 raise BadRow(f"{table.name}: duplicate key: {error.message}", fix) from error
 
-    def _require_distinct_keys(self, session: Session) -> None:
-        """A query looks for duplicates, unless the shadow gets a constraint that would find them."""
-        key = self.evolution.new.key
-        if not key or any(planned.kind != "INDEX" for planned in self._keys):
-            return
-        if self._has_repeated_key(session):
-            raise BadRow(f"two rows have the same ({', '.join(key)}) on the target")
+    def completion(self) -> list[str]:
+        dialect = self._dialect
+        indexes = key_statements(dialect, self._keys_to_add(), self.filling, self.evolution.new.name.name)
+        return [*indexes, *dialect.analyze(self.filling), dialect.rename_table(self.filling, self.name.name)]
 
-    def _has_repeated_key(self, session: Session) -> bool:
+    def repeats_unguarded_key(self, session: Session) -> Pending[bool]:
+        """A query looks for duplicates, unless the shadow gets a constraint that would find them."""
+        if not self.evolution.new.key or any(planned.kind != "INDEX" for planned in self._keys):
+            return known(False)
+        return self._repeats_key(session)
+
+    def _repeats_key(self, session: Session) -> Pending[bool]:
         columns = ", ".join(map(self._shadow.ref, self._shadow.writable(self.evolution.new.key)))
-        return self._shadow.has_rows(session, grouping=f"GROUP BY {columns} HAVING count(*) > 1")
+        return self._shadow.any_row(session, grouping=f"GROUP BY {columns} HAVING count(*) > 1")
 
     def _keys_to_add(self) -> list[Key]:
         dialect = self._dialect
@@ -135,20 +149,19 @@ class SqlLoader(Loader):
         return [key for key in keys if key not in self._added_keys]
 
     def require_whole(self, session: Session) -> None:
-        """Is called by the cycle that joins it."""
-        if session.glance(self.name) is None:
-            raise self.interrupted()
+        """Is called by the cycle that joins it, which has found the finished shadow."""
 
     def interrupted(self) -> Transient:
         return Transient(f"The load of {self.evolution.new.name} was interrupted on the target, and starts again.")
 
     def discard(self) -> None:
-        self._on_discard(self)
-        with suppress(TailraceError), self._dialect.session() as session:
-            drop(self._dialect, session, [name for name in self._own_tables() if name != self.pending_rename])
+        discard_together(self._dialect, [self])
+
+    def leftovers(self) -> list[TableName]:
+        return [name for name in self._own_tables() if name != self.pending_rename]
 
     def _own_tables(self) -> list[TableName]:
-        return [self._filling, self.name] if self._dialect.transactional_ddl else self.names
+        return [self.filling, self.name] if self._dialect.transactional_ddl else self.names
 
     def number_changes(self, mark: str, first_seq: int) -> None:
         self._change_values = {
@@ -158,10 +171,13 @@ class SqlLoader(Loader):
         }
 
     def rename(self, session: Session) -> None:
-        session.query(self._dialect.rename_table(self.name, self.evolution.new.name.name))
+        session.send_query(self._dialect.rename_table(self.name, self.evolution.new.name.name))
 
     def copy(self, session: Session, table: SqlTable, time: int, cycle_id: int, empty: bool) -> None:
-        """Makes the table's live rows those of the shadow. Outside a mirror, an unchanged keyed row is left alone."""
+        """Makes the table's live rows those of the shadow. Outside a mirror, an unchanged keyed row is left alone.
+
+        The statements may be only queued.
+        """
         dialect = self._dialect
         mode = table.destination.mode
         shadow = f"{dialect.table(self.name)} s"
@@ -191,7 +207,7 @@ class SqlLoader(Loader):
         ]
         if dialect.transactional_ddl:
             statements += dialect.analyze(table.stored.name)
-        session.query(*statements)
+        session.send_query(*statements)
 
 
 def _reconcile_by_key(session: Session, table: SqlTable, shadow: str, values: dict[str, str], time: int) -> str:
@@ -206,8 +222,21 @@ def _reconcile_by_key(session: Session, table: SqlTable, shadow: str, values: di
         changes[DELETED] = dialect.literal(False)
         differs = f"({table.ref(DELETED)} = {dialect.literal(True)} OR NOT ({table.same(values)}))"
         where = both(table.scope(live=False), differs)
-        session.run(dialect.update(table.stored, table.assignments(changes), where, shadow, match))
+        session.send_run(dialect.update(table.stored, table.assignments(changes), where, shadow, match))
     return f"NOT EXISTS (SELECT 1 FROM {table.stored.relation} t WHERE {both(match, table.scope())})"
+
+
+def discard_together(dialect: Dialect, loaders: Sequence[SqlLoader]) -> None:
+    """What cannot be dropped now is tried again by the next `discard`, or by the next `open`."""
+    left = [loader for loader in loaders if not loader.is_discarded]
+    if not left:
+        return
+    for loader in left:
+        loader.on_discard(loader)
+    with suppress(TailraceError), dialect.session() as session:
+        drop(dialect, session, [name for loader in left for name in loader.leftovers()])
+        for loader in left:
+            loader.is_discarded = True
 
 
 def drop(dialect: Dialect, session: Session, shadows: Sequence[TableName]) -> None:

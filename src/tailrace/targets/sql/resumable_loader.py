@@ -66,10 +66,10 @@ class ResumableSqlLoader(SqlLoader, ResumableLoader):
         """Returns whether the target still has the load's tables."""
         notes = session.glance(self._notes_layout.name)
         finished = session.glance(self.name)
-        stored = finished or session.glance(self._filling)
+        stored = finished or session.glance(self.filling)
         if not notes or not stored:
             return False
-        self._take_shadow(stored)
+        self.take_shadow(stored)
         self._is_finished = finished is not None
         self._notes = SqlTable(self._dialect, self._notes_layout, notes, "")
         rest = f"FROM {notes.relation} t ORDER BY {self._notes.ref('number')}"
@@ -155,7 +155,7 @@ class ResumableSqlLoader(SqlLoader, ResumableLoader):
         if plain:
             with self._dialect.session() as session:
                 self._control.begin(session)
-                session.query(*key_statements(self._dialect, plain, self._filling, self.name.name), "COMMIT")
+                session.query(*key_statements(self._dialect, plain, self.filling, self.name.name), "COMMIT")
             self._added_keys += plain
         super().remove_repeated(keys)
 
@@ -170,7 +170,7 @@ class ResumableSqlLoader(SqlLoader, ResumableLoader):
             raise
         self._is_finished = True
         stored = self._shadow.stored
-        self._take_shadow(replace(stored, name=self.name, relation=self._dialect.table(self.name)))
+        self.take_shadow(replace(stored, name=self.name, relation=self._dialect.table(self.name)))
 
     def _finish_patiently(self) -> None:
         if not self._dialect.indexes_removed_rows:
@@ -182,14 +182,13 @@ class ResumableSqlLoader(SqlLoader, ResumableLoader):
                 return
             except BadRow:
                 with self._dialect.session() as session:
-                    if self._has_repeated_key(session):
+                    if self._repeats_key(session).result():
                         raise
             time.sleep(_INDEX_PAUSE_SECONDS)
         raise Transient(f"The load of {self.evolution.new.name} waits for an older transaction on the target to end.")
 
     def require_whole(self, session: Session) -> None:
         """Parts that came after `finish` can be lost in a failover too."""
-        super().require_whole(session)
         if self.is_kept:
             count = session.query(f"SELECT {self._dialect.count_rows} FROM {self._notes.stored.relation}")
             if count != [(self._note_count,)]:
@@ -212,15 +211,14 @@ class _Part(LoadPart):
         keys = keys.take(can_be_stored)
         if len(keys):
             self._session.prepare(self._shadow.stored, len(keys), self._loader.is_indexed)
-            self._added -= self._shadow.delete(self._session, keys)
+            self._added -= self._shadow.delete(self._session, keys).result()
 
     def write(self, rows: Rows, isolate: bool, may_repeat: bool) -> Written:
         shadow = self._shadow
         if may_repeat and self._loader.refuses_repeats:
             self.remove(rows.select(shadow.key))
         checker = RowChecker(self._session, shadow, isolate)
-        rows, rejected = checker.admit(rows)
-        count, _ = checker.attempt(rows.take(~rejected), lambda some: shadow.append(self._session, some, shadow.names))
+        count = checker.append(rows)
         self._added += count
         return replace(checker.written, rows=count)
 

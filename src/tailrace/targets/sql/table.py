@@ -12,6 +12,7 @@ from tailrace.model.destination import DELETED, VALID_TO, Destination, Mode
 from tailrace.model.errors import TableError
 from tailrace.targets.relational.naming import ALWAYS, both
 from tailrace.targets.sql.dialect import Dialect, Outputs, Session, Stored, StoredColumn
+from tailrace.targets.sql.pending import Pending
 from tailrace.targets.sql.stage import NUMBER, Stage
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -156,26 +157,39 @@ class SqlTable:
         return f"SELECT {', '.join(selected)}", outputs
 
     def read(self, session: Session, values: Mapping[str, str], rest: str, stage: Stage | None = None) -> Rows:
-        start, outputs = self.selection(values)
-        return session.read(f"{start} {rest}", outputs, stage)
+        return self.send_read(session, values, rest, stage).result()
 
-    def read_back(self, session: Session, rows: Rows, names: Sequence[str]) -> Rows:
+    def send_read(
+        self, session: Session, values: Mapping[str, str], rest: str, stage: Stage | None = None
+    ) -> Pending[Rows]:
+        start, outputs = self.selection(values)
+        return session.send_read(f"{start} {rest}", outputs, stage)
+
+    def read_back(self, session: Session, rows: Rows, names: Sequence[str]) -> Pending[Rows]:
         """Returns these cells as they would be read after being stored."""
         stage = self.stage()
         values = self.staged(stage, rows, names)
         if self.dialect.keeps_order:
-            return self.read(session, values, f"FROM {stage}", stage)
+            return self.send_read(session, values, f"FROM {stage}", stage)
         values[_ROW_NUMBER] = stage.add_row_numbers(len(rows))
-        found = self.read(session, values, f"FROM {stage}", stage)
-        return found.select(names).take(np.argsort(_row_numbers(found)))
+        numbered = self.send_read(session, values, f"FROM {stage}", stage)
+        return numbered.then(lambda found: found.select(names).take(np.argsort(_row_numbers(found))))
 
-    def append(self, session: Session, rows: Rows, names: Sequence[str]) -> int:
+    def _new_rows(self, rows: Rows, names: Sequence[str]) -> tuple[list[StoredColumn], list[pa.Array]]:
         cells = {name: rows.column(name) for name in self.writable(names)}
         cells |= {name: constant(value, len(rows)) for name, value in self.stamps.items()}
-        session.append(self.stored, [self.column(name) for name in cells], list(cells.values()))
+        return [self.column(name) for name in cells], list(cells.values())
+
+    def append(self, session: Session, rows: Rows, names: Sequence[str]) -> int:
+        session.append(self.stored, *self._new_rows(rows, names))
         return len(rows)
 
-    def update(self, session: Session, rows: Rows, names: Sequence[str]) -> int:
+    def insert(self, session: Session, rows: Rows, names: Sequence[str]) -> Pending[int]:
+        """Unlike `append`, it may queue the rows."""
+        count = len(rows)
+        return session.send_append(self.stored, *self._new_rows(rows, names)).then(lambda _: count)
+
+    def update(self, session: Session, rows: Rows, names: Sequence[str]) -> Pending[int]:
         """Updates rows by key, live or not, and returns how many it found. A missing cell keeps its stored value."""
         stage = self.stage()
         match = self.match(self.staged(stage, rows, self.key))
@@ -191,15 +205,15 @@ class SqlTable:
             values[name] = value
         assignments = self.assignments(values)
         if not assignments:
-            return int(self.present(session, rows, live=False).sum())
+            return self.present(session, rows, live=False).then(lambda found: int(found.sum()))
         statement = self.dialect.update(self.stored, assignments, self.scope(live=False), str(stage), match)
-        return session.run(statement, stage)
+        return session.send_run(statement, stage)
 
-    def delete(self, session: Session, keys: Rows) -> int:
+    def delete(self, session: Session, keys: Rows) -> Pending[int]:
         """Deletes rows by key, live or not, and returns how many it found."""
         stage = self.stage()
         match = self.match(self.staged(stage, keys, self.key))
-        return session.run(self.dialect.delete(self.stored, self.scope(live=False), str(stage), match), stage)
+        return session.send_run(self.dialect.delete(self.stored, self.scope(live=False), str(stage), match), stage)
 
     def ending(self, time: str, where: str, source: str = "", match: str = "") -> str:
         """Returns the statement that ends rows, as the table's mode does that."""
@@ -219,29 +233,36 @@ class SqlTable:
         """Spells a time, in microseconds since 1970, as a constant."""
         return self.dialect.literal(_EPOCH + timedelta(microseconds=time))
 
-    def end_all(self, session: Session, time: int, condition: str = ALWAYS) -> int:
-        return session.run(self.ending(self.moment(time), both(self.scope(), condition)))
+    def end_all(self, session: Session, time: int, condition: str = ALWAYS) -> Pending[int]:
+        return session.send_run(self.ending(self.moment(time), both(self.scope(), condition)))
 
-    def end_by_key(self, session: Session, rows: Rows) -> int:
+    def end_by_key(self, session: Session, rows: Rows) -> Pending[int]:
         """Ends the live row of each key, and returns how many it found. In history mode the rows carry `_valid_to`."""
         stage = self.stage()
         match = self.match(self.staged(stage, rows, self.key))
         time = self.end_times(stage, rows)
-        return session.run(self.ending(time, self.scope(), str(stage), match), stage)
+        return session.send_run(self.ending(time, self.scope(), str(stage), match), stage)
 
     def has_rows(self, session: Session, where: str = ALWAYS, grouping: str = "") -> bool:
-        query = f"SELECT 1 AS found FROM {self.stored.relation} t WHERE {where} {grouping}"
-        return bool(session.query(self.dialect.first(query, 1)))
+        return self.any_row(session, where, grouping).result()
 
-    def present(self, session: Session, keys: Rows, live: bool = True) -> Mask:
+    def any_row(self, session: Session, where: str = ALWAYS, grouping: str = "") -> Pending[bool]:
+        query = f"SELECT 1 AS found FROM {self.stored.relation} t WHERE {where} {grouping}"
+        return session.send_query(self.dialect.first(query, 1)).then(bool)
+
+    def present(self, session: Session, keys: Rows, live: bool = True) -> Pending[Mask]:
         stage = self.stage()
         match = self.match(self.staged(stage, keys, self.key))
         number = stage.add_row_numbers(len(keys))
         exists = f"EXISTS (SELECT 1 FROM {self.stored.relation} t WHERE {both(match, self.scope(live))})"
-        absent = self.read(session, {_ROW_NUMBER: number}, f"FROM {stage} WHERE NOT {exists}", stage)
-        found = np.ones(len(keys), np.bool_)
-        found[_row_numbers(absent)] = False
-        return found
+        absent = self.send_read(session, {_ROW_NUMBER: number}, f"FROM {stage} WHERE NOT {exists}", stage)
+
+        def flag_others(rows: Rows) -> Mask:
+            found = np.ones(len(keys), np.bool_)
+            found[_row_numbers(rows)] = False
+            return found
+
+        return absent.then(flag_others)
 
     def collisions(self, session: Session, rows: Rows, names: Sequence[str], own: bool) -> Indices:
         """Finds the rows that equal a stored one, or an earlier one of these, in the named columns.
@@ -258,7 +279,7 @@ class SqlTable:
                    WHERE nth > 1 OR EXISTS (SELECT 1 FROM {self.stored.relation} t WHERE {match})"""
         return _row_numbers(self.read(session, {_ROW_NUMBER: number}, rest, stage))
 
-    def fetch(self, session: Session, keys: Rows, names: Sequence[str]) -> Rows:
+    def fetch(self, session: Session, keys: Rows, names: Sequence[str]) -> Pending[Rows]:
         """Reads each key's live row, as `model.fold.Fetch` asks. In changes mode, that is the key's latest row."""
         stage = self.stage()
         values = self.staged(stage, keys, self.key)
@@ -276,11 +297,14 @@ class SqlTable:
             match += f" AND {self.ref('_seq')} = s.last_seq"
             where += f" AND {self.ref('_op')} IN ('load', 'insert', 'update')"
         rest = f"FROM {self.dialect.joined(self.stored, source, match)} WHERE {where}"
-        found = self.read(session, {_ROW_NUMBER: number, **self.refs(names)}, rest, stage)
-        # A key that was not found points past the found rows, at one whose cells are all missing.
-        place = np.full(len(keys), len(found))
-        place[_row_numbers(found)] = np.arange(len(found))
-        return Rows.concat([found.select(names), Rows(1)]).take(place)
+
+        def in_order(found: Rows) -> Rows:
+            # A key that was not found points past the found rows, at one whose cells are all missing.
+            place = np.full(len(keys), len(found))
+            place[_row_numbers(found)] = np.arange(len(found))
+            return Rows.concat([found.select(names), Rows(1)]).take(place)
+
+        return self.send_read(session, {_ROW_NUMBER: number, **self.refs(names)}, rest, stage).then(in_order)
 
 
 def _row_numbers(rows: Rows) -> Indices:

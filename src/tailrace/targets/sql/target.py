@@ -2,10 +2,12 @@
 
 import secrets
 import threading
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache, partial
 
 from tailrace.drivers.stores import database_store
+from tailrace.model.batch import Rows
 from tailrace.model.checkpoint import Checkpoint, CycleRecord, Quarantined
 from tailrace.model.connector import Endpoint
 from tailrace.model.destination import Destination, Evolution, Mode
@@ -14,7 +16,8 @@ from tailrace.model.purge import Purge
 from tailrace.model.resumable import ResumableLoader
 from tailrace.model.schema import TableName
 from tailrace.model.store import Store
-from tailrace.model.target import Cycle, Loader, Occupancy, Target, View
+from tailrace.model.target import Cycle, Loader, Occupancy, View
+from tailrace.model.together import LoadingTogether
 from tailrace.model.verification import VerificationRecord
 from tailrace.targets.relational.alter_plan import alters
 from tailrace.targets.relational.checks import RENAME_FIX, refuse
@@ -28,15 +31,17 @@ from tailrace.targets.sql.cycle import SqlCycle
 from tailrace.targets.sql.dialect import Dialect, Session, Stored
 from tailrace.targets.sql.indexes import provide_indexes
 from tailrace.targets.sql.layout import create
-from tailrace.targets.sql.loader import SqlLoader, drop
+from tailrace.targets.sql.loader import SqlLoader, discard_together, drop
+from tailrace.targets.sql.pending import Pending
 from tailrace.targets.sql.purge import Purger
 from tailrace.targets.sql.reference_indexes import ReferenceIndexes
 from tailrace.targets.sql.resumable_loader import ResumableSqlLoader, drop_load, stem
+from tailrace.targets.sql.small_loads import fill_together, provide_for
 from tailrace.targets.sql.table import SqlTable
 from tailrace.targets.sql.view import SqlView
 
 
-class SqlTarget(Target):
+class SqlTarget(LoadingTogether):
     runs_sql = True
     shares_tables = True
     purges = True
@@ -46,6 +51,7 @@ class SqlTarget(Target):
         self._endpoint = endpoint
         self._dialect = dialect
         self._task = endpoint.task
+        self.saves_trips = dialect.queues
         self.replaces_unseen = dialect.replaces_unseen
         self._control = Control(dialect, endpoint.task, endpoint.name)
         self._checks = SqlChecks(dialect)
@@ -91,15 +97,17 @@ class SqlTarget(Target):
     def occupancy(self, tables: Sequence[Destination]) -> dict[TableName, Occupancy]:
         with self._dialect.session(write=False) as session:
             stored = self._committed.read(session, [table.name for table in tables])
-            return self._control.occupancy(session, tables, stored, partial(self._has_rows, session))
+            existing = [table for table in tables if table.name in stored]
+            has_rows = {table.name: self._has_rows(session, table, stored[table.name]) for table in existing}
+            return self._control.occupancy(session, tables, stored, lambda table, _: has_rows[table.name].result())
 
-    def _has_rows(self, session: Session, table: Destination, stored: Stored) -> bool:
+    def _has_rows(self, session: Session, table: Destination, stored: Stored) -> Pending[bool]:
         """In a table that tasks share, only this task's rows count."""
         shared = self._dialect.normalise_name(table.origin_column or "") in stored.columns
         sql_table = SqlTable(self._dialect, table, stored, self._task)
         if shared:
-            return sql_table.has_rows(session, sql_table.scope(live=False))
-        return sql_table.has_rows(session)
+            return sql_table.any_row(session, sql_table.scope(live=False))
+        return sql_table.any_row(session)
 
     def store(self) -> Store:
         return database_store(self._endpoint, self._rows)
@@ -154,7 +162,7 @@ class SqlTarget(Target):
         refuse(self._impossible_names(new))
         refuse(self._checks.name_problems(new))
         with dialect.session() as session:
-            self._provide_schema_and_types(session, new)
+            self._provide_schemas_and_types(session, [new])
             self._control.begin(session)
             session.lock(str(new.name))
             try:
@@ -173,11 +181,10 @@ class SqlTarget(Target):
     def purge(self, purge: Purge) -> None:
         Purger(self._dialect, self._control, self._task, purge).run()
 
-    def _provide_schema_and_types(self, session: Session, table: Destination) -> None:
+    def _provide_schemas_and_types(self, session: Session, tables: Sequence[Destination]) -> None:
         self._control.begin(session)
         session.query("COMMIT")
-        with self._dialect.creating:
-            session.provide(table.name.schema, table.columns)
+        provide_for(self._dialect, session, tables)
 
     def loader(self, evolution: Evolution) -> Loader | None:
         if evolution.new.mode is Mode.CHANGES:
@@ -187,11 +194,38 @@ class SqlTarget(Target):
             takes_shadow, stored = self._prepare_for_shadow(session, evolution)
             if not takes_shadow:
                 return None
-            name = self._prefix + secrets.token_hex(4)
-            loader = SqlLoader(self._dialect, self._control, evolution, stored, name, self._loaders.discard)
-            self._loaders.add(loader)
+            loader = self._new_loader(evolution, stored)
             loader.create(session)
             return loader
+
+    def _new_loader(self, evolution: Evolution, stored: Stored | None) -> SqlLoader:
+        name = self._prefix + secrets.token_hex(4)
+        loader = SqlLoader(self._dialect, self._control, evolution, stored, name, self._loaders.discard)
+        self._loaders.add(loader)
+        return loader
+
+    def load_together(self, loads: Sequence[tuple[Evolution, Rows]]) -> list[Loader | None]:
+        named = [(evolution, rows) for evolution, rows in loads if not self._name_problems(evolution.new)]
+        filling: dict[SqlLoader, Rows] = {}
+        finished: dict[TableName, Loader] = {}
+        try:
+            with self._dialect.session() as session:
+                self._provide_schemas_and_types(session, [evolution.new for evolution, _ in named])
+                stored = self._committed.read(session, [evolution.new.name for evolution, _ in named])
+                may_create = cache(session.may_create)
+                for evolution, rows in named:
+                    found = stored.get(evolution.new.name)
+                    with suppress(TableError):
+                        if self._takes_shadow(evolution, found, may_create):
+                            filling[self._new_loader(evolution, found)] = rows
+                for loader in fill_together(self._dialect, self._control, session, filling) if filling else ():
+                    finished[loader.evolution.new.name] = loader
+        finally:
+            discard_together(self._dialect, [loader for loader in filling if loader.evolution.new.name not in finished])
+        return [finished.get(evolution.new.name) for evolution, _ in loads]
+
+    def _name_problems(self, table: Destination) -> list[Problem]:
+        return self._impossible_names(table) or self._checks.name_problems(table)
 
     def resumable_loader(self, evolution: Evolution, token: str) -> ResumableLoader | None:
         if not self._dialect.resumes_loads:
@@ -223,26 +257,27 @@ class SqlTarget(Target):
         if not self._dialect.renames_tables:
             return False, None
         refuse(self._checks.name_problems(new))
-        self._provide_schema_and_types(session, new)
+        self._provide_schemas_and_types(session, [new])
         stored = self._committed.find(session, new.name)
+        return self._takes_shadow(evolution, stored, session.may_create), stored
+
+    def _takes_shadow(self, evolution: Evolution, stored: Stored | None, may_create: Callable[[str], bool]) -> bool:
+        new = evolution.new
         if new.mode is Mode.CHANGES and (stored or evolution.old):
             # A later load of a table of changes begins with a truncate, so it comes as batches.
-            return False, stored
+            return False
         if not stored:
-            return True, None
+            return True
         refuse(self._checks.name_problems(new, stored))
         if not alters(evolution):
             refuse(self._checks.column_problems(new, stored))
-        return self._suits_shadow(session, evolution, stored), stored
-
-    def _suits_shadow(self, session: Session, evolution: Evolution, stored: Stored) -> bool:
-        """A shadow has none of the table's constraints, so rows that break them could not be isolated."""
+        # A shadow has none of the table's constraints, so rows that break them could not be isolated.
         table = SqlTable(self._dialect, evolution.new, stored, self._task)
         generated = any(column.generated for column in stored.columns.values())
         guarded = stored.checks or table.has_other_unique or generated
         if guarded and not (evolution.rekeyed or evolution.retyped):
             return False
-        return session.may_create(stored.name.schema)
+        return may_create(stored.name.schema)
 
     def begin(self, cycle_id: int) -> Cycle:
         if not self._dialect.has_snapshots:

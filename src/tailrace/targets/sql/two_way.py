@@ -26,7 +26,7 @@ class LockingCycle(SqlCycle):
         match = sql_table.match(sql_table.staged(stage, keys, table.key))
         wanted = f"EXISTS (SELECT 1 FROM {stage} WHERE {match})"
         locked = session.run(f"SELECT 1 FROM {sql_table.stored.relation} t WHERE {wanted} FOR UPDATE", stage)
-        rows = sql_table.fetch(session, keys, table.names)
+        rows = sql_table.fetch(session, keys, table.names).result()
         if int((~rows.lacks(table.key)).sum()) != locked:
             raise Transient(f"A row of {table.name} was inserted on the target just as we came to write it.")
         return rows

@@ -148,7 +148,7 @@ class SqlView(View):
     def _read_back(self, table: SqlTable, rows: Rows, names: list[str], thorough: bool) -> Rows:
         with self._session() as session:
             checker = RowChecker(session, table, thorough)
-            return checker.respell(rows, names, lambda fitting: table.read_back(session, fitting, names))
+            return checker.respell(rows, names, lambda fitting: table.read_back(session, fitting, names).result())
 
     def close(self) -> None:
         self._stack.close()

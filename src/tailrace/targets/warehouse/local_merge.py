@@ -16,6 +16,7 @@ from tailrace.model.target import Care, Written
 from tailrace.targets.duckdb.attachment import errors
 from tailrace.targets.sql.bad_rows import BAD_ROW_FIX, RowChecker
 from tailrace.targets.sql.merge import Merge
+from tailrace.targets.sql.pending import finish
 from tailrace.targets.sql.table import SqlTable
 from tailrace.targets.warehouse import bounds
 from tailrace.targets.warehouse.local_database import LocalDatabase, local_table, parsed, spelled
@@ -120,7 +121,7 @@ class LocalMerge:
     def merge(self, batch: Batch, care: Care) -> Written:
         # Only isolating finds a duplicate key where no index would.
         thorough = replace(care, isolate=True, overwrite=care.isolate and care.overwrite)
-        written = Merge(self._session, self._local, thorough, self._cycle_id).write(batch)
+        written = finish(Merge(self._session, self._local, thorough, self._cycle_id).write(batch))
         if written.rejected and not care.isolate:
             raise BadRow(str(written.rejected[0]), BAD_ROW_FIX)
         return written

@@ -1,0 +1,34 @@
+"""What a transaction has to know about a table before writing it, and cannot take from an earlier description."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tailrace.drivers.postgres.connection import literal, quote
+from tailrace.targets.postgres.catalog import FAMILY, fires
+from tailrace.targets.sql.dialect import Stored
+
+_LOOKS = f"""
+SELECT {fires("family")},
+    EXISTS (SELECT FROM pg_class
+            WHERE oid = ANY (family) AND relpages > 0 AND reltuples >= 0 AND reltuples * 10 < relpages),
+    ARRAY(SELECT format_type(atttypid, atttypmod) FROM pg_attribute
+          WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum)
+FROM unnest(ARRAY[{{names}}]::regclass[]) WITH ORDINALITY wanted (oid, place)
+JOIN pg_class c ON c.oid = wanted.oid, {FAMILY} ORDER BY place
+"""
+
+
+class Look(NamedTuple):
+    fires: bool
+    """A write would set off a trigger, a rule or a foreign key."""
+    misleads: bool
+    """The statistics say that a large table is nearly empty."""
+    types: list[str]
+
+    def agrees_with(self, table: Stored) -> bool:
+        return self.types == [column.declared for column in table.columns.values()]
+
+
+def looks_query(tables: Sequence[Stored]) -> str:
+    """It gives a `Look` for each table, in order. The caller has locked them."""
+    return _LOOKS.format(names=", ".join(literal(quote(*table.name)) for table in tables))
