@@ -9,9 +9,10 @@ from tests.harness.waiting import wait_until
 class Subscription:
     """Copies every table of `source` to `target`, which is given the same schema."""
 
-    def __init__(self, source, target):
+    def __init__(self, source, target, source_url=None):
         self.source = source
         self.target = target
+        self._source_url = source_url or source.url
         self.name = f"native_{target.name}"
         dump = [source.server.programs / "pg_dump", "--schema-only", "--no-publications", source.url]
         target.script(subprocess.check_output(dump, encoding="utf-8"))
@@ -23,7 +24,7 @@ class Subscription:
         with self.target.connect() as connection:
             started = time.perf_counter()
             connection.execute(
-                f"CREATE SUBSCRIPTION {self.name} CONNECTION '{self.source.url}' PUBLICATION {self.name}"
+                f"CREATE SUBSCRIPTION {self.name} CONNECTION '{self._source_url}' PUBLICATION {self.name}"
             )
             wait_until(lambda: connection.execute(is_ready).fetchone()[0], "the load", timeout=3600, interval=0.02)
             return {"seconds": time.perf_counter() - started}
