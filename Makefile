@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Extra arguments: make test ARGS="-k toast", make bench ARGS="oltp --rows 100000".
 ARGS ?=
+# Which of the peers' tests to run, by their marks.
+PEERS ?= peers
 # Tests and benchmarks start the command many times; an installed package has its bytecode too.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -20,7 +22,7 @@ test-soak: .venv/installed-dev
 	$(BIN)/pytest -m soak $(ARGS)
 
 test-peers: .venv/installed-dev
-	$(BIN)/pytest -m peers $(ARGS)
+	$(BIN)/pytest -m "$(PEERS)" $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
