@@ -44,7 +44,7 @@ class Catalog:
 def spelling(type_: Type) -> str:
     """What a table map can say as well. See `Field.spelling`."""
     name = family(type_)
-    if name.endswith("int"):
+    if name in ("tinyint", "smallint", "mediumint", "int", "bigint"):
         return "unsigned" if "unsigned" in str(type_) else "signed"
     if type_.kind is Kind.BINARY:
         return "binary"
