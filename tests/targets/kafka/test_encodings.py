@@ -10,6 +10,7 @@ import fastavro
 import pytest
 
 from tailrace.conformance.target_suite.rig import Change, batch_of, insert, update
+from tailrace.drivers.mysql.types import describe
 from tailrace.model.batch import Op
 from tailrace.model.destination import Destination
 from tailrace.model.errors import TableError
@@ -162,3 +163,38 @@ def test_published_messages_from_mysql_are_reproduced():
     assert [[message[part] for part in ("op", "before", "after")] for message in ours] == [
         [message[part] for part in ("op", "before", "after")] for message in published
     ]
+
+
+@pytest.mark.parametrize("options", [JSON, AVRO], ids=["json", "avro"])
+def test_mysqls_own_types_take_debeziums_forms(options):
+    wkb = "0101000000000000000000f83f00000000000000c0"
+    cases = {
+        "bigint unsigned": (str(2**63 - 1), 2**63 - 1),
+        "bit(1)": ("1", True),
+        "bit(10)": ("1", b"\1\0"),
+        "bit(64)": (str(2**64 - 1), b"\xff" * 8),
+        "time(3)": ("-838:00:00.5", -3_016_800_500_000),
+        "year": ("2155", 2155),
+        "geometry": (rf"\x00000000{wkb}", {"wkb": bytes.fromhex(wkb), "srid": None}),
+        "point": (rf"\xe6100000{wkb}", {"x": 1.5, "y": -2.0, "wkb": bytes.fromhex(wkb), "srid": 4326}),
+    }
+    types = {f"c{index}": describe("mysql", declared) for index, declared in enumerate(cases)}
+    texts = dict(zip(types, (text for text, _ in cases.values()), strict=True))
+    expected = {"id": 1} | dict(zip(types, (value for _, value in cases.values()), strict=True))
+    if options is JSON:
+        expected = json.loads(json.dumps(expected, default=lambda value: base64.b64encode(value).decode()))
+    nulls = dict.fromkeys(types)
+    changes = [insert(id="0", **nulls), insert(id="1", **texts), insert(id="2", **nulls | {"c0": str(2**63)})]
+    values, faults = encode(types, changes, options)
+    assert [value["after"] for value in values[:2]] == [{"id": 0, **nulls}, expected]
+    assert [(fault.column, fault.changes.tolist()) for fault in faults] == [("c0", [2])]
+    assert "decimal(20,0)" in faults[0].reason
+
+
+def test_a_mend_sends_rows_as_an_incremental_snapshot_does():
+    made = envelopes({"n": BIGINT})
+    batch = batch_of([Change(Op.UPDATE, {"id": "1"}, {"id": "1", "n": "2"})], made.table.names)
+    messages = made.messages(batch, Stamp("task", "x:y", 1, 1, mending=True), (b"", b""), (b"", b""))
+    (value,) = map(json.loads, messages.values.to_pylist())
+    assert (value["op"], value["source"]["snapshot"]) == ("r", "incremental")
+    assert (value["before"], value["after"]) == (None, {"id": 1, "n": 2})

@@ -58,25 +58,31 @@ def avro_name(name: str) -> str:
 
 
 def avro_schema(schema: Schema) -> str:
-    return json.dumps(_describe(schema, set()), separators=(",", ":"))
+    """Spelled as Java's Avro library would. Confluent's converter finds a schema's version by that text."""
+    return json.dumps(_describe(schema, set(), ""), separators=(",", ":"), ensure_ascii=False)
 
 
-def _member(schema: Schema, defined: set[str]) -> Any:
-    return ["null", _describe(schema, defined)] if schema.optional else _describe(schema, defined)
+def _member(schema: Schema, defined: set[str], enclosing: str) -> Any:
+    described = _describe(schema, defined, enclosing)
+    return ["null", described] if schema.optional else described
 
 
-def _describe(schema: Schema, defined: set[str]) -> Any:
+def _describe(schema: Schema, defined: set[str], enclosing: str) -> Any:
+    """A record's namespace goes without saying where it is the `enclosing` one."""
     facts: dict[str, Any] = {"type": _TYPES.get(schema.type, schema.type)}
     name, parameters = schema.name, dict(schema.parameters)
     if schema.fields:
         name = ".".join(map(avro_name, name.split(".")))
-        if name in defined:
-            return name
-        defined.add(name)
         namespace, _, short = name.rpartition(".")
-        facts = {"type": "record", "name": short, "namespace": namespace, "fields": _fields(schema, defined)}
+        if name in defined:
+            return short if namespace == enclosing else name
+        defined.add(name)
+        facts = {"type": "record", "name": short}
+        if namespace != enclosing:
+            facts["namespace"] = namespace
+        facts["fields"] = _fields(schema, defined, namespace)
     elif schema.items:
-        facts["items"] = _member(schema.items, defined)
+        facts["items"] = _member(schema.items, defined, enclosing)
     elif name == DECIMAL:
         scale = int(parameters["scale"])
         facts |= {"scale": scale, "precision": max(int(parameters.get("connect.decimal.precision", 64)), scale)}
@@ -92,11 +98,11 @@ def _describe(schema: Schema, defined: set[str]) -> Any:
     return facts if len(facts) > 1 else facts["type"]
 
 
-def _fields(schema: Schema, defined: set[str]) -> list[dict[str, Any]]:
+def _fields(schema: Schema, defined: set[str], namespace: str) -> list[dict[str, Any]]:
     fields, originals = [], dict[str, str]()
     for name, inner in schema.fields:
         if (twin := originals.setdefault(avro_name(name), name)) != name:
             raise TableError(f"Columns {twin} and {name} would both be {avro_name(name)} in Avro.", "Use `rename`.")
         default = {"default": None} if inner.optional else {}
-        fields.append({"name": avro_name(name), "type": _member(inner, defined), **default})
+        fields.append({"name": avro_name(name), "type": _member(inner, defined, namespace), **default})
     return fields

@@ -106,7 +106,7 @@ class KafkaCycle(Cycle):
             batch = batch.take(~truncates)
             if not len(batch):
                 return
-        stamp = Stamp(session.settings.task, session.checkpoint.source, self._id, self._next_seq)
+        stamp = Stamp(session.settings.task, session.checkpoint.source, self._id, self._next_seq, care.mending)
         self._next_seq += 2 * len(batch)
         messages = topic.envelopes.messages(batch, stamp, topic.key_frame, topic.value_frame)
         rejected: dict[int, Rejection] = {}

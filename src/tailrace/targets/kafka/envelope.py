@@ -18,7 +18,7 @@ from tailrace.targets.kafka import KafkaOptions
 from tailrace.targets.kafka.avro_encoding import AvroEncoding
 from tailrace.targets.kafka.connect import BYTES, Encoded, Encoding, Schema, Value, joined
 from tailrace.targets.kafka.json_encoding import JsonEncoding
-from tailrace.targets.kafka.types import represent
+from tailrace.targets.kafka.types import MYSQL_ENGINES, represent
 
 NEW_KEY, OLD_KEY = "__debezium.newkey", "__debezium.oldkey"
 
@@ -60,6 +60,7 @@ class Stamp:
     """Its identity."""
     cycle_id: int
     first_seq: int
+    mending: bool = False
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,7 @@ class Envelopes:
         self.key_schema = Schema("struct", f"{topic}.Key", fields=tuple((n, self._fields[n]) for n in table.key))
         fields = (
             *((name, self._row) for name in ("before", "after")),
-            ("source", _SOURCE),
+            ("source", _source_schema(table)),
             ("transaction", _TRANSACTION),
             ("op", _STRING),
             *((name, _MAYBE_LONG) for name in ("ts_ms", "ts_us", "ts_ns")),
@@ -116,6 +117,10 @@ class Envelopes:
     def messages(self, batch: Batch, stamp: Stamp, key_frame: Frame, value_frame: Frame) -> Messages:
         key, encode = self.table.key, self._encoding.encode
         batch = replace(batch, new=batch.new.filled_from(batch.old, key))  # An unchanged large key may be left out.
+        if stamp.mending:
+            # A row that is sent again has no `before`, without which Flink refuses an update.
+            # Debezium's incremental snapshots send such rows as reads too.
+            batch = replace(batch, ops=np.where(batch.is_op(Op.UPDATE), Op.LOAD, batch.ops).astype(np.uint8))
         updates, deletes = batch.is_op(Op.UPDATE), batch.is_op(Op.DELETE)
         moved = updates & batch.old.differs(batch.new, key) if updates.any() else updates
         shows_old = deletes | moved | (updates & ~batch.old.lacks(self.table.names))
@@ -165,7 +170,7 @@ class Envelopes:
             "ts_ms": pa.array(micros // 1000),
             "ts_us": pa.array(micros),
             "ts_ns": pa.array(micros * 1000),
-            "snapshot": pc.if_else(batch.ops[change] == Op.LOAD, "true", "false"),
+            "snapshot": pc.if_else(batch.ops[change] == Op.LOAD, "incremental" if stamp.mending else "true", "false"),
             "lsn": _log_sequence_numbers(marks) if connector == "postgresql" else null,
             "position": marks,
             "seq": pa.array(stamp.first_seq + slots),
@@ -194,7 +199,9 @@ class Envelopes:
                 lost &= as_mask(texts.column(name).is_valid()) | (not field.optional)
                 # An old value like this was reported when it was new, and must not hold up the change that mends it.
                 lost &= True if name in table.key else is_new & (Conversion.UNFIT_TO_NULL not in table.convert)
-                note(name, f"{field.name or field.type} cannot hold the value", lost)
+                reason = f"{field.name or field.type} cannot hold the value"
+                remedy = self._types[name].remedy
+                note(name, f"{reason}; {remedy}" if remedy else reason, lost)
         return cells, faults
 
     def _convert(self, texts: Rows) -> dict[str, pa.Array]:
@@ -206,6 +213,14 @@ class Envelopes:
             name: type_.convert(parsed[name].chunk(0) if parsed and type_.parsed_as != TEXT else texts.column(name))
             for name, type_ in self._types.items()
         }
+
+
+def _source_schema(table: Destination) -> Schema:
+    """To follow Debezium's schema for MySQL in a registry, ours must not require what that one lacks or leaves out."""
+    if not any(column.type.native and column.type.native.engine in MYSQL_ENGINES for column in table.columns):
+        return _SOURCE
+    fields = dict(_SOURCE.fields) | {"schema": _MAYBE_STRING, "table": _MAYBE_STRING}
+    return replace(_SOURCE, fields=tuple(fields.items()))
 
 
 def _filled(rows: Rows, stand_ins: Mapping[str, str | None]) -> Rows:

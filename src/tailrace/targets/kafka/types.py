@@ -8,13 +8,15 @@ from functools import partial
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tailrace.model.schema import TEXT, Kind, Type
+from tailrace.model.schema import BIGINT, TEXT, Kind, Type
 from tailrace.targets.kafka import values
 from tailrace.targets.kafka.connect import DECIMAL, Schema
 
 UNAVAILABLE = "__debezium_unavailable_value"
+MYSQL_ENGINES = ("mysql", "mariadb")
 
 _UNITS = {3: "", 6: "Micro", 9: "Nano"}
+_SRID = ("srid", Schema("int32", optional=True))
 
 
 @dataclass(frozen=True)
@@ -27,11 +29,15 @@ class Representation:
     """The type that `convert` is given."""
     unavailable: str | None = None
     """Stands for an unchanged large value that the log left out."""
+    remedy: str = ""
+    """What the user can do about a value that does not fit."""
 
 
 def represent(type_: Type, decimals_as_text: bool) -> Representation:
     if type_.element:
         return _array(represent(type_.element, decimals_as_text))
+    if type_.native and type_.native.engine in MYSQL_ENGINES and (own := _of_mysql(type_.native.name)):
+        return own
     digits = 6 if type_.precision is None else type_.precision
     unit = next((unit for unit in _UNITS if unit >= digits), 9)
     match type_.kind:
@@ -67,7 +73,7 @@ def represent(type_: Type, decimals_as_text: bool) -> Representation:
             return _text(_named("string", "data.Uuid"))
         case Kind.JSON:
             return _text(_named("string", "data.Json"))
-    return _native(type_, decimals_as_text) or _text(Schema("string"))
+    return _of_postgres(type_, decimals_as_text) or _text(Schema("string"))
 
 
 def _named(type_: str, name: str, *parameters: tuple[str, str]) -> Schema:
@@ -100,7 +106,7 @@ def _array(item: Representation) -> Representation:
     return Representation(schema, "{}", partial(values.each_item, item.convert), parsed_as, unavailable)
 
 
-def _native(type_: Type, decimals_as_text: bool) -> Representation | None:
+def _of_postgres(type_: Type, decimals_as_text: bool) -> Representation | None:
     """PostgreSQL's types that travel as text, and that Debezium knows more about."""
     native = type_.native
     if not native or native.engine != "postgresql":
@@ -118,4 +124,39 @@ def _native(type_: Type, decimals_as_text: bool) -> Representation | None:
         return _text(_named("string", "data.Xml"))
     if native.definitions and native.definitions[-1].form == "enum":
         return _text(_named("string", "data.Enum", ("allowed", ",".join(native.definitions[-1].members))))
+    return None
+
+
+def _of_mysql(declared: str) -> Representation | None:
+    """MySQL's types that Debezium does not send as their logical type would be."""
+    family = re.split(r"\W", declared, maxsplit=1)[0]
+    match family:
+        case "bigint" if "unsigned" in declared:
+            # Debezium turns a value of 2**63 or more into a negative one. Here it is a bad row.
+            return Representation(Schema("int64"), "0", parsed_as=BIGINT, remedy="`cast` the column to decimal(20,0)")
+        case "float" if "," in declared:
+            return Representation(Schema("double"), "0", parsed_as=Type(Kind.FLOAT, 64))
+        case "bit":
+            length = int(re.sub(r"\D", "", declared) or 1)
+            if length == 1:
+                return Representation(Schema("boolean"), "0", lambda texts: pc.equal(texts, "1"))
+            schema = _named("bytes", "data.Bits", ("length", str(length)))
+            return Representation(schema, "0", partial(values.bits_of_numbers, length))
+        case "year":
+            return Representation(_named("int32", "time.Year"), "0", parsed_as=Type(Kind.INT, 32))
+        case "time":
+            return Representation(_named("int64", "time.MicroTime"), "00:00:00", values.durations)
+        case "enum" | "set":
+            labels = re.findall(r"'((?:[^']|'')*)'", declared)
+            allowed = ",".join(label.replace("''", "'").replace(",", r"\,") for label in labels)
+            return _text(_named("string", "data.Enum" if family == "enum" else "data.EnumSet", ("allowed", allowed)))
+        case "point":
+            fields = (("x", Schema("double")), ("y", Schema("double")), ("wkb", Schema("bytes", optional=True)), _SRID)
+            schema = replace(_named("struct", "data.geometry.Point"), fields=fields, doc="Geometry (POINT)")
+            return Representation(schema, r"\x", values.points, Type(Kind.BINARY))
+    if re.fullmatch("geom.*|multipoint|(multi)?(linestring|polygon)", family):
+        schema = _named("struct", "data.geometry.Geometry")
+        schema = replace(schema, fields=(("wkb", Schema("bytes")), _SRID), doc="Geometry")
+        unavailable = rf"\x00000000{UNAVAILABLE.encode().hex()}"
+        return Representation(schema, r"\x", values.geometries, Type(Kind.BINARY), unavailable)
     return None

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from decimal import Decimal
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tailrace.model.batch import as_mask
-from tailrace.targets.kafka.connect import BYTES, offsets_of, ragged
+from tailrace.targets.kafka.connect import BYTES, contents, from_octets, literal, offsets_of, ragged
 
 _CLOCK = r"(?P<hours>\d{2,10}):(?P<minutes>\d\d):(?P<seconds>\d\d)(?:\.(?P<fraction>\d{1,9}))?"
 _ZONE = r"(?P<sign>[-+])(?P<zone_hours>\d\d)(?::(?P<zone_minutes>\d\d))?(?::(?P<zone_seconds>\d\d))?"
@@ -115,6 +116,39 @@ def bits(texts: pa.Array) -> pa.Array:
         return number.to_bytes((number.bit_length() + 7) // 8, "little")
 
     return _patched(pa.nulls(len(texts), BYTES), pc.match_substring_regex(texts, "^[01]*$"), texts, packed)
+
+
+def bits_of_numbers(length: int, texts: pa.Array) -> pa.Array:
+    """Of MySQL's BIT, which travels as a number. Little-endian, in as many bytes as the column has."""
+    numbers = texts.fill_null("0").cast(pa.uint64()).to_numpy().astype("<u8")
+    size = (length + 7) // 8
+    octets = numbers.view(np.uint8).reshape(-1, 8)[:, :size].flatten()
+    return pc.if_else(texts.is_valid(), from_octets(octets, np.full(len(texts), size)), None)
+
+
+def _unpacked(values: pa.Array, start: int, layout: str) -> NDArray[Any]:
+    """The number at one place in each value, or zero where a value is NULL or too short."""
+    size = np.dtype(layout).itemsize
+    parts = pc.binary_slice(values.cast(BYTES), start, start + size)
+    whole = pc.if_else(as_mask(pc.equal(pc.binary_length(parts), size)), parts, literal(bytes(size)))
+    return np.frombuffer(contents(whole), layout)
+
+
+def _wkb_and_srid(stored: pa.Array) -> list[pa.Array]:
+    """MySQL stores four bytes of SRID before the WKB. An SRID of zero means that there is none."""
+    srids = _unpacked(stored, 0, "<i4")
+    return [pc.binary_replace_slice(stored, 0, 4, b""), pa.array(srids, mask=srids == 0)]
+
+
+def geometries(stored: pa.Array) -> pa.Array:
+    return pa.StructArray.from_arrays(_wkb_and_srid(stored), ["wkb", "srid"], mask=stored.is_null())
+
+
+def points(stored: pa.Array) -> pa.Array:
+    """After the SRID come a byte order, which is always little-endian, four bytes of type, and two doubles."""
+    members = [pa.array(_unpacked(stored, 9, "<f8")), pa.array(_unpacked(stored, 17, "<f8")), *_wkb_and_srid(stored)]
+    is_point = as_mask(pc.equal(pc.binary_length(stored), 25))
+    return pa.StructArray.from_arrays(members, ["x", "y", "wkb", "srid"], mask=pa.array(~is_point))
 
 
 def days(dates: pa.Array) -> pa.Array:
