@@ -1,9 +1,10 @@
-"""Real Debezium, in its embedded engine, reading a PostgreSQL test database."""
+"""Real Debezium, in its embedded engine, reading a PostgreSQL or MySQL test database."""
 
 import json
 
 from tests.harness.waiting import wait_until
 from tests.servers import kafka_programs
+from tests.servers.mysql_database import MySQLDatabase
 from tests.servers.process import LOOPBACK, Server
 
 PARTITIONS = 7
@@ -83,8 +84,34 @@ _JARS = (
     "debezium-api debezium-config debezium-connect-plugins debezium-connector-common debezium-connector-postgres "
     "debezium-embedded debezium-openlineage debezium-util debezium-storage-file connect- kafka-clients postgresql- "
     "jackson- slf4j-api maven-artifact classgraph jakarta.ws sketches- avro- common-utils kafka-avro "
-    "kafka-connect-avro kafka-schema guava- commons-compress swagger-annotations-1 protobuf-java-3"
+    "kafka-connect-avro kafka-schema guava- commons-compress swagger-annotations-1 protobuf-java-3 "
+    "debezium-connector-binlog debezium-connector-mysql debezium-ddl-parser debezium-storage-kafka antlr4-runtime "
+    "mysql- zstd-jni lz4-java log4j-"
 )
+
+
+def class_path():
+    folder = kafka_programs.debezium_jars()
+    return ":".join(str(jar) for name in _JARS.split() for jar in sorted(folder.glob(f"{name}*.jar")))
+
+
+def _connection(database):
+    if isinstance(database, MySQLDatabase):
+        return {
+            "connector.class": "io.debezium.connector.mysql.MySqlConnector",
+            "database.user": "root",
+            "database.server.id": 54321,
+            "database.include.list": database.name,
+            "schema.history.internal": "io.debezium.relational.history.MemorySchemaHistory",
+            "include.schema.changes": "false",
+        }
+    return {
+        "connector.class": "io.debezium.connector.postgresql.PostgresConnector",
+        "database.user": "postgres",
+        "database.dbname": database.name,
+        "plugin.name": "pgoutput",
+        "slot.name": f"debezium_{database.name}",
+    }
 
 
 class Debezium(Server):
@@ -93,25 +120,23 @@ class Debezium(Server):
     def __init__(self, database, *, registry="", discard=0, settings=None):
         super().__init__()
         self._arguments, self._output = [str(discard), registry], self.folder / "output.jsonl"
+        # As a rival it has Java's defaults. As an oracle it needs only to start quickly.
+        self._tuning = [] if discard else ["-Xmx512m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"]
         self._settings = {
             "name": "oracle",
-            "connector.class": "io.debezium.connector.postgresql.PostgresConnector",
             "offset.storage": "org.apache.kafka.connect.storage.MemoryOffsetBackingStore",
             "database.hostname": LOOPBACK,
             "database.port": database.server.port,
-            "database.user": "postgres",
-            "database.dbname": database.name,
-            "plugin.name": "pgoutput",
-            "slot.name": f"debezium_{database.name}",
             "topic.prefix": "shop",
+            **_connection(database),
             **(settings or {}),
         }
 
     def command(self):
         self.write_file("debezium.properties", "".join(f"{name}={value}\n" for name, value in self._settings.items()))
-        jars = [jar for name in _JARS.split() for jar in sorted(kafka_programs.debezium_jars().glob(f"{name}*.jar"))]
         program = self.write_file("Run.java", _PROGRAM)
-        return [kafka_programs.java(17), "-XX:-UsePerfData", "-cp", ":".join(map(str, jars)), program, *self._arguments]
+        java = [kafka_programs.java(17), "-XX:-UsePerfData", *self._tuning]
+        return [*java, "-cp", class_path(), program, *self._arguments]
 
     def is_ready(self):
         return self._output.exists()

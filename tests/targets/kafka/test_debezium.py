@@ -1,7 +1,6 @@
 """Real Debezium and Tailrace read the same changes, and their messages are compared in every format."""
 
 import json
-import math
 from contextlib import ExitStack
 from functools import partial
 
@@ -11,7 +10,14 @@ from confluent_kafka.schema_registry.avro import AvroDeserializer
 from confluent_kafka.serialization import MessageField, SerializationContext
 
 import tailrace
-from tests.servers.kafka_debezium import PARTITIONS, Debezium
+from tests.servers.kafka_debezium import Debezium
+from tests.targets.kafka.comparison import (
+    assert_same,
+    assert_same_column_schemas,
+    assert_same_keys_with_schemas,
+    messages_of_both,
+    task_in_every_format,
+)
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(900)]
 
@@ -119,14 +125,7 @@ def sent(kafka, source, registry):
         settings = {"skipped.operations": "none"}
         debezium = stack.enter_context(Debezium(source, registry=registry.url, settings=settings))
         debezium.wait_for("shop.public.zz_end", 1)
-        # Avro's schemas and subjects are named after their topics, so that format gets Debezium's topics.
-        targets = {
-            "json": {"topic": "json.{schema}.{table}"},
-            "json_schemas": {"topic": "json_schemas.{schema}.{table}", "json_schemas": True},
-            "avro": {"format": "avro", "schema_registry": registry.url},
-        }
-        targets = {name: {"url": kafka.url, "partitions": PARTITIONS, **keys} for name, keys in targets.items()}
-        task = {"name": "shop", "source": source.url, "targets": targets}
+        task = task_in_every_format(kafka, source, registry)
         tailrace.run(task, until_caught_up=True)
         write_rows(source, 100)
         for table in TABLES[:-1]:
@@ -138,58 +137,7 @@ def sent(kafka, source, registry):
         source.sql("UPDATE toasted SET n = 1; TRUNCATE keyless; INSERT INTO zz_end VALUES (2)")
         tailrace.run(task, until_caught_up=True)
         debezium.wait_for("shop.public.zz_end", 2)
-
-        def both(format_, table):
-            ours = kafka.read(f"{'shop' if format_ == 'avro' else format_}.public.{table}")
-            ours = [(m.partition(), m.key(), m.value(), dict(m.headers() or ())) for m in ours]
-            return ours, debezium.messages(format_, f"shop.public.{table}")
-
-        yield both
-
-
-def comparable(value):
-    """NaN equals itself, and 1 does not equal 1.0 or true."""
-    if isinstance(value, dict):
-        return {name: comparable(each) for name, each in value.items()}
-    if isinstance(value, list):
-        return [comparable(each) for each in value]
-    return "nan" if isinstance(value, float) and math.isnan(value) else (type(value).__name__, value)
-
-
-def essence(envelope):
-    """Without the times, the version, and the places in the log."""
-    if envelope is None:
-        return None
-    source = {name: envelope["source"][name] for name in ("connector", "name", "db", "schema", "table")}
-    source["snapshot"] = envelope["source"]["snapshot"] != "false"
-    kept = {name: value for name, value in envelope.items() if not name.startswith("ts_")}
-    return comparable(kept | {"source": source, "fields": list(envelope)})
-
-
-def differences(ours, theirs, path=""):
-    if isinstance(ours, dict) and isinstance(theirs, dict) and list(ours) == list(theirs):
-        return [found for name in ours for found in differences(ours[name], theirs[name], f"{path}.{name}")]
-    return [] if ours == theirs else [f"{path}: ours {ours}, theirs {theirs}"]
-
-
-def other_keys(headers):
-    """Without the two decimals, which Connect's converter for headers spells its own way."""
-    keys = {name: json.loads(value) for name, value in headers.items() if ".context." not in name}
-    return {name: key | {"k2": None, "k3": None} for name, key in keys.items()}
-
-
-def assert_same(ours, theirs, decode):
-    """Debezium's, in order within each partition, are exactly ours."""
-    # Without a key, Debezium follows a delete with a message that has neither key nor value.
-    theirs = [(partition or 0, key, value, headers) for partition, key, value, headers in theirs if key or value]
-    theirs.sort(key=lambda message: message[0])
-    assert len(ours) > 3
-    assert [message[:2] for message in ours] == [message[:2] for message in theirs]
-    found = []
-    for (_, _, our_value, our_headers), (_, _, their_value, their_headers) in zip(ours, theirs, strict=True):
-        found += differences(essence(our_value and decode(our_value)), essence(their_value and decode(their_value)))
-        found += differences(other_keys(our_headers), other_keys(their_headers), "headers")
-    assert not found, "\n".join(dict.fromkeys(found))
+        yield partial(messages_of_both, kafka, debezium, "public")
 
 
 def test_keys_partitions_and_values_equal_debeziums(sent, registry, subtests):
@@ -202,11 +150,6 @@ def test_keys_partitions_and_values_equal_debeziums(sent, registry, subtests):
         with subtests.test(f"Avro of {table}"):
             assert_same(*sent("avro", table), partial(read, ctx=context))
     with subtests.test("keys with their schemas"):
-        ours, theirs = sent("json_schemas", "keyed")
-        assert {key.replace(b"json_schemas.", b"shop.") for _, key, *_ in ours} == {key for _, key, *_ in theirs}
+        assert_same_keys_with_schemas(*sent("json_schemas", "keyed"))
     with subtests.test("the schema of each type"):
-        ours, theirs = (
-            json.loads(each[0][2])["schema"]["fields"][1]["fields"] for each in sent("json_schemas", "plain")
-        )
-        found = [each for pair in zip(ours, theirs, strict=True) for each in differences(*pair, pair[0]["field"])]
-        assert not found, "\n".join(found)
+        assert_same_column_schemas(*sent("json_schemas", "plain"))
