@@ -38,6 +38,11 @@ def family(type_: Type) -> str:
     return re.split(r"\W", type_.native.name, maxsplit=1)[0] if type_.native else ""
 
 
+def is_integer(type_: Type) -> bool:
+    """Unlike the logical kind, this counts BIGINT UNSIGNED, and neither YEAR nor BIT."""
+    return family(type_) in _INTEGER_BITS
+
+
 def character_set(type_: Type) -> str | None:
     found = re.search(r" CHARACTER SET (\w+) COLLATE \w+$", type_.native.name) if type_.native else None
     return found[1] if found else None

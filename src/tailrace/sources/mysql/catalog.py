@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tailrace.drivers.mysql.connection import Connection, quote
-from tailrace.drivers.mysql.types import among, character_set, family, read_columns
+from tailrace.drivers.mysql.types import among, character_set, family, is_integer, read_columns
 from tailrace.model.foreign_keys import ForeignKey
 from tailrace.model.schema import Alteration, Column, Kind, Table, TableName, Type
 from tailrace.model.source import Choose
@@ -44,7 +44,7 @@ class Catalog:
 def spelling(type_: Type) -> str:
     """What a table map can say as well. See `Field.spelling`."""
     name = family(type_)
-    if name in ("tinyint", "smallint", "mediumint", "int", "bigint"):
+    if is_integer(type_):
         return "unsigned" if "unsigned" in str(type_) else "signed"
     if type_.kind is Kind.BINARY:
         return "binary"

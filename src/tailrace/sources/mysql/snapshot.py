@@ -15,7 +15,7 @@ from tailrace.drivers.mysql.conditions import constant, scope_condition, sorts_a
 from tailrace.drivers.mysql.connection import Connection, Server, error_code, quote
 from tailrace.drivers.mysql.hashing import MySQLHashing
 from tailrace.drivers.mysql.rows import RowReader
-from tailrace.drivers.mysql.types import among, family, read_columns
+from tailrace.drivers.mysql.types import among, family, is_integer, read_columns
 from tailrace.formats.digests import SUMS, SqlHasher
 from tailrace.model.batch import Rows
 from tailrace.model.digests import Hasher
@@ -129,7 +129,7 @@ class ReadView(ReadingTogether):
         count = min((table.estimated_rows or 0) // _ROWS_PER_PART, _MAX_PARTS)
         first = next((c for c in table.columns if (c.name,) == table.primary_key[:1]), None)
         conditions = ["TRUE"]
-        if count > 1 and first and family(first.type).endswith("int") and not table.inexact:
+        if count > 1 and first and is_integer(first.type) and not table.inexact:
             key = quote(first.name)
             with self._reading(table) as connection:
                 ((low, high),) = connection.run(f"SELECT min({key}), max({key}) FROM {quote(*table.name)}")

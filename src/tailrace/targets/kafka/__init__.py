@@ -78,8 +78,9 @@ CONNECTOR = Connector(
     method="Debezium's messages, as JSON or Avro",
     guarantee="exactly once to read_committed consumers: messages and position in one transaction",
     tested_against=(
-        "real Apache Kafka 4.4 (three brokers, with ACLs and SCRAM) and Debezium 3.6; "
-        "our own simulators of the Schema Registry and of Amazon MSK's sign-in"
+        "real Apache Kafka 4.4 (three brokers, with ACLs and SCRAM), Debezium 3.6, Flink 2.2, "
+        "Kafka Connect's converters and Apicurio Registry 2.3; "
+        "our own simulators of Confluent's registry, of OAuth and of Amazon MSK's sign-in"
     ),
     extra="kafka",
     options=KafkaOptions,
