@@ -8,6 +8,7 @@ from collections import Counter
 import pytest
 
 from tailrace.conformance.source_suite.follower import load, replay, table_named
+from tailrace.sources.mysql import images, values
 
 CHARSETS = {
     "utf8mb4": "aé€表🙂\0'\\\n ",
@@ -147,6 +148,30 @@ def test_stream_and_load_give_what_the_server_says(database, follow, open_source
     types = list(generators(database.server.engine, int(database.value("SELECT version()").split(".")[0])).items())
     chance.shuffle(types)
     tables = {f"t{number}": types[number::8] for number in range(8)}
+    assert_read_as_the_server_says(database, follow, open_source, chance, tables)
+
+
+def test_columns_that_are_spelled_together_keep_their_own_values(database, follow, open_source, monkeypatch):
+    monkeypatch.setattr(images, "_ENOUGH_VALUES", 400)
+    monkeypatch.setattr(values, "_MANY", 4)
+    known = generators(database.server.engine, 8)
+    kinds = ["int", "int unsigned", "decimal(9, 0)", "decimal(9, 9)", "double", "date", "time(3)", "timestamp(5) NULL"]
+    columns = [(kind, known[kind]) for kind in kinds] * 4
+    # These lie so close together that each number of their range is spelled once.
+    columns += [
+        ("tinyint", lambda c: c.randint(-3, 3)),
+        ("bigint", lambda c: -(2**63) + c.randrange(5)),
+        ("bigint unsigned", lambda c: 2**64 - 1 - c.randrange(5)),
+        ("mediumint", lambda _: "NULL"),
+        ("enum('a', 'b')", lambda c: c.randrange(3)),
+        ("enum('c', 'd')", lambda c: c.randrange(3)),
+    ]
+    chance = random.Random(1)
+    chance.shuffle(columns)
+    assert_read_as_the_server_says(database, follow, open_source, chance, {"wide": columns})
+
+
+def assert_read_as_the_server_says(database, follow, open_source, chance, tables):
     script = ["SET sql_mode = 'ALLOW_INVALID_DATES'"]
     for name, columns in tables.items():
         definitions = "".join(f", c{index} {type_}" for index, (type_, _) in enumerate(columns))

@@ -32,19 +32,41 @@ class Buffer:
 
     def little(self, at: Offsets, size: int) -> Offsets:
         """Unsigned, unless it has eight bytes."""
+        if size == 1:
+            return self.byte[at].astype(np.int64)
         return self._little[at] if size == 8 else self._little[at] & ((1 << 8 * size) - 1)
 
     def big(self, at: Offsets, size: int) -> Offsets:
         return (self._big[at] >> np.uint64(64 - 8 * size)).view(np.int64)
 
+    def records(self, at: Offsets, fields: np.dtype[np.void]) -> NDArray[np.void]:
+        return self._runs(fields.itemsize)[at].view(fields)
+
+    def overwrite(self, at: Offsets, content: bytes) -> None:
+        self._runs(len(content))[at] = np.void(content)
+
+    def _runs(self, size: int) -> NDArray[np.void]:
+        return np.ndarray(len(self.data) - size + 1, f"V{size}", self.data, strides=(1,))
+
     def spans(self, starts: Offsets, ends: Offsets, valid: Mask | None = None) -> pa.Array:
-        """A copy of these ranges, which must be in rising order, as binary values."""
-        # Starts and ends, interleaved, make an array over the buffer in which every second entry is a value.
-        bounds = np.empty(2 * len(starts) + 1, np.int64)
-        bounds[0:-1:2], bounds[1::2], bounds[-1] = starts, ends, len(self.data)
-        buffers = [None, pa.py_buffer(bounds), pa.py_buffer(self.data)]
+        """A copy of these ranges, which must be at least one and in rising order, as binary values."""
         picks = pa.array(np.arange(0, 2 * len(starts), 2), mask=None if valid is None else ~valid)
-        return pa.Array.from_buffers(pa.large_binary(), 2 * len(starts), buffers).take(picks).cast(pa.binary())
+        values = self._with_gaps(starts, ends).take(picks)
+        return values if values.type == pa.binary() else values.cast(pa.binary())
+
+    def pieces(self, starts: Offsets, ends: Offsets) -> list[bytes]:
+        """The same as Python's objects, which Arrow makes quicker than a loop of slices does."""
+        pieces: list[bytes] = self._with_gaps(starts, ends).to_numpy(zero_copy_only=False)[::2].tolist()
+        return pieces
+
+    def _with_gaps(self, starts: Offsets, ends: Offsets) -> pa.Array:
+        """Starts and ends, interleaved, make an array over the buffer in which every second entry is a value."""
+        is_large = len(self.data) >= 1 << 30
+        bounds = np.empty(2 * len(starts), np.int64 if is_large else np.int32)
+        bounds[0::2] = starts
+        bounds[1::2] = ends
+        buffers = [None, pa.py_buffer(bounds), pa.py_buffer(self.data)]
+        return pa.Array.from_buffers(pa.large_binary() if is_large else pa.binary(), len(bounds) - 1, buffers)
 
 
 class Packets:

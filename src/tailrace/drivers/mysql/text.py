@@ -1,5 +1,6 @@
 """Canonical text of MySQL's values, a column at a time. Loads and the binlog decoder both spell through here."""
 
+import binascii
 import re
 from collections import defaultdict
 from contextlib import closing
@@ -8,12 +9,13 @@ from itertools import islice, zip_longest
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from tailrace.drivers.mysql.connection import Server
 from tailrace.model.batch import as_mask
 from tailrace.model.errors import TableError
 
-_HEX = np.frombuffer(b"".join(b"%02x" % byte for byte in range(256)), np.uint16)
+_PAST_ANY_MOMENT = 100
 _WIDE = {"ucs2": "utf-16-be", "utf16": "utf-16-be", "utf16le": "utf-16-le", "utf32": "utf-32-be"}
 _CHARACTER = {
     **dict.fromkeys(("big5", "euckr", "gb2312", "gbk"), rb"[\x81-\xfe].|."),
@@ -27,15 +29,25 @@ def joined(*parts: pa.Array | str) -> pa.Array:
     return pc.binary_join_element_wise(*(pa.scalar(p, pa.string()) if isinstance(p, str) else p for p in (*parts, "")))
 
 
+def bounds_of(values: pa.Array) -> NDArray[np.int32]:
+    """Where each text or binary value starts in the array's buffer, and where the last one ends."""
+    return np.frombuffer(values.buffers()[1], np.int32, len(values) + 1, 4 * values.offset)
+
+
+def contents(values: pa.Array) -> NDArray[np.uint8]:
+    """The bytes of all the values."""
+    bounds = bounds_of(values)
+    return np.frombuffer(values.buffers()[2] or b"", np.uint8)[bounds[0] : bounds[-1]]
+
+
 def hexadecimal(values: pa.Array) -> pa.Array:
     """Of binary values that are not a slice."""
-    validity, offsets, data = values.buffers()
-    bounds = np.frombuffer(offsets, np.int32, len(values) + 1)
+    bounds = bounds_of(values)
     if int(bounds[-1]) * 2 + len(bounds) * 2 >= 1 << 31:
         raise TableError("A binary value is too large: the limit is 1 GB.", "Exclude its column.")
-    digits = _HEX[np.frombuffer(data or b"", np.uint8, bounds[-1])]
-    buffers = [validity, pa.py_buffer(bounds * 2), pa.py_buffer(digits)]
-    return joined("\\x", pa.Array.from_buffers(pa.string(), len(values), buffers))
+    digits = binascii.hexlify(contents(values).data)
+    buffers = [values.buffers()[0], pa.py_buffer(bounds * 2), pa.py_buffer(digits)]
+    return pc.binary_replace_slice(pa.Array.from_buffers(pa.string(), len(values), buffers), 0, 0, "\\x")
 
 
 def without_trailing_zeros(times: pa.Array) -> pa.Array:
@@ -43,11 +55,19 @@ def without_trailing_zeros(times: pa.Array) -> pa.Array:
     return pc.ascii_rtrim(pc.ascii_rtrim(times, "0"), ".")
 
 
+def in_utc(moments: pa.Array) -> pa.Array:
+    # A slice that starts past the end of a text is its end.
+    return pc.binary_replace_slice(moments, _PAST_ANY_MOMENT, _PAST_ANY_MOMENT, "+00")
+
+
 def floats(values: pa.Array) -> pa.Array:
     """The shortest digits that read back the same, with an exponent where PostgreSQL would use one."""
-    text, size = values.cast(pa.string()), np.abs(values.fill_null(0).to_numpy())
+    text = values.cast(pa.string())
+    size = np.abs((values.fill_null(0) if values.null_count else values).to_numpy())
     limit = 6 if size.dtype == np.float32 else 15
-    odd = as_mask(pc.match_substring(text, "e")) | (size >= 10.0**limit) | ((size < 1e-4) & (size > 0))
+    odd = (size >= 10.0**limit) | ((size < 1e-4) & (size > 0))
+    if (contents(text) == ord("e")).any():
+        odd |= as_mask(pc.match_substring(text, "e"))
     if not odd.any():
         return text
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from tailrace.drivers.mysql.connection import Connection, Server
 from tailrace.model.errors import Gap, TailraceError
-from tailrace.sources.mysql.dump import Dump, Type
+from tailrace.sources.mysql.dump import Dump
+from tailrace.sources.mysql.events import Type
 from tailrace.sources.mysql.gtids import MariaDBGtids, MySQLGtids, read_gtids
 from tailrace.sources.mysql.place import Place, file_number, number_in_file
 

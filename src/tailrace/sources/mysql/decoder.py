@@ -242,8 +242,9 @@ class Decoder:
         parts = [part for part in whole.parts if part.table in wanted]
         if not parts:
             return
+        names = {field.name for field in whole.fields}
         try:
-            changes = read_changes(events, partial(spell, charsets=self._charsets))
+            changes = read_changes(events, names, partial(spell, charsets=self._charsets))
         except (TableError, ValueError):
             self._doubt([part.table for part in parts], indices, merge_tables.REASON, wanted)
             return
@@ -302,9 +303,7 @@ class Decoder:
         referenced = {column.lower() for cascade in cascades for column in cascade.referenced}
         read = {field.name for field in shown if table in wanted or field.name.lower() in referenced}
 
-        def text(buffer: Buffer, field: Field, at: Offsets, ends: Offsets) -> pa.Array | None:
-            if field.name not in read and field.name != period_end:
-                return None
+        def text(buffer: Buffer, field: Field, at: Offsets, ends: Offsets) -> pa.Array:
             try:
                 values = spell(buffer, field, at, ends, self._charsets)
             except (TableError, UnicodeDecodeError):
@@ -314,10 +313,10 @@ class Decoder:
             return DISGUISED[disguised[field.name]][1](values) if field.name in disguised else values
 
         unreadable: set[str] = set()
-        if not all(event.present.strip(b"\0") for event in events):
+        if not all(any(bitmap) for bitmap in {event.present for event in events}):
             self._doubt([table], of.tolist(), "a row was logged without any of its columns", wanted)
             return None
-        changes = read_changes(events, text)
+        changes = read_changes(events, read | {period_end} if period_end else read, text)
         if period_end:
             changes = current_changes(changes, period_end)
             changes = changes._replace(new=changes.new.select(read), old=changes.old.select(read))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 
 from tailrace.model.schema import TableName
-from tailrace.sources.mysql.dump import packed
+from tailrace.sources.mysql.events import packed
 
 
 class Stored(IntEnum):

@@ -21,7 +21,8 @@ from tailrace.sources.mysql.catalog import Catalog
 from tailrace.sources.mysql.databases import Databases
 from tailrace.sources.mysql.ddl.history import DdlHistory
 from tailrace.sources.mysql.decoder import Decoder
-from tailrace.sources.mysql.dump import Dump, Event
+from tailrace.sources.mysql.dump import Dump
+from tailrace.sources.mysql.events import Event
 from tailrace.sources.mysql.merge_tables import read_merge_columns
 from tailrace.sources.mysql.place import Place
 from tailrace.sources.mysql.transactions import Transactions

@@ -14,7 +14,7 @@ from tailrace.model.position import Position
 from tailrace.model.schema import TableName
 from tailrace.sources.mysql.ddl.query_event import Statement, read_statement
 from tailrace.sources.mysql.ddl.tokens import tokens, unquoted
-from tailrace.sources.mysql.dump import Event, Type, inflated, packed
+from tailrace.sources.mysql.events import Event, Type, inflated, packed
 from tailrace.sources.mysql.gtids import Gtid, read_gtids, tagged_gtid
 from tailrace.sources.mysql.images import RowEvent
 from tailrace.sources.mysql.layout import Layout
@@ -33,6 +33,14 @@ _ROWS = {
 # These change no row: stop, variables and files for a statement, heartbeats, a row's SQL, checkpoints and the like.
 _IDLE = {3, 5, 9, 11, 13, 14, 17, 27, 28, 29, 35, 36, 37, 41, 160, 161, 163, 164}
 _HEARTBEATS = (27, 41)
+# Plain numbers are quicker to compare with than the members of an enumeration.
+_TABLE_MAP = Type.TABLE_MAP.value
+_XID = Type.XID.value
+_MARIADB_GTID = Type.MARIADB_GTID.value
+_MYSQL_GTID = Type.GTID.value
+_ANONYMOUS_GTID = Type.ANONYMOUS_GTID.value
+_QUERIES = {Type.QUERY.value, Type.COMPRESSED_QUERY.value, Type.LOAD_QUERY.value}
+_UPDATE = Op.UPDATE.value
 _STANDALONE, _PREPARES_XA = 1, 64
 _NO_FOREIGN_KEYS = 2
 _ENDS_STATEMENT = 1
@@ -48,6 +56,8 @@ class Unlogged(NamedTuple):
 
 
 Step = RowEvent | Statement | Unlogged
+_Mapped = tuple[Layout, int] | None
+"""A table's layout, and the size of a bitmap of its columns."""
 
 
 class Transaction(NamedTuple):
@@ -56,7 +66,7 @@ class Transaction(NamedTuple):
     steps: list[Step]
 
 
-@dataclass
+@dataclass(slots=True)
 class _Open:
     number: int
     time: int
@@ -99,7 +109,9 @@ class Transactions:
         """The table maps since the last event of rows."""
         self._file, self._offset, self._created = start.file, start.offset, start.created
         self._gtids = None if start.gtids is None else read_gtids(start.engine, start.gtids)
-        self._layouts: dict[bytes, tuple[Layout, int] | None] = {}
+        self._layouts: dict[bytes, _Mapped] = {}
+        self._described: dict[bytes, tuple[bytes, _Mapped]] = {}
+        """The table id and the layout of each map since the last statement, within one call of `follow`."""
         self._prepared: dict[tuple[bytes, bytes], tuple[Place, _Open]] = {}
         self._hiding: list[TableName] = []
         """The tables with hidden foreign keys that the present statement has mapped, as often as it has."""
@@ -135,21 +147,33 @@ class Transactions:
 
     def follow(self, events: Iterator[Event], size: int) -> bool:
         """Stops early, and returns true, once about `size` bytes of rows wait to be taken."""
-        layouts, table_map, xid = self._layouts, Type.TABLE_MAP.value, Type.XID.value
+        # Small transactions spend most of their time in this loop, so it keeps at hand what it needs for each event.
+        layouts = self._layouts
         maps = self._maps
+        described = self._described
+        described.clear()
+        current = self.open
         for event in events:
-            kind, body, current = event[1], event[6], self.open
-            if kind in _ROWS and current:
+            kind = event[1]
+            body = event[6]
+            if kind == _TABLE_MAP:
+                maps.append(body)
+                table_id, known = described.get(body) or self._read_map(body)
+                layouts[table_id] = known
+                if known and known[0].hides_foreign_keys:
+                    self._hiding.append(known[0].table)
+            elif kind in _ROWS and current:
+                op, extended, compressed = _ROWS[kind]
                 if len(maps) > 1:
                     self._find_merges()
                 maps.clear()
                 if self._hiding:
-                    self._suspect_cascades(current, _ROWS[kind][0], body)
+                    self._suspect_cascades(current, op, body)
                 if known := layouts[body[:6]]:
-                    (layout, width), (op, extended, compressed) = known, _ROWS[kind]
+                    layout, width = known
                     at = 8 + (body[8] | body[9] << 8) if extended else 8
                     at = at + 1 if body[at] < 0xFB else packed(body, at)[1]
-                    end = at + (2 * width if op == 2 else width)
+                    end = at + (2 * width if op == _UPDATE else width)
                     images = inflated(body[end:]) if compressed else body[end:]
                     if images:
                         cascades = not body[6] & _NO_FOREIGN_KEYS
@@ -160,17 +184,18 @@ class Transactions:
                         self._limit_prepared(current)
                     elif current.size + self._finished_size >= size:
                         return True
-            elif kind == table_map:
-                maps.append(body)
-                described = self._describe(body[8:])
-                layouts[body[:6]] = (described, (len(described.fields) + 7) // 8) if described else None
-                if described and described.hides_foreign_keys:
-                    self._hiding.append(described.table)
-            elif kind == xid and current:
+            elif kind == _XID and current:
                 self._end(current, event[4])
+                current = None
             else:
                 self._other(event)
+                current = self.open
         return False
+
+    def _read_map(self, body: bytes) -> tuple[bytes, _Mapped]:
+        layout = self._describe(body[8:])
+        self._described[body] = body[:6], (layout, (len(layout.fields) + 7) // 8) if layout else None
+        return self._described[body]
 
     def _find_merges(self) -> None:
         """A statement that writes through a MERGE table maps the tables beneath it too."""
@@ -198,16 +223,16 @@ class Transactions:
     def _other(self, event: Event) -> None:
         seconds, kind, server, size, offset, flags, body = event
         current = self.open
-        if kind == Type.MARIADB_GTID:
+        if kind == _MARIADB_GTID:
             sequence, domain, traits = _mariadb_gtid(body)
             self._begin((domain, server, sequence), seconds * 10**6, offset - size, bool(traits & _STANDALONE))
             assert self.open
             self.open.two_phase = bool(traits & _PREPARES_XA)
-        elif kind in (Type.GTID, Type.ANONYMOUS_GTID):
-            gtid = (_uuid(body[1:17]), 0, int.from_bytes(body[17:25], "little")) if kind == Type.GTID else None
+        elif kind in (_MYSQL_GTID, _ANONYMOUS_GTID):
+            gtid = (_uuid(body[1:17]), 0, int.from_bytes(body[17:25], "little")) if kind == _MYSQL_GTID else None
             time = int.from_bytes(body[42:49], "little") & ~(1 << 55)
             self._begin(gtid, time or seconds * 10**6, offset - size, True)
-        elif kind in (Type.QUERY, Type.COMPRESSED_QUERY, Type.LOAD_QUERY) and current:
+        elif kind in _QUERIES and current:
             if self._query(current, read_statement(kind, flags, body)):
                 self._end(current, offset)
         elif kind == Type.TAGGED_GTID:
@@ -282,6 +307,7 @@ class Transactions:
             return self._two_phase(current, xa[1], (bytes.fromhex(xa[2].decode()), bytes.fromhex(xa[3].decode())))
         else:
             self._notice(statement)
+            self._described.clear()
             current.steps.append(statement)
             current.size += len(text)
             # CREATE TABLE ... SELECT has its rows after it.

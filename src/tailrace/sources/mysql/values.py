@@ -1,6 +1,7 @@
 """Canonical text of one column's values, from where each lies in a buffer."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from ipaddress import IPv4Address
 
 import numpy as np
@@ -9,16 +10,17 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tailrace.drivers.mysql.packets import Buffer, Offsets
-from tailrace.drivers.mysql.text import Charsets, floats, hexadecimal, joined, without_trailing_zeros
+from tailrace.drivers.mysql.text import Charsets, bounds_of, floats, hexadecimal, in_utc, without_trailing_zeros
 from tailrace.sources.mysql.binary_json import json_text
-from tailrace.sources.mysql.dump import inflated
+from tailrace.sources.mysql.events import inflated
 from tailrace.sources.mysql.layout import INTEGERS, Field, Stored, digit_groups
 
 Part = bytes | tuple[Offsets, int]
 """Fixed text, or numbers and how many digits each gets."""
 
-_FOUR_DIGITS = np.frombuffer(b"".join(b"%04d" % number for number in range(10_000)), np.uint32)
-_ZERO, _MINUS = b"0-"
+_MINUS = ord("-")
+_MANY = 2000
+_TIMESTAMP_DAYS = 2**32 // 86400 + 1
 
 
 def spell(buffer: Buffer, field: Field, at: Offsets, ends: Offsets, charsets: Charsets) -> pa.Array:
@@ -26,7 +28,7 @@ def spell(buffer: Buffer, field: Field, at: Offsets, ends: Offsets, charsets: Ch
     stored, size = field.stored, field.size
     if stored in INTEGERS:
         numbers, unused = buffer.little(at, size), 64 - 8 * size
-        return pa.array(numbers.view(np.uint64) if field.unsigned else numbers << unused >> unused).cast(pa.string())
+        return _integers(numbers.view(np.uint64) if field.unsigned else numbers << unused >> unused)
     match stored:
         case Stored.DECIMAL:
             return _decimals(buffer, field, at)
@@ -40,8 +42,7 @@ def spell(buffer: Buffer, field: Field, at: Offsets, ends: Offsets, charsets: Ch
             years = buffer.little(at, 1)
             return pa.array(years + 1900 * (years > 0)).cast(pa.string())
         case Stored.DATE:
-            days = buffer.little(at, 3)
-            return _text(_lay(_date(days >> 9, days >> 5 & 15, days & 31)))
+            return _text(_lay(_packed_date(buffer.little(at, 3))))
         case Stored.DATETIME | Stored.TIMESTAMP:
             return _moments(buffer, field, at)
         case Stored.TIME:
@@ -60,23 +61,50 @@ def spell(buffer: Buffer, field: Field, at: Offsets, ends: Offsets, charsets: Ch
     return pc.ascii_rpad(hexadecimal(values), 2 + 2 * field.precision, "0") if field.precision else hexadecimal(values)
 
 
+def _integers(numbers: NDArray[np.int64 | np.uint64]) -> pa.Array:
+    lowest = numbers.min()
+    span = int(numbers.max()) - int(lowest) + 1
+    if len(numbers) < _MANY or span > len(numbers) // 4:
+        return pa.array(numbers).cast(pa.string())
+    # Copying a text is several times quicker than spelling it, so each number in the range is spelled once.
+    texts = pa.array(lowest + np.arange(span, dtype=numbers.dtype)).cast(pa.string())
+    return texts.take(numbers - lowest)
+
+
+def _divide(numbers: Offsets, divisor: int) -> tuple[Offsets, Offsets]:
+    """NumPy's own `divmod` and `%` take twice as long."""
+    quotients = numbers // divisor
+    return quotients, numbers - quotients * divisor
+
+
+@cache
+def _digits(width: int) -> NDArray[np.unsignedinteger]:
+    """The characters of every number that has 1, 2 or 4 digits, as one item each."""
+    digits = np.arange(10**width)[:, None] // 10 ** np.arange(width)[::-1] % 10
+    characters: NDArray[np.uint8] = (digits + ord("0")).astype(np.uint8)
+    return characters.view(f"u{width}").ravel()
+
+
 def _lay(parts: Sequence[Part]) -> NDArray[np.uint8]:
     """A row of characters for each value."""
     count = next(len(part[0]) for part in parts if isinstance(part, tuple))
-    text = np.empty((count, sum(len(part) if isinstance(part, bytes) else part[1] for part in parts)), np.uint8)
-    end = 0
+    pattern = b"".join(part if isinstance(part, bytes) else bytes(part[1]) for part in parts)
+    text = bytearray(pattern) * count
+    start = 0
     for part in parts:
         if isinstance(part, bytes):
-            text[:, end : end + len(part)] = np.frombuffer(part, np.uint8)
-            end += len(part)
+            start += len(part)
             continue
         numbers, width = part
-        end += width
-        for done in range(0, width, 4):
-            digits = min(width - done, 4)
-            numbers, low = np.divmod(numbers, 10_000) if width - done > 4 else (numbers, numbers)
-            text[:, end - done - digits : end - done] = _FOUR_DIGITS[low].view(np.uint8).reshape(-1, 4)[:, -digits:]
-    return text
+        left = width
+        while left:
+            step = 4 if left >= 4 else min(left, 2)
+            left -= step
+            numbers, last = _divide(numbers, 10**step) if left else (numbers, numbers)
+            digits = _digits(step)
+            np.ndarray(count, digits.dtype, text, start + left, (len(pattern),))[:] = digits.take(last)
+        start += width
+    return np.frombuffer(text, np.uint8).reshape(count, len(pattern))
 
 
 def _text(text: NDArray[np.uint8]) -> pa.Array:
@@ -102,13 +130,26 @@ def _decimals(buffer: Buffer, field: Field, at: Offsets) -> pa.Array:
         parts += [*[b"."] * (laid == whole), ((buffer.big(at + offset, size) ^ flip) & mask, digits)]
         offset, laid = offset + size, laid + digits
     text = _lay(parts)
-    significant = text[:, : whole + 2] != _ZERO
-    significant[:, -1] = True
-    return _signed(text, significant.argmax(axis=1), negative)
+    zeros = text.shape[1] - np.diff(bounds_of(pc.ascii_ltrim(_text(text), "0")))
+    return _signed(text, np.minimum(zeros, whole + 1), negative)
 
 
 def _date(years: Offsets, months: Offsets, days: Offsets) -> list[Part]:
     return [(years, 4), b"-", (months, 2), b"-", (days, 2)]
+
+
+def _packed_date(dates: Offsets) -> list[Part]:
+    return _date(dates >> 9, dates >> 5 & 15, dates & 31)
+
+
+@cache
+def _calendar() -> Offsets:
+    """Each day that a TIMESTAMP can fall on, packed as a DATE is."""
+    days = np.arange(_TIMESTAMP_DAYS).astype("M8[D]")
+    in_months = days.astype("M8[M]")
+    years, months = _divide(in_months.view(np.int64), 12)
+    dates: Offsets = (years + 1970) << 9 | (months + 1) << 5 | ((days - in_months).view(np.int64) + 1)
+    return dates
 
 
 def _after_hours(minutes: Offsets, seconds: Offsets, fractions: Offsets, size: int) -> list[Part]:
@@ -122,20 +163,18 @@ def _moments(buffer: Buffer, field: Field, at: Offsets) -> pa.Array:
     whole = buffer.big(at, field.size - size)
     fractions = buffer.big(at + field.size - size, size) if size else whole
     if field.stored is Stored.DATETIME:
-        years, months = np.divmod(whole >> 22 & 0x1FFFF, 13)
+        years, months = _divide(whole >> 22 & 0x1FFFF, 13)
         date, clock = _date(years, months, whole >> 17 & 31), (whole >> 12 & 31, whole >> 6 & 63, whole & 63)
     else:
-        days, seconds = np.divmod(whole, 86400)
-        month = days.view("M8[D]").astype("M8[M]")
-        years, months = np.divmod(month.view(np.int64), 12)
-        real = (whole > 0) | (fractions > 0)
-        date = _date(
-            (years + 1970) * real, (months + 1) * real, (days - month.astype("M8[D]").view(np.int64) + 1) * real
-        )
-        clock = seconds // 3600, seconds // 60 % 60, seconds % 60
+        minutes, seconds = _divide(whole, 60)
+        hours, minutes = _divide(minutes, 60)
+        days, hours = _divide(hours, 24)
+        # The first instant of 1970 stands for the zero date.
+        date = _packed_date(_calendar().take(days) * ((whole > 0) | (fractions > 0)))
+        clock = hours, minutes, seconds
     text = _text(_lay([*date, b" ", (clock[0], 2), *_after_hours(*clock[1:], fractions, size)]))
     text = without_trailing_zeros(text) if size else text
-    return text if field.stored is Stored.DATETIME else joined(text, "+00")
+    return text if field.stored is Stored.DATETIME else in_utc(text)
 
 
 def _times(buffer: Buffer, field: Field, at: Offsets) -> pa.Array:

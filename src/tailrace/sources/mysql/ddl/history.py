@@ -51,12 +51,13 @@ class DdlHistory:
 
     def note(self, after: int, transactions: Sequence[Transaction], position: Position | None, catalog_at: int) -> None:
         """The stream has read from `after` through `position`, with a catalog that it read at `catalog_at`."""
+        insert = Op.INSERT.value
         late = {
             step.layout.table: transaction.number
             for transaction in transactions
             if transaction.number <= catalog_at
             for step in transaction.steps
-            if isinstance(step, RowEvent) and step.op != Op.INSERT
+            if isinstance(step, RowEvent) and step.op != insert
         }
         self._remember(after, transactions, position, late)
         with self._moved:

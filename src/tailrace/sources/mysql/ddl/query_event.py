@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tailrace.sources.mysql.dump import Type, inflated
+from tailrace.sources.mysql.events import Type, inflated
 
 _USES_TEMPORARY_TABLE = 4
 _SQL_MODE, _CHARSETS, _ALTER_PHASE = 1, 4, 130
