@@ -6,15 +6,15 @@ LOAD DATA LOCAL is off by default in MySQL 8, and turns every error into a warni
 import re
 from collections.abc import Sequence
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pymysql.constants import COMMAND
 
 from tailrace.drivers.mysql.connection import Connection
-from tailrace.drivers.mysql.text import joined
+from tailrace.drivers.mysql.text import contents, joined
 from tailrace.model.errors import BadRow
 from tailrace.model.schema import Kind
+from tailrace.targets.mysql.alike import AlikeColumns
 from tailrace.targets.mysql.documents import with_decimals
 from tailrace.targets.mysql.sending import Outcomes, exchange, pieces
 from tailrace.targets.relational.catalog import StoredColumn
@@ -26,21 +26,19 @@ def insert(
     connection: Connection, head: str, columns: Sequence[StoredColumn], arrays: Sequence[pa.Array], limit: int
 ) -> Outcomes:
     """`head` ends with VALUES, and `limit` is the server's max_allowed_packet."""
+    alike = AlikeColumns(columns)
 
     def encode(some: list[pa.Array]) -> pa.Array:
-        cells = pc.binary_join_element_wise(*map(constants, some, columns), pa.scalar(",", pa.string()))
-        return joined("(", cells, "),")
+        count = len(some[0])
+        cells = list(some)
+        for places, spelled in alike.converted(some, constants):
+            for index, place in enumerate(places):
+                cells[place] = spelled.slice(index * count, count)
+        return joined("(", pc.binary_join_element_wise(*cells, pa.scalar(",", pa.string())), "),")
 
     prefix = head.encode()
     statements = (prefix + piece[:-1] for piece in pieces(arrays, encode, len(prefix), limit))
     return exchange(connection, COMMAND.COM_QUERY, statements)
-
-
-def contents(values: pa.Array) -> np.ndarray:
-    """The bytes of all the values."""
-    _, offsets, data = values.buffers()
-    bounds = np.frombuffer(offsets, np.int32, len(values) + 1, 4 * values.offset)
-    return np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[-1]]
 
 
 def acceptable(values: pa.Array, column: StoredColumn) -> pa.Array:
