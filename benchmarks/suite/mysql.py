@@ -2,14 +2,16 @@
 
 import time
 from contextlib import closing
+from functools import partial
 
 from pymysqlreplication import BinLogStreamReader
 from pymysqlreplication.row_event import DeleteRowsEvent, UpdateRowsEvent, WriteRowsEvent
 
 from benchmarks.bench import BULK_TRANSACTION
-from benchmarks.usage import measure_catch_up
+from benchmarks.usage import measure_until
 from tailrace.model.connector import Endpoint, Options
 from tailrace.sources.mysql import MARIADB
+from tests.harness.waiting import wait_until
 from tests.servers.mysql import MariaDBServer
 from tests.servers.mysql_database import MySQLDatabase
 from tests.servers.process import LOOPBACK
@@ -81,13 +83,42 @@ def decode_theirs(source, file, offset):
     return rows, time.perf_counter() - began
 
 
-def drain(replica, source):
-    goal, began = source.value("SELECT @@gtid_binlog_pos"), time.perf_counter()
+def wait_until_current(source, last_id, copy):
+    """Waits for the backlog, then makes another commit and waits for that, so that no cost is left for later."""
+    with source.connect() as writer, copy.connect() as reader:
+
+        def has(table, id_):
+            with reader.cursor() as cursor:
+                return cursor.execute(f"SELECT 1 FROM {table} WHERE id = {id_}")
+
+        wait_until(lambda: has("orders", last_id), "the backlog", timeout=3600, interval=0.02)
+        with writer.cursor() as cursor:
+            cursor.execute("INSERT INTO marks VALUES ()")
+            wait_until(lambda: has("marks", cursor.lastrowid), "the later commit", timeout=3600, interval=0.02)
+
+
+def drain(replica, wait):
+    began = time.perf_counter()
     replica.sql("START REPLICA")
-    assert replica.value("SELECT master_gtid_wait(%s, 3600)", [goal]) == 0
+    wait()
     seconds = time.perf_counter() - began
     replica.sql("STOP REPLICA")
     return seconds
+
+
+def catch_up(replica, source):
+    goal = source.value("SELECT @@gtid_binlog_pos")
+    drain(replica, lambda: replica.sql("SELECT master_gtid_wait(%s, 3600)", [goal]))
+
+
+def compare_decoders(bench, name, source, reader, start, file, offset):
+    rows, seconds = decode_ours(reader, start)
+    assert rows == bench.rows
+    their_rows, their_seconds = decode_theirs(source, file, offset)
+    peer = their_rows / their_seconds
+    bench.record(f"{name}: python-mysql-replication decodes", rows_a_second=round(peer))
+    ours = rows / seconds
+    bench.record(f"{name}: Tailrace decodes", rows_a_second=round(ours), speed_against_peer=ours / peer)
 
 
 def run(bench):
@@ -96,24 +127,29 @@ def run(bench):
     replica.replicate(primary, "")
     replica.admin.sql("STOP REPLICA")
     source, target = primary.create_database(), own.create_database()
+    native_copy = MySQLDatabase(replica, source.name)
     source.sql(TABLE)
-    drain(replica.admin, source)
+    source.sql("CREATE TABLE marks (id int AUTO_INCREMENT PRIMARY KEY)")
+    catch_up(replica.admin, source)
     task = bench.task(source, target)
     task.catch_up()
     reader = bench.enter_context(closing(MARIADB.create(Endpoint(source.url, Options(), "decoding"))))
-    for name, write, first in (("bulk inserts", bulk, 1), ("small transactions", small_transactions, bench.rows + 1)):
-        start, (file, offset, *_) = reader.head(), source.sql("SHOW MASTER STATUS")[0]
-        write(source, first, bench.rows)
-        (rows, seconds), (their_rows, their_seconds) = decode_ours(reader, start), decode_theirs(source, file, offset)
-        assert rows == bench.rows
-        peer = their_rows / their_seconds
-        bench.record(f"{name}: python-mysql-replication decodes", rows_a_second=round(peer))
-        ours = {"rows_a_second": round(rows / seconds), "speed_against_peer": rows / seconds / peer}
-        bench.record(f"{name}: Tailrace decodes", **ours)
-        native = drain(replica.admin, source)
+    rows = bench.rows
+    for name, write, first in (("bulk inserts", bulk, 1), ("small transactions", small_transactions, rows + 1)):
+        start = reader.head()
+        file, offset, *_ = source.sql("SHOW MASTER STATUS")[0]
+        write(source, first, rows)
+        compare_decoders(bench, name, source, reader, start, file, offset)
+        arrival = partial(wait_until_current, source, source.value("SELECT max(id) FROM orders"))
+        native = drain(replica.admin, partial(arrival, native_copy))
         bench.record(f"{name}: MariaDB's replica", rows_a_second=round(rows / native), seconds=native)
-        usage = measure_catch_up(task)
-        ours = {"rows_a_second": round(rows / usage["seconds"]), "speed_against_peer": native / usage["seconds"]}
-        bench.record(f"{name}: Tailrace into MariaDB", **ours, **usage)
-    copies = (source, target, MySQLDatabase(replica, source.name))
+        usage = measure_until(task, partial(arrival, target))
+        bench.record(
+            f"{name}: Tailrace into MariaDB",
+            rows_a_second=round(rows / usage["seconds"]),
+            speed_against_peer=native / usage["seconds"],
+            rows_per_CPU_second=round(rows / usage["CPU_seconds"]),
+            **usage,
+        )
+    copies = (source, target, native_copy)
     assert len({copy.sql("CHECKSUM TABLE orders")[0][1] for copy in copies}) == 1, "The copies differ"
