@@ -47,7 +47,21 @@ def write_parquet(stream: Any, rows: pa.Table) -> None:
     # A dictionary of values that hardly repeat costs time, and saves nothing.
     sample = rows.slice(0, 1000)
     repeating = [name for name in rows.column_names if len(sample[name].unique()) <= 0.7 * len(sample)]
-    pq.write_table(rows, stream, compression="snappy", use_dictionary=repeating, store_decimal_as_integer=True)
+    pq.write_table(
+        rows,
+        stream,
+        compression="snappy",
+        use_dictionary=repeating,
+        store_decimal_as_integer=True,
+        # In pages of the second version, booleans have an encoding that Spark cannot read from an Iceberg table.
+        data_page_version="1.0",
+        # Statistics leave NaN out, so by them Spark would skip a file that has one, even in a search for it.
+        write_statistics=[name for name in rows.column_names if not _has_nan(rows[name])],
+    )
+
+
+def _has_nan(values: pa.ChunkedArray) -> bool:
+    return pa.types.is_floating(values.type) and bool(pc.any(pc.is_nan(values)).as_py())
 
 
 def _write_json(stream: Any, rows: pa.Table, columns: Sequence[Column]) -> None:

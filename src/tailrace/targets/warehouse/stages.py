@@ -97,7 +97,8 @@ class Stage:
             name = self.tables[-1]
         with tempfile.TemporaryDirectory(prefix="tailrace-") as folder, staging(self._warehouse):
             file = Path(folder, f"{name.name}_{secrets.token_hex(6)}.parquet")
-            pq.write_table(rows, file, compression="snappy", store_schema=False)
+            # Every engine reads pages of the first version, which is not Arrow's default.
+            pq.write_table(rows, file, compression="snappy", store_schema=False, data_page_version="1.0")
             self._warehouse.upload(name, file)
 
     def select(self, values: str, rest: str) -> list[tuple[Any, ...]]:
