@@ -165,3 +165,26 @@ def test_iceberg_partitions_times_that_are_far_away_or_before_1970(rig, lake, un
     rig.apply(table, *(insert(id=str(id_), at=at) for id_, at in enumerate([*expected.values(), None])))
     entries = rig.target.snapshot(table.name).contents.entries.values()
     assert {entry.data_file.partition[0] for entry in entries} == {*expected, None}
+
+
+@pytest.mark.parametrize("lake", ["local-iceberg"], indirect=True)
+def test_iceberg_refuses_a_partition_beyond_its_type_before_the_commit(rig, lake):
+    table = replace(rig.table(), columns=(Column("id", BIGINT, id=1), Column("n", Type(Kind.DECIMAL, 3, 1), id=2)))
+    table = rig.create(partitioned(table, "truncate(10, n)"))
+    with pytest.raises(TableError, match="does not fit"):
+        rig.apply(table, insert(id="1", n="-99.9"))
+    rig.apply(table, insert(id="1", n="-99.0"))
+    assert rig.stored(table) == Counter([("1", "-99.0")])
+
+
+@pytest.mark.parametrize("lake", ["local-iceberg"], indirect=True)
+def test_iceberg_gives_no_column_the_name_of_anothers_partitions(rig, lake):
+    table = rig.create(partitioned(rig.table(), "n", "truncate(1, body)"))
+    id_, body, n = table.columns
+    renamed = replace(table, columns=(id_, body, replace(n, name="earlier")), partition_by=())
+    rig.target.evolve(Evolution(table, renamed))
+    for name in ("n", "body_truncate"):
+        with pytest.raises(TableError, match=f"partitions named {name},"):
+            rig.target.evolve(
+                Evolution(renamed, replace(renamed, columns=(*renamed.columns, Column(name, TEXT, id=9))))
+            )

@@ -62,6 +62,8 @@ class Layout:
         if snapshot and not set(snapshot.pinned) <= {column.id for column in columns}:
             fix = "Take the column out of the table's partitioning and sort order."
             raise TableError(f"{name} is partitioned or sorted by a column that must change or go.", fix)
+        if snapshot:
+            _require_free_names(snapshot, columns)
         return Layout(evolution, tuple(columns), origins, _partition_by(evolution, snapshot, origins))
 
     def rewrites(self, snapshot: Snapshot) -> bool:
@@ -100,6 +102,17 @@ class Layout:
                     "`cast` the column to text, or write to a new table with `as`.",
                 )
         return pa.table(values, names=[column.name for column in self.columns])
+
+
+def _require_free_names(snapshot: Snapshot, columns: list[StoredColumn]) -> None:
+    """Iceberg's Java library cannot open a table in which a column is named like another's partition field."""
+    ids = {column.name: column.id for column in columns}
+    for name, source_id in snapshot.partition_fields:
+        if ids.get(name, source_id) != source_id:
+            raise TableError(
+                f"{snapshot.name} has had partitions named {name}, and Iceberg lets no new column take that name.",
+                "`rename` the column, or write to a new table with `as`.",
+            )
 
 
 def _partition_by(evolution: Evolution, snapshot: Snapshot | None, origins: dict[str, StoredColumn]) -> PartitionBy:

@@ -66,6 +66,8 @@ class Snapshot(ABC):
     last_id = 0
     pinned: Collection[int] = ()
     """The ids of the columns by which the table is partitioned or sorted."""
+    partition_fields: Collection[tuple[str, int]] = ()
+    """The name of each partition field that the table has ever had, with the id of its column."""
     merges_on_read = False
     """A cycle lists the rows that it takes out in delete files, and does not write their data files again."""
     shares_delete_files = False

@@ -64,7 +64,14 @@ class IcebergPartitioning(Partitioning):
             raise TableError(message, "Keep the smaller unit in its `partition_by`.")
 
     def values(self, term: PartitionTerm, cells: pa.Array) -> pa.Array:
-        return partition_values(_transform(term), self.source(term).type, cells)
+        values = partition_values(_transform(term), self.source(term).type, cells)
+        try:
+            # Truncating rounds down, which takes the lowest decimals past the digits of their type.
+            values.validate(full=pa.types.is_decimal(values.type))
+        except pa.ArrowInvalid:
+            message = f"{self.table} is partitioned by {term}, which for some row does not fit the column's type."
+            raise TableError(message, "Change its `partition_by`, or `cast` the column to more digits.") from None
+        return values
 
     def updates(self, metadata: TableMetadata) -> tuple[update.TableUpdate, ...]:
         """Returns what makes this the table's partitioning. Its present files stay in their old partitions."""

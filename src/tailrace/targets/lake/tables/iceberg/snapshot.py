@@ -46,6 +46,7 @@ class IcebergSnapshot(Snapshot):
         self.partitioning = IcebergPartitioning(name, terms_of(name, metadata), self.columns)
         self.last_id = metadata.last_column_id
         self.pinned = {f.source_id for f in table.spec().fields} | {f.source_id for f in table.sort_order().fields}
+        self.partition_fields = [(f.name, f.source_id) for spec in metadata.partition_specs for f in spec.fields]
         # A cycle deletes, updates and merges at once, so none of the three may ask for whole files.
         modes = {table.properties[mode].lower() for mode in _MODES if mode in table.properties}
         self.merges_on_read = modes == {"merge-on-read"} and metadata.format_version > 1
