@@ -60,6 +60,10 @@ class TableTarget(LakeTarget):
         self._compactor = Compactor(self.snapshot, self.staging, self._commit_work)
         self.upkeep = Upkeep(self.journal, self._compactor, self.expire)
         self.key_index = KeyIndex()
+        self._last_commits: dict[TableName, int] = {}
+        """The number of the entry with which this process last committed to each table."""
+        self._undone: set[TableName] = set()
+        """Another program has written its own commit over one of ours in these tables."""
 
     @abstractmethod
     def snapshot(self, table: TableName) -> Snapshot | None:
@@ -156,6 +160,8 @@ class TableTarget(LakeTarget):
                 snapshot = self.snapshot(edit.table)
                 already_applied = snapshot and snapshot.applied(stamp.writer) >= stamp.number
                 if not already_applied:
+                    if self._follows_undone_commit(snapshot, edit, entry, stamp):
+                        return False
                     due = edit if self._is_intact(snapshot, edit, entry) else self._redo(snapshot, edit)
                     if due is None:
                         return False
@@ -163,11 +169,30 @@ class TableTarget(LakeTarget):
                         continue
                     for path in {*edit.added, *edit.deletes} - {*due.added, *due.deletes}:
                         self.folder.remove(path)
+                self._last_commits[edit.table] = stamp.number
                 self.settle(edit.table)
                 return True
         except TableError:
             return False
         raise Transient(f"Another program keeps committing to {edit.table}.")
+
+    def _follows_undone_commit(self, snapshot: Snapshot | None, edit: Edit, entry: Entry, stamp: Stamp) -> bool:
+        """Tells whether these changes must give way to a load, because the table has lost some earlier ones.
+
+        On local disk and S3, Spark looks for a commit's file and then writes it, which can replace one of ours.
+        """
+        if snapshot is None or edit.purpose in (Purpose.CREATE, Purpose.REPLACE):
+            self._undone.discard(edit.table)
+            return False
+        # Zero proves nothing, since a Delta table can be set to forget its writers.
+        if 0 < snapshot.applied(stamp.writer) < self._last_commits.pop(edit.table, 0):
+            self._undone.add(edit.table)
+        if edit.table not in self._undone or edit.purpose is not Purpose.CHANGE:
+            return False
+        if entry.is_inherited:
+            # The target is being opened again, which turns this refusal into the load.
+            self._undone.remove(edit.table)
+        return True
 
     def _is_intact(self, snapshot: Snapshot | None, edit: Edit, entry: Entry) -> bool:
         if not allows(snapshot, edit):
