@@ -1,7 +1,8 @@
-"""Spark with Iceberg's runtime, in a process of its own that answers SQL."""
+"""Spark with Iceberg and Delta Lake, in a process of its own that answers SQL."""
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import tempfile
@@ -9,11 +10,27 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from tests.harness.waiting import wait_until
 from tests.servers import maven, programs
-from tests.servers.process import LOOPBACK, OFFLINE_ENVIRONMENT
+from tests.servers.process import LOOPBACK, OFFLINE_ENVIRONMENT, free_port
 
 _PYSPARK = "pyspark==4.1.4"
 _ICEBERG = "org.apache.iceberg:iceberg-spark-runtime-4.1_2.13:1.12.0"
+_DELTA = "io.delta:delta-spark_4.1_2.13:4.4.1"
+_IN_SPARK = (
+    "com.fasterxml.jackson.core:*",
+    "org.apache.hadoop:*",
+    "org.apache.logging.log4j:*",
+    "org.apache.parquet:*",
+    "org.roaringbitmap:*",
+    "org.scala-lang:*",
+    "org.slf4j:*",
+)
+"""Delta depends on these, and Spark has its own versions of them."""
+_EXTENSIONS = (
+    "org.apache.iceberg.spark.extensions.IcebergSparkSessionExtensions",
+    "io.delta.sql.DeltaSparkSessionExtension",
+)
 
 
 class SparkError(Exception):
@@ -45,10 +62,14 @@ class Spark:
             "spark.driver.bindAddress": LOOPBACK,
             "spark.driver.host": LOOPBACK,
             "spark.driver.memory": "1g",
-            "spark.driver.extraJavaOptions": "-XX:TieredStopAtLevel=1",
-            "spark.driver.extraClassPath": str(maven.jar(_ICEBERG)),
+            "spark.driver.extraJavaOptions": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:ReservedCodeCacheSize=256m",
+            "spark.driver.extraClassPath": f"{maven.jar(_ICEBERG)}:{maven.class_path(_DELTA, without=_IN_SPARK)}",
             "spark.local.dir": self._scratch.name,
-            "spark.sql.extensions": "org.apache.iceberg.spark.extensions.IcebergSparkSessionExtensions",
+            "spark.hadoop.hive.exec.scratchdir": f"{self._scratch.name}/hive",
+            "spark.hadoop.hive.exec.local.scratchdir": f"{self._scratch.name}/hive-local",
+            "spark.sql.extensions": ",".join(_EXTENSIONS),
+            "spark.sql.catalog.spark_catalog": "org.apache.spark.sql.delta.catalog.DeltaCatalog",
+            "spark.databricks.delta.snapshotPartitions": "1",
             "spark.sql.session.timeZone": "UTC",
             "spark.sql.shuffle.partitions": str(os.cpu_count()),
             **self._settings,
@@ -85,3 +106,31 @@ class Spark:
         self.sql(f"SET spark.sql.catalog.{name}=org.apache.iceberg.spark.SparkCatalog")
         for key, value in {"cache-enabled": "false", **properties}.items():
             self.sql(f"SET `spark.sql.catalog.{name}.{key}`=`{value}`")
+
+
+class SparkThriftServer(Spark):
+    """Spark with a metastore of its own, which also answers Hive's protocol at `url`."""
+
+    def __init__(self, settings=None):
+        self.port = free_port()
+        self.url = f"sql+hive://tester@{LOOPBACK}:{self.port}/default"
+        server = {
+            "spark.sql.catalogImplementation": "hive",
+            "spark.hadoop.hive.server2.thrift.bind.host": LOOPBACK,
+            "spark.hadoop.hive.server2.thrift.port": str(self.port),
+        }
+        super().__init__(server | (settings or {}))
+
+    def __enter__(self):
+        super().__enter__()
+        try:
+            self.sql("SHOW TABLES")
+            wait_until(self._is_listening, lambda: self._log.read_text()[-3000:], timeout=300)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def _is_listening(self):
+        with socket.socket() as probe:
+            return probe.connect_ex((LOOPBACK, self.port)) == 0

@@ -11,7 +11,11 @@ def main():
     # Whatever Java prints must not be taken for an answer.
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    session = SparkSession.builder.config(map=json.loads(sys.argv[1])).getOrCreate()
+    settings = json.loads(sys.argv[1])
+    session = SparkSession.builder.config(map=settings).getOrCreate()
+    if "spark.hadoop.hive.server2.thrift.port" in settings:
+        thrift_server = session._jvm.org.apache.spark.sql.hive.thriftserver.HiveThriftServer2
+        thrift_server.startWithSparkSession(session._jsparkSession, True)
     for line in sys.stdin:
         try:
             answer = {"rows": session.sql(json.loads(line)).collect()}

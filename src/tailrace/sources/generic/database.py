@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from tailrace.drivers.alchemy.connection import Server, abandon, cancel, logical_type
 from tailrace.drivers.dbapi import fetch_pieces
 from tailrace.drivers.interrupts import Interrupter
-from tailrace.drivers.spelling import spell_records
+from tailrace.drivers.spelling import spell, spell_records
 from tailrace.drivers.stores import database_store
 from tailrace.model.batch import Rows
 from tailrace.model.connector import Endpoint
@@ -19,6 +19,8 @@ from tailrace.model.errors import Problem, Stale, TableError
 from tailrace.model.schema import Column, Kind, Table, TableName
 from tailrace.model.source import Need
 from tailrace.model.store import Store
+from tailrace.sources.generic import spark
+from tailrace.sources.generic.hive import HiveServer
 
 _DEFAULT_SCHEMA = "main"
 _SHOW_HIDDEN = sa.text("SELECT set_config(name, 'off', true) FROM pg_settings WHERE name = 'row_security'")
@@ -28,9 +30,11 @@ _SHOW_HIDDEN = sa.text("SELECT set_config(name, 'off', true) FROM pg_settings WH
 class Database:
     def __init__(self, endpoint: Endpoint, interrupter: Interrupter) -> None:
         self._endpoint = endpoint
-        self._server = Server(endpoint.url, "source", endpoint.folder)
+        server_type = HiveServer if endpoint.url.lower().startswith("sql+hive") else Server
+        self._server = server_type(endpoint.url, "source", endpoint.folder)
         self._interrupter = interrupter
         self._schemas: Sequence[str] = endpoint.options.schemas
+        self._found_spark: bool | None = None
 
     @contextmanager
     def _connection(self) -> Iterator[sa.Connection]:
@@ -62,18 +66,17 @@ class Database:
         return f"sql:{url.get_backend_name()}://{url.host or ''}:{url.port or ''}/{url.database or ''}"
 
     def tables(self, only: TableName | None = None) -> list[Table]:
-        found = []
+        schemas = [only.schema] if only else self._schemas
+        names = [only.name] if only else None
         with self._connection() as connection:
-            inspector, names = sa.inspect(connection), [only.name] if only else None
-            default = inspector.default_schema_name or _DEFAULT_SCHEMA
-            for schema in [only.schema] if only else self._schemas or [default]:
-                within = None if schema == default else schema
-                keys = inspector.get_multi_pk_constraint(within, names)
-                for place, columns in inspector.get_multi_columns(within, names).items():
-                    if schema != "tailrace" and not place[1].lower().startswith("tailrace_"):
-                        key = tuple(keys[place]["constrained_columns"] or ()) if keys.get(place) else ()
-                        found.append(_table(TableName(schema, str(place[1])), columns, key))
+            describe = _spark_tables if self._is_spark(connection) else _reflected_tables
+            found = [table for table in describe(connection, schemas, names) if not _is_ours(table.name)]
         return sorted(found, key=lambda table: table.name)
+
+    def _is_spark(self, connection: sa.Connection) -> bool:
+        if self._found_spark is None:
+            self._found_spark = spark.is_spark(connection)
+        return self._found_spark
 
     def _relation(self, table: Table) -> sa.TableClause:
         default = self._server.engine.dialect.default_schema_name or _DEFAULT_SCHEMA
@@ -91,18 +94,30 @@ class Database:
         """From one statement, which most systems answer from one state of the table."""
         known = {column.name: column for column in table.columns}
         columns = [known[name] for name in names]
-        query = sa.select(*(self._selected(table, column) for column in columns)).select_from(self._relation(table))
+        if isinstance(self._server, HiveServer):
+            # A session of Spark's remembers each table's files, and would not see new ones.
+            self._server.engine.dispose()
         try:
             with self._connection() as connection:
-                streaming = connection.execution_options(stream_results=True)
                 # Named, so that it is not closed before `abandon`.
-                result = streaming.execute(query if where is None else query.where(where))
+                result = self._select(connection, table, columns, where)
                 for piece in fetch_pieces(result):
-                    yield spell_records(columns, piece)
+                    yield spell_records(columns, piece, spark.spell if self._is_spark(connection) else spell)
         except TableError as error:
             if [found.columns for found in self.tables(table.name)] != [table.columns]:
                 raise Stale(f"{table.name} was altered while it was being read.") from error
             raise
+
+    def _select(
+        self, connection: sa.Connection, table: Table, columns: Sequence[Column], where: sa.ColumnElement[bool] | None
+    ) -> sa.CursorResult[Any]:
+        if self._is_spark(connection):
+            # Only a cursor has a condition, and that needs a key, which Spark's tables lack.
+            assert where is None
+            return spark.select(connection, table.name, columns)
+        query = sa.select(*(self._selected(table, column) for column in columns)).select_from(self._relation(table))
+        streaming = connection.execution_options(stream_results=True)
+        return streaming.execute(query if where is None else query.where(where))
 
     def greatest(self, table: Table, column: Column) -> tuple[Any, Any]:
         """The column's greatest value, and the time by the database's clock."""
@@ -120,7 +135,11 @@ class Database:
             query: Any = sa.select(*map(sa.column, need.columns)).select_from(self._relation(need.table))
             try:
                 with self._connection() as connection:
-                    connection.execute(query.where(sa.text("1 = 0"))).close()
+                    if self._is_spark(connection):
+                        columns = [column for column in need.table.columns if column.name in need.columns]
+                        spark.probe(connection, need.table.name, columns)
+                    else:
+                        connection.execute(query.where(sa.text("1 = 0"))).close()
             except TableError as error:
                 name = str(need.table.name)
                 fix = "Let this user select every row of it."
@@ -139,9 +158,34 @@ def _postgresql() -> type[sa.Dialect]:
     return PGDialect
 
 
-def _table(name: TableName, described: Sequence[Any], key: tuple[str, ...]) -> Table:
-    columns = tuple(Column(str(c["name"]), logical_type(c["type"]), bool(c.get("nullable", True))) for c in described)
+def _is_ours(name: TableName) -> bool:
+    return name.schema == "tailrace" or name.name.lower().startswith("tailrace_")
+
+
+def _reflected_tables(connection: sa.Connection, schemas: Sequence[str], names: list[str] | None) -> Iterator[Table]:
+    inspector = sa.inspect(connection)
+    default = inspector.default_schema_name or _DEFAULT_SCHEMA
+    for schema in schemas or [default]:
+        within = None if schema == default else schema
+        keys = inspector.get_multi_pk_constraint(within, names)
+        for place, described in inspector.get_multi_columns(within, names).items():
+            key = keys[place]["constrained_columns"] if keys.get(place) else None
+            columns = [
+                Column(str(c["name"]), logical_type(c["type"]), bool(c.get("nullable", True))) for c in described
+            ]
+            parsed = [str(c["name"]) for c in described if not isinstance(c["type"], sa.String)]
+            yield _table(TableName(schema, str(place[1])), columns, key or (), parsed)
+
+
+def _spark_tables(connection: sa.Connection, schemas: Sequence[str], names: list[str] | None) -> Iterator[Table]:
+    for schema in schemas or [connection.engine.url.database or "default"]:
+        for name in spark.table_names(connection, schema):
+            if names is None or name in names:
+                table = TableName(schema, name)
+                yield _table(table, spark.columns(connection, table))
+
+
+def _table(name: TableName, columns: Sequence[Column], key: Sequence[str] = (), parsed: Sequence[str] = ()) -> Table:
     signature = hashlib.sha256(repr([(c.name, str(c.type)) for c in columns]).encode()).hexdigest()[:16]
-    parsed = [str(c["name"]) for c in described if not isinstance(c["type"], sa.String)]
     key = tuple(map(str, key))
-    return Table(str(name), name, columns, key, key, signature=signature, fingerprint={"parsed": parsed})
+    return Table(str(name), name, tuple(columns), key, key, signature=signature, fingerprint={"parsed": list(parsed)})
