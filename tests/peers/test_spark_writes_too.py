@@ -1,7 +1,9 @@
-"""Spark deletes from, updates and compacts a partitioned Iceberg table between a task's cycles, and during one."""
+"""Spark changes and compacts a table between a task's cycles, in the middle of one, and while they go on."""
 
 import random
+import re
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -12,6 +14,7 @@ from tailrace.model.partitioning import parse_terms
 from tailrace.model.purge import Erasure, Purge
 from tailrace.model.schema import TIMESTAMPTZ, Column
 from tailrace.targets.lake.tables import compaction
+from tests.harness.live import live
 from tests.servers.spark import Spark
 from tests.targets.lake.readers import Lake, local_store
 
@@ -20,12 +23,17 @@ pytestmark = pytest.mark.peers
 REWRITE = "CALL lake.system.rewrite_{}(table => 'shop.items', options => map('rewrite-all', 'true'))"
 
 
-def test_each_sees_the_others_deletes(tmp_path, cleanup, monkeypatch):
+@pytest.fixture(scope="module")
+def spark():
+    with Spark() as session:
+        yield session
+
+
+def test_each_sees_the_others_deletes(spark, tmp_path, cleanup, monkeypatch):
     monkeypatch.setattr(compaction, "_COMPACT_AT", 3)
     monkeypatch.setattr(compaction, "_AT_ONCE_BYTES", 0)
     monkeypatch.setattr(compaction, "_DELETED_ROWS", 5)
     chance = random.Random(1)
-    spark = cleanup.enter_context(Spark())
     lake = Lake(local_store(tmp_path), "iceberg")
     spark.add_catalog("lake", type="hadoop", warehouse=lake.store.url)
     rig = Rig(lake, cleanup)
@@ -86,3 +94,71 @@ def test_each_sees_the_others_deletes(tmp_path, cleanup, monkeypatch):
     rig.target.purge(Purge(table, (Erasure("body", frozenset({"body"}), 99),)))
     assert_equal()
     assert spark.sql("SELECT count(*) FROM lake.shop.items.all_delete_files") == [(0,)]
+
+
+class DeltaItems:
+    def __init__(self, spark, lake):
+        self._spark = spark
+        self.name = f"delta.`{lake.store.root}/public/items`"
+
+    def compact(self):
+        self._spark.sql(f"OPTIMIZE {self.name}")
+
+    def was_overtaken(self):
+        """Tells whether a compaction has committed after a cycle that came later than its reading."""
+        history = self._spark.sql(f"DESCRIBE HISTORY {self.name}")
+        versions = [(row[0], row[9]) for row in history if row[4] == "OPTIMIZE" and row[9] is not None]
+        return any(version > read + 1 for version, read in versions)
+
+
+class IcebergItems:
+    def __init__(self, spark, lake):
+        self._spark = spark
+        self.name = "busy.public.items"
+        spark.add_catalog("busy", type="hadoop", warehouse=lake.store.url)
+
+    def compact(self):
+        self._spark.sql(f"CALL busy.system.rewrite_data_files('{self.name}', options => map('rewrite-all', 'true'))")
+
+    def was_overtaken(self):
+        """A file that Spark compacts keeps the sequence number of the snapshot that it read."""
+        query = f"SELECT 1 FROM {self.name}.entries WHERE file_sequence_number > sequence_number + 1"
+        return bool(self._spark.sql(query))
+
+
+@pytest.mark.parametrize("format_", ["delta", "iceberg"])
+def test_spark_compacts_while_cycles_go_on(spark, source, make_task, tmp_path, monkeypatch, format_):
+    monkeypatch.setattr(compaction, "_COMPACT_AT", 1000)
+    source.sql("CREATE TABLE items (id serial PRIMARY KEY, n int NOT NULL DEFAULT 0, region int NOT NULL)")
+    insert = "INSERT INTO items (region) VALUES (0), (1)"
+    source.sql("INSERT INTO items (region) SELECT n % 2 FROM generate_series(1, 2000) n")
+    lake = Lake(local_store(tmp_path / "lake"), format_)
+    items = {"delta": DeltaItems, "iceberg": IcebergItems}[format_](spark, lake)
+
+    def cycle(statement):
+        source.sql(statement)
+        task.sync()
+
+    def race(statements):
+        """Spark may lose to a cycle, but neither side may lose a row."""
+        compacting = pool.submit(items.compact)
+        for statement in statements:
+            if not compacting.done():
+                cycle(statement)
+        error = compacting.exception()
+        assert error is None or re.search("DELTA_CONCURRENT|ValidationException|CommitFailedException", str(error))
+        cycle("UPDATE items SET n = n + 1 WHERE id % 97 = 0")
+        cycle(insert)
+        query = "SELECT id, n, region FROM {} ORDER BY id"
+        assert spark.sql(query.format(items.name)) == source.sql(query.format("items"))
+
+    spec = make_task(source, lake.spec(), tables=[{"name": "items", "partition_by": ["region"]}])
+    with live(spec) as task, ThreadPoolExecutor(1) as pool:
+        race(f"UPDATE items SET n = n + 1, region = 1 - region WHERE id % 30 = {n}" for n in range(30))
+        race(f"DELETE FROM items WHERE id % 300 = {n}" for n in range(30))
+        # New rows are in no compaction's way, so with these both sides get to commit.
+        for _ in range(5):
+            race([insert] * 60)
+            if items.was_overtaken():
+                break
+        assert items.was_overtaken()
