@@ -30,12 +30,15 @@ def fold(batch: Batch, key: Sequence[str], names: Sequence[str], fetch: Fetch | 
     if not key:
         return _fold_multiset(batch, names)
     events = KeyEvents.of(batch, key)
+    first = np.flatnonzero(events.first)
+    last = np.flatnonzero(events.last)
+    if len(first) == len(batch) and np.array_equal(events.row[first], events.row[last]):
+        # Each change has a key to itself, so nothing needs to be copied. A loaded row counts as an insert.
+        return replace(batch, ops=np.maximum(batch.ops, np.uint8(Op.INSERT)))
     batch = _fill_missing(batch, events, key, names, fetch, moved_only=True)
 
     # Only a key's first and last events count. So a source that cannot tell inserts from updates may delete a key
     # and then update it, which is still one update.
-    first = np.flatnonzero(events.first)
-    last = np.flatnonzero(events.last)
     existed = events.is_old[first]
     exists = ~events.is_old[last]
     ops = np.where(existed, np.where(exists, Op.UPDATE, Op.DELETE), Op.INSERT).astype(np.uint8)

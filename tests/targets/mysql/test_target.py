@@ -173,14 +173,15 @@ def test_values_of_every_length_arrive_across_several_requests(rig, monkeypatch)
 
 
 @pytest.mark.parametrize("mysql_target", ["mariadb"], indirect=True)
-def test_mariadb_gets_rows_in_bulk_and_no_statement_stays_prepared(rig):
+def test_mariadb_gets_many_bytes_in_bulk_and_no_statement_stays_prepared(rig):
     def counter(name):
         return int(rig.driver.sql(f"SHOW GLOBAL STATUS LIKE '{name}'")[0][1])
 
     table, before = rig.create(rig.table()), counter("Com_stmt_execute")
-    rig.apply(table, ONE, insert(id="2", body="two", n="2"))
+    large = insert(id="2", body="two" * 30_000, n="2")
+    rig.apply(table, ONE, large)
     with pytest.raises(BadRow):
-        rig.apply(table, ONE)
+        rig.apply(table, large)
     assert counter("Com_stmt_execute") - before == 2
     wait_until(lambda: counter("Prepared_stmt_count") == 0, "every statement to be closed")
 

@@ -28,7 +28,7 @@ def test_postgres_names_the_holder_of_a_lock(postgres):
         assert f"process {holder.info.backend_pid} of user postgres" in problem.message
         assert "SELECT * FROM shop.items FOR UPDATE" in problem.message
     assert writing.result().rows == 1
-    postgres.begin()
+    postgres.write(postgres.begin(), table, [delete("1")])
     wait_until(target.waits_for_network, "the open cycle")
 
 

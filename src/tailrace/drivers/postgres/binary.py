@@ -18,6 +18,8 @@ from numpy.typing import NDArray
 
 BINARY_ROWS = 500
 """Fewer rows than this are quicker sent as text."""
+_FEW_TEXTS = 32
+"""Fewer than this are quicker encoded one by one."""
 
 _DAYS_TO_2000, _DAYS_TO_YEAR_1, _MICROSECONDS_A_DAY = 10_957, -719_162, 86_400_000_000
 _POWERS = 10 ** np.arange(19, dtype=np.int64)
@@ -299,4 +301,10 @@ def encode_rows(columns: Sequence[pa.Array], types: Sequence[str]) -> memoryview
 def encode_array(values: pa.Array, type_: str, oid: int) -> bytes:
     """As a parameter of a statement."""
     header = struct.pack(">5i", 1, 1, oid, len(values), 1)
+    if type_ == "text" and len(values) < _FEW_TEXTS:
+        return header + b"".join(map(_text_field, values.view(pa.binary()).to_pylist()))
     return header + _interleave(_fields(values, type_)) if len(values) else header
+
+
+def _text_field(value: bytes | None) -> bytes:
+    return struct.pack(">i", -1) if value is None else struct.pack(">i", len(value)) + value

@@ -7,13 +7,15 @@ from tailrace.drivers.postgres.connection import literal, quote
 from tailrace.targets.postgres.catalog import FAMILY, fires
 from tailrace.targets.sql.dialect import Stored
 
-_LOOKS = f"""
+# Planning this takes several times as long as running it, and every cycle runs it.
+PREPARE_LOOKS = f"""
+PREPARE tailrace_looks (text[]) AS
 SELECT {fires("family")},
     EXISTS (SELECT FROM pg_class
             WHERE oid = ANY (family) AND relpages > 0 AND reltuples >= 0 AND reltuples * 10 < relpages),
     ARRAY(SELECT format_type(atttypid, atttypmod) FROM pg_attribute
           WHERE attrelid = c.oid AND attnum > 0 AND NOT attisdropped ORDER BY attnum)
-FROM unnest(ARRAY[{{names}}]::regclass[]) WITH ORDINALITY wanted (oid, place)
+FROM unnest($1::regclass[]) WITH ORDINALITY wanted (oid, place)
 JOIN pg_class c ON c.oid = wanted.oid, {FAMILY} ORDER BY place
 """
 
@@ -31,4 +33,5 @@ class Look(NamedTuple):
 
 def looks_query(tables: Sequence[Stored]) -> str:
     """It gives a `Look` for each table, in order. The caller has locked them."""
-    return _LOOKS.format(names=", ".join(literal(quote(*table.name)) for table in tables))
+    names = ", ".join(literal(quote(*table.name)) for table in tables)
+    return f"EXECUTE tailrace_looks (ARRAY[{names}])"

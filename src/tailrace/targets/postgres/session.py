@@ -19,7 +19,7 @@ from tailrace.model.schema import Column, TableName, Type
 from tailrace.targets.postgres import geometry, privileges
 from tailrace.targets.postgres.catalog import PostgresCatalog
 from tailrace.targets.postgres.local_types import local_type
-from tailrace.targets.postgres.looks import Look, looks_query
+from tailrace.targets.postgres.looks import PREPARE_LOOKS, Look, looks_query
 from tailrace.targets.postgres.staging import staged
 from tailrace.targets.postgres.types import definitions, has_schema, provide_schema, provide_type
 from tailrace.targets.postgres.unfit import money_problems, unfit
@@ -34,6 +34,8 @@ from tailrace.targets.sql.value_index import value_indexes
 _COPY_BYTES = 256 << 10
 """A COPY takes round trips of its own, which fewer bytes than this do not repay."""
 _MANY_SEARCHES = 100
+_PREPARING = ("DEALLOCATE ALL", PREPARE_LOOKS)
+"""A pooler, or the user's SQL, may have left the statement or removed it."""
 
 
 def lock_number(name: str) -> int:
@@ -66,7 +68,7 @@ class PostgresSession(QueueingSession[Statement, PGresult]):
             durable = """SELECT set_config('synchronous_commit', 'on', false)
                          WHERE current_setting('synchronous_commit') = 'off'"""
             own = "SELECT name, current_setting(name) FROM pg_settings WHERE source = 'session'"
-            self._settings = self.query(durable, own)
+            self._settings = self.query(*_PREPARING, durable, own)
         except BaseException:
             self.close()
             raise
@@ -110,7 +112,7 @@ class PostgresSession(QueueingSession[Statement, PGresult]):
         """The user's SQL may have changed any setting."""
         if self._ran_user_sql:
             restored = ", ".join(f"set_config({literal(n)}, {literal(v)}, false)" for n, v in self._settings)
-            self.query("RESET ROLE", "RESET ALL", f"SELECT {restored}")
+            self.query("RESET ROLE", "RESET ALL", f"SELECT {restored}", *_PREPARING)
             self._ran_user_sql = False
             self._local = {}
 

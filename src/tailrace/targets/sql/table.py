@@ -38,6 +38,7 @@ class SqlTable:
         self.key = table.key
         self.names = table.names
         self._types = {column.name: column.type for column in table.all_columns}
+        self._columns: dict[str, StoredColumn] = {}
         self._cycle_stamp: dict[str, str] = {}
         if table.cycle_column and cycle_id is not None:
             self._cycle_stamp[table.cycle_column] = str(cycle_id)
@@ -50,6 +51,11 @@ class SqlTable:
             self.stamp_constants[table.origin_column] = dialect.literal(task)
 
     def column(self, name: str) -> StoredColumn:
+        if name not in self._columns:
+            self._columns[name] = self._find_column(name)
+        return self._columns[name]
+
+    def _find_column(self, name: str) -> StoredColumn:
         column = self.stored.columns.get(self.dialect.normalise_name(name))
         if column is None:
             table = self.destination.name
