@@ -56,7 +56,7 @@ def _connector(title: str, tested_against: str, extra: str | None, url: UrlKind 
     )
 
 
-FILE = _connector("Local files", "real local disk", None, UrlKind.PATH)
+FILE = _connector("Local files", "real local disk; Delta and Iceberg read by Spark 4.1", None, UrlKind.PATH)
 S3 = _connector("Amazon S3", "MinIO, not AWS", "s3")
 AZURE = _connector("Azure Blob Storage and ADLS", "Microsoft's emulator Azurite, not Azure", "az")
 GCS = _connector("Google Cloud Storage", "gcp-storage-emulator, without fencing; not GCS", "gs")
