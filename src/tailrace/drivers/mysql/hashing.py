@@ -13,8 +13,9 @@ class MySQLHashing(HashGrammar):
 
     def cell(self, value: str, type_: Type) -> str:
         # A text longer than max_allowed_packet comes out as NULL, which must not pass for the cell's own NULL.
-        # Unlike IS NULL, this test never takes a zero date for NULL.
-        return f"CASE WHEN {value} <=> NULL THEN _binary'{NULL}' ELSE CAST({_text(value, type_)} AS BINARY) END"
+        # IS NULL can take a zero date for NULL, and a vector allows no <=>.
+        test = "IS NULL" if type_.kind is Kind.BINARY else "<=> NULL"
+        return f"CASE WHEN {value} {test} THEN _binary'{NULL}' ELSE CAST({_text(value, type_)} AS BINARY) END"
 
     def hash(self, cells: Sequence[str]) -> str:
         text = f", '{SEPARATOR}', ".join(cells)

@@ -74,6 +74,11 @@ class Database:
         with self.connected() as connection:
             return connection.engine
 
+    @cached_property
+    def version(self) -> tuple[int, ...]:
+        with self.connected() as connection:
+            return connection.version
+
     def grants(self) -> Grants:
         with self.connected() as connection:
             return Grants(connection, self.name)

@@ -41,7 +41,8 @@ class MySQLSchemaCopy(SchemaCopy):
     def _types(self) -> Types:
         # Newer MariaDB servers give the full name of a collation in a third column.
         rows = self._target.run(_COLLATIONS)
-        return Types(self._target.engine, frozenset(name for row in rows for name in (row[0], *row[2:3])))
+        collations = frozenset(name for row in rows for name in (row[0], *row[2:3]))
+        return Types(self._target.engine, self._target.version, collations)
 
     def _spelling(self) -> Spelling:
         source = self._source

@@ -93,7 +93,7 @@ class MySQLSession(QueueingSession[Statement, Reply]):
             )
             if types is None:
                 collations = self.query("SELECT collation_name FROM information_schema.collations")
-                types = Types(engine, frozenset(name for (name,) in collations))
+                types = Types(engine, self.connection.version, frozenset(name for (name,) in collations))
         except BaseException:
             self.close()
             raise

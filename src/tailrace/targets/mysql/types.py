@@ -25,8 +25,15 @@ _LONGEST_VARCHAR = 1000
 _SHORT_STRING = re.compile(r"(?:var)?(char|binary)\((\d+)\)")
 _SINGLE_BYTE = re.compile(r"ascii|binary|latin\d|cp(8|12)\d\d|koi8.|greek|hebrew")
 _OWN_FAMILIES = {"mysql": ("json", "vector"), "mariadb": ("uuid", "inet4", "inet6", "vector")}
+_SINCE = {
+    ("mysql", "vector"): (9, 0),
+    ("mariadb", "uuid"): (10, 7),
+    ("mariadb", "inet4"): (10, 10),
+    ("mariadb", "vector"): (11, 7),
+}
+"""The first version that has the type, where we support an earlier one."""
 _INTEGERS = {8: "tinyint", 16: "smallint", 32: "int", 64: "bigint"}
-_LARGE = re.compile(rf"(\w*(text|blob)|json|{'|'.join(SPATIAL)})\b")
+_LARGE = re.compile(rf"(\w*(text|blob)|json|vector|{'|'.join(SPATIAL)})\b")
 
 
 def plain(declared: str) -> str:
@@ -58,6 +65,7 @@ class Types:
     """Of one server."""
 
     engine: str
+    version: tuple[int, ...]
     collations: frozenset[str]
 
     @property
@@ -71,6 +79,8 @@ class Types:
         if not (type_.native and is_native(type_)):
             return None
         if type_.native.engine != self.engine and family(type_) in _OWN_FAMILIES[type_.native.engine]:
+            return None
+        if self.version < _SINCE.get((self.engine, family(type_)), ()):
             return None
         name = plain(type_.native.name).replace("geomcollection", "geometrycollection")
         name = name.replace("geometrycollection", "geomcollection") if self.engine == "mysql" else name
