@@ -132,7 +132,7 @@ def _of_mysql(declared: str) -> Representation | None:
     family = re.split(r"\W", declared, maxsplit=1)[0]
     match family:
         case "bigint" if "unsigned" in declared:
-            # Debezium turns a value of 2**63 or more into a negative one. Here it is a bad row.
+            # Debezium's consumers expect a signed integer, so a value of 2**63 or more is a bad row.
             return Representation(Schema("int64"), "0", parsed_as=BIGINT, remedy="`cast` the column to decimal(20,0)")
         case "float" if "," in declared:
             return Representation(Schema("double"), "0", parsed_as=Type(Kind.FLOAT, 64))
