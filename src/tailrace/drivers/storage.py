@@ -17,7 +17,7 @@ from pydantic import Field
 
 from tailrace.drivers.error_codes import without_names
 from tailrace.model.connector import Options, require_no_options
-from tailrace.model.errors import TailraceError, Transient, UsageError
+from tailrace.model.errors import TailraceError, Transient, UsageError, how_to_install
 from tailrace.model.secrets import conceal, current
 
 _DENIED = re.compile(
@@ -170,13 +170,16 @@ class Storage:
                 )
             case "hdfs":
                 try:
-                    return fs.HadoopFileSystem.from_uri(f"hdfs://{self.host or 'default'}")
-                except OSError as error:
-                    if "Unable to load" not in str(error):
-                        raise
-                    fix = "Install Hadoop's client, and set JAVA_HOME, HADOOP_HOME and CLASSPATH."
-                    raise TailraceError(f"{self.url} needs Hadoop's libhdfs: {error}", fix) from error
+                    from tailrace.drivers.hdfs import Hdfs
+                except ModuleNotFoundError as error:
+                    message = f"HDFS needs the module {error.name}, which is not installed."
+                    raise UsageError(message, how_to_install("hdfs")) from error
+                return fs.PyFileSystem(Hdfs(self.host))
         return fs.LocalFileSystem()
+
+    def is_being_written(self, path: str) -> bool:
+        """Only HDFS shows a file that is unfinished without also showing that it changes."""
+        return self.scheme == "hdfs" and bool(self.files.handler.is_being_written(path))
 
     @contextmanager
     def errors(self) -> Iterator[None]:

@@ -16,7 +16,7 @@ _FORMATS: dict[str, Format] = {"csv": "csv", "tsv": "csv", "json": "json", "json
 _FORMATS |= {"xml": "xml", "avro": "avro", "parquet": "parquet"}
 _PACKED = re.compile(r"\.(gz|bz2|zst|lz4)$")
 _UNWANTED = re.compile(
-    r"^[._~]|(~|\.(tmp|temp|part|partial|filepart|crdownload|draft|cpy|cob|cbl|ya?ml))$", re.IGNORECASE
+    r"^[._~]|(~|\.(tmp|temp|part|partial|filepart|crdownload|_copying_|draft|cpy|cob|cbl|ya?ml))$", re.IGNORECASE
 )
 """Uploads under way, editors' files, and the copybooks and task files that may lie beside the data."""
 

@@ -6,7 +6,7 @@ import re
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pkgutil import resolve_name
@@ -135,7 +135,15 @@ class FileSource(CopySource):
         """By the file's time, or else by our own clock, in case the two disagree."""
         first_seen = self._first_seen.get((found.path, found.stamp), time.monotonic())
         age = time.time() - found.stamp[1] / 1e9 if found.stamp else 0
-        return max(age, time.monotonic() - first_seen) >= self._options.settle
+        if max(age, time.monotonic() - first_seen) < self._options.settle:
+            return False
+        return not self._is_being_written(found)
+
+    def _is_being_written(self, found: Found) -> bool:
+        # A file that may not be opened is reported when it is read.
+        with self._storage.errors(), suppress(PermissionError):
+            return self._storage.is_being_written(found.path)
+        return False
 
     def _content(self, found: Found) -> Content:
         files = self._storage.files
@@ -203,7 +211,7 @@ class FileSource(CopySource):
         # An object store's listing has fractions of a second, and its answer about one object has none.
         unit = 1 if self._storage.scheme == "file" else 10**9
         now, before = (known and (known[0], known[1] // unit) for known in (stamp, found.stamp))
-        if now != before:
+        if now != before or self._is_being_written(found):
             raise Unfinished(f"{found.path} changed while it was being read.")
 
 

@@ -60,4 +60,4 @@ FILE = _connector("Local files", "real local disk; Delta and Iceberg read by Spa
 S3 = _connector("Amazon S3", "MinIO, not AWS", "s3")
 AZURE = _connector("Azure Blob Storage and ADLS", "Microsoft's emulator Azurite, not Azure", "az")
 GCS = _connector("Google Cloud Storage", "gcp-storage-emulator, without fencing; not GCS", "gs")
-HDFS = _connector("HDFS", "nothing", None)
+HDFS = _connector("HDFS", "Hadoop 3.5, without Kerberos", "hdfs")

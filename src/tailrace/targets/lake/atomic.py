@@ -141,21 +141,22 @@ def _gcs(storage: Storage) -> Put:
 def _hdfs(storage: Storage) -> Put:
     def put(path: str, content: bytes, overwrite: bool) -> bool:
         files = storage.files
-        parent, _, name = path.rpartition("/")
-        drafts = f"{parent}/.{secrets.token_hex(8)}"
-        files.create_dir(drafts)
+        parent = path.rpartition("/")[0]
+        files.create_dir(parent)
+        draft = f"{parent}/.{secrets.token_hex(8)}"
+        is_placed = False
         try:
-            with files.open_output_stream(f"{drafts}/{name}", compression=None) as stream:
+            with files.open_output_stream(draft, compression=None) as stream:
                 stream.write(content)
-            # Arrow deletes a file that is in the way of a move. It cannot do so when the move names only the folder.
-            files.move(f"{drafts}/{name}", path if overwrite else parent)
-        except OSError:
-            if overwrite or not files.get_file_info(path).is_file:
-                raise
-            return False
+            if overwrite:
+                files.move(draft, path)
+                is_placed = True
+            else:
+                is_placed = files.handler.move_if_absent(draft, path)
         finally:
-            with suppress(OSError):
-                files.delete_dir(drafts)
-        return True
+            if not is_placed:
+                with suppress(OSError):
+                    files.delete_file(draft)
+        return is_placed
 
     return put
