@@ -46,6 +46,8 @@ _AWS_DENIED = {"AccessDeniedException", "UnrecognizedClientException", "InvalidS
 _SECRET = re.compile("secret|token$|credential$|password|account-key|header.authorization", re.IGNORECASE)
 _DENIED = (exceptions.UnauthorizedError, exceptions.ForbiddenError, exceptions.OAuthError)
 _REFUSED = (exceptions.RESTError, exceptions.BadRequestError, NotImplementedError)
+_INVALID_TABLE = {"InvalidObjectException", "InvalidInputException"}
+"""These are Hive's and Glue's."""
 _MISCONFIGURED = (ValueError, ImportError, exceptions.NotInstalledError, exceptions.NoSuchPropertyException)
 _PATIENCE = 120
 """Seconds."""
@@ -171,6 +173,12 @@ class NamedCatalog(Catalog):
                 if isinstance(self._client, RestCatalog) and not _names_delegation(self._client):
                     # pyiceberg asks for credentials with every request, which a catalog that has none refuses.
                     del self._client._session.headers[_DELEGATION]
+                elif type(self._client).__name__ == "HiveCatalog":
+                    # Only those who use Hive have Thrift installed.
+                    from tailrace.targets.lake.tables.iceberg.hive import HiveClient
+
+                    metastore: Any = self._client
+                    metastore._client = HiveClient(metastore._client)
             except _MISCONFIGURED as error:
                 fix = "Check the target's `catalog`, which takes pyiceberg's properties."
                 raise UsageError(f"The Iceberg catalog {self._name} cannot be used: {error}", fix) from error
@@ -206,6 +214,8 @@ class NamedCatalog(Catalog):
             return UsageError(message, "Set `glue.region` in the target's `catalog`, or AWS_DEFAULT_REGION.")
         if isinstance(error, exceptions.NoSuchNamespaceError):
             return TailraceError(message, "Create the namespace, or let the catalog's account do so.")
+        if type(error).__name__ in _INVALID_TABLE:
+            return TailraceError(message, "If the catalog refuses a name, give another with `as` or `rename`.")
         if type(error) in _REFUSED:
             fix = f"Check its `uri` and `warehouse`, and that it allows tables under {self._folder.url}."
             return TailraceError(message, fix)
@@ -213,13 +223,17 @@ class NamedCatalog(Catalog):
 
     def load(self, name: TableName) -> Table | None:
         def request(catalog: Any) -> Table | None:
-            with suppress(exceptions.NoSuchTableError, exceptions.NoSuchNamespaceError):
+            try:
                 table: Table = catalog.load_table(tuple(name))
-                table.io = self._io
-                if isinstance(catalog, RestCatalog):
-                    self._folder.admit(table.location(), partial(self._credentials, name))
-                return table
-            return None
+            except (exceptions.NoSuchIcebergTableError, exceptions.NoSuchPropertyException) as error:
+                message = f"The catalog {self._name} has a table {name} that is not an Iceberg table."
+                raise TableError(message, "Write to another table with `as`.") from error
+            except (exceptions.NoSuchTableError, exceptions.NoSuchNamespaceError):
+                return None
+            table.io = self._io
+            if isinstance(catalog, RestCatalog):
+                self._folder.admit(table.location(), partial(self._credentials, name))
+            return table
 
         return None if self._file and not self._file.exists() else self._ask(request)
 
@@ -258,8 +272,8 @@ class NamedCatalog(Catalog):
         self._ask(request)
 
     def new_location(self, name: TableName, schema: Schema) -> str:
-        """A REST catalog may choose, and tells only by creating the table."""
-        if self._file or not self._ask(lambda catalog: isinstance(catalog, RestCatalog)):
+        """Only by creating the table does a catalog tell whether it takes the name, and a REST catalog its choice."""
+        if self._file:
             return self._location(name)
         self.create(name, schema)
         table = self.load(name)
