@@ -27,6 +27,21 @@ def jar(coordinates):
     return path
 
 
+def unpacked(coordinates):
+    """Returns a folder with the content of an archive, given as group:artifact:version:packaging:classifier."""
+    folder = programs.cache_folder() / "jars" / "-".join(coordinates.split(":")[1:3])
+    complete = folder / ".complete"
+    with FileLock(f"{folder}.lock"):
+        if not complete.exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            _maven("dependency:copy", f"-Dartifact={coordinates}", f"-DoutputDirectory={folder}")
+            (archive,) = folder.iterdir()
+            shutil.unpack_archive(archive, folder, filter="data")
+            archive.unlink()
+            complete.touch()
+    return folder
+
+
 def class_path(*artifacts, without=()):
     """Returns Java's class path for some artifacts and all that they need at run time, in Maven's order.
 
