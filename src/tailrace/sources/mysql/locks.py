@@ -23,6 +23,13 @@ _WAITING = "Waiting for an open transaction on the source to end, so that a snap
 _LAST_WRITTEN = "SELECT table_name, update_time FROM information_schema.tables WHERE table_schema = %s AND {}"
 
 
+def impatient_select(connection: Connection) -> str:
+    """Starts a query that waits as little as it can for a table that is locked."""
+    if connection.engine == "mariadb":
+        return "SET STATEMENT lock_wait_timeout = 0 FOR SELECT"
+    return f"SELECT /*+ SET_VAR(lock_wait_timeout = {_LOCK_SECONDS}) */"
+
+
 class TableLocks:
     def __init__(self, server: Server) -> None:
         self._server = server

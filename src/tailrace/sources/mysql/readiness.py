@@ -11,6 +11,7 @@ from tailrace.model.errors import Problem, TailraceError
 from tailrace.model.schema import Kind, Table
 from tailrace.model.source import Need
 from tailrace.sources.mysql.binlog import Binlog
+from tailrace.sources.mysql.locks import impatient_select
 
 _OLDEST = {"mysql": (8, 0), "mariadb": (10, 6)}
 _ENGINES = ("InnoDB", "MyISAM", "Aria", "MEMORY", "ROCKSDB")
@@ -150,7 +151,7 @@ def _readable_together(connection: Connection, needs: Sequence[Need]) -> set[str
         some = needs[start : start + _TABLES_PER_QUERY]
         tries = (f"SELECT 1 FROM (SELECT {_tried(need)} FROM {quote(*need.table.name)} LIMIT 0) t" for need in some)
         try:
-            connection.run(f"{_impatient_select(connection)} 1 FROM ({' UNION ALL '.join(tries)}) tries")
+            connection.run(f"{impatient_select(connection)} 1 FROM ({' UNION ALL '.join(tries)}) tries")
         except pymysql.Error:
             if not connection.open:
                 raise
@@ -165,12 +166,6 @@ def _is_short(need: Need) -> bool:
 
 def _tried(need: Need) -> str:
     return "*" if _is_short(need) else ", ".join(map(quote, need.columns))
-
-
-def _impatient_select(connection: Connection) -> str:
-    if connection.engine == "mariadb":
-        return "SET STATEMENT lock_wait_timeout = 0 FOR SELECT"
-    return "SELECT /*+ SET_VAR(lock_wait_timeout = 1) */"
 
 
 def _grant_problems(connection: Connection, need: Need, is_readable: bool) -> Iterator[Problem]:
@@ -203,7 +198,7 @@ def _has_unseen_index(connection: Connection, table: Table) -> bool:
 def _may_select(connection: Connection, columns: str, table: str) -> bool:
     """A table that is locked, or has just been altered, gets the benefit of the doubt: a load would find out."""
     try:
-        connection.run(f"{_impatient_select(connection)} {columns} FROM {table} LIMIT 0")
+        connection.run(f"{impatient_select(connection)} {columns} FROM {table} LIMIT 0")
     except pymysql.Error as error:
         if error_code(error) in _DENIED:
             return False

@@ -1,7 +1,7 @@
 """The rows for a step of a mend. It locks no table, and waits only for commits that are already in the binlog."""
 
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 
@@ -70,7 +70,7 @@ class MySQLReading(ReadView):
         resumed = Place.of(self._after).gtids if self._after.resume else None
         return gtids.count >= int(self._after.mark or 0) and gtids.covers(resumed or "")
 
-    def _read(self, table: Table, names: Sequence[str], condition: str) -> Generator[Rows, None, None]:
+    def _read(self, table: Table, names: Sequence[str], condition: str) -> Iterator[Rows]:
         yield from super()._read(table, names, condition)
         if table.inexact:
             # A table without transactions shows whatever was written up to the moment at which it was read.

@@ -26,11 +26,13 @@ from tailrace.model.source import Need, Part
 from tailrace.model.together import ReadingTogether
 from tailrace.sources.mysql.binlog import Binlog
 from tailrace.sources.mysql.gtids import read_gtids
-from tailrace.sources.mysql.locks import TableLocks
+from tailrace.sources.mysql.locks import TableLocks, impatient_select
 from tailrace.sources.mysql.place import Place
 
 _CONNECTIONS = 3
 _ROWS_PER_PART = 200_000
+_HELD_AT_ONCE = 10
+"""Each small table takes a round trip, during which none of these can be altered."""
 _COMPARED_AT_ONCE = 500
 _MAX_PARTS = 1000
 _QUIET_SECONDS = 1
@@ -47,6 +49,23 @@ def snapshot_end(connection: Connection) -> tuple[str, int]:
     """The file and offset in MariaDB's binlog at which the connection's snapshot lies."""
     status = {name.lower(): value for name, value in connection.run("SHOW STATUS LIKE 'binlog_snapshot_%'")}
     return status["binlog_snapshot_file"], int(status["binlog_snapshot_position"])
+
+
+def _touching(connection: Connection, tables: Sequence[Table]) -> str:
+    touches = [f"SELECT 1 FROM {quote(*table.name)} LIMIT 1" for table in tables]
+    if len(touches) == 1:
+        return touches[0]
+    # The application would queue for some of the tables while we wait for another.
+    return f"{impatient_select(connection)} {', '.join(f'({touch})' for touch in touches)}"
+
+
+def _require_unaltered(connection: Connection, tables: Sequence[Table]) -> None:
+    for schema in {table.name.schema for table in tables}:
+        expected = {table.name.name: table.columns for table in tables if table.name.schema == schema}
+        found = read_columns(connection, schema, list(expected))
+        for name, columns in expected.items():
+            if [(c.name, c.type) for c in found.get(name, [])] != [(c.name, c.type) for c in columns]:
+                raise Stale("it was altered while it was being read")
 
 
 class ReadView(ReadingTogether):
@@ -95,8 +114,8 @@ class ReadView(ReadingTogether):
             self._connections.pop().close()
 
     @contextmanager
-    def _reading(self, table: Table) -> Iterator[Connection]:
-        if self._locked is not None and table.name not in self._locked:
+    def _reading(self, *tables: Table) -> Iterator[Connection]:
+        if self._locked is not None and any(table.name not in self._locked for table in tables):
             raise Stale("it is newer than the snapshot")
         connection = None
         while connection is None:
@@ -106,11 +125,9 @@ class ReadView(ReadingTogether):
                 connection = self._idle.get(timeout=0.2)
         try:
             with self._server.errors():
-                # From here until the savepoint is restored, the table cannot be altered.
-                connection.run(f"SELECT 1 FROM {quote(*table.name)} LIMIT 1")
-                columns = read_columns(connection, table.name.schema, [table.name.name]).get(table.name.name, [])
-                if [(c.name, c.type) for c in columns] != [(c.name, c.type) for c in table.columns]:
-                    raise Stale("it was altered while it was being read")
+                # From here until the savepoint is restored, the tables cannot be altered.
+                connection.run(_touching(connection, tables))
+                _require_unaltered(connection, tables)
                 yield connection
         except (TableError, Transient) as error:
             if error_code(error) in _ALTERED:
@@ -153,10 +170,12 @@ class ReadView(ReadingTogether):
         return sizes
 
     def read_each(self, needs: Sequence[Need]) -> Generator[Iterable[Rows], None, None]:
-        """No table is held while another is read, so each still takes round trips of its own."""
-        for need in needs:
-            with closing(self._read(need.table, need.columns, "TRUE")) as pieces:
-                yield pieces
+        for start in range(0, len(needs), _HELD_AT_ONCE):
+            some = needs[start : start + _HELD_AT_ONCE]
+            with self._reading(*(need.table for need in some)) as connection:
+                for need in some:
+                    with closing(self._select(connection, need.table, need.columns, "TRUE")) as pieces:
+                        yield pieces
 
     def cut(self, table: Table, scope: Scope, column: str, rows: int) -> str | None:
         type_ = next(each.type for each in table.columns if each.name == column)
@@ -212,11 +231,16 @@ class ReadView(ReadingTogether):
         values = {name: (quote(name), types[name]) for name in hashed}
         return SqlHasher(MySQLHashing(), values, f"FROM {quote(*table.name)} WHERE {within}", sums, read)
 
-    def _read(self, table: Table, names: Sequence[str], condition: str) -> Generator[Rows, None, None]:
+    def _read(self, table: Table, names: Sequence[str], condition: str) -> Iterator[Rows]:
+        with self._reading(table) as connection:
+            yield from self._select(connection, table, names, condition)
+
+    def _select(
+        self, connection: Connection, table: Table, names: Sequence[str], condition: str
+    ) -> Generator[Rows, None, None]:
         columns = {column.name: column for column in table.columns}
         rest = f"FROM {quote(*table.name)} WHERE {condition}"
-        with self._reading(table) as connection:
-            yield from self._reader.select(connection, [columns[name] for name in names], rest)
+        yield from self._reader.select(connection, [columns[name] for name in names], rest)
 
     def close(self) -> None:
         self._keep(0)
