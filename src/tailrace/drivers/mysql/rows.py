@@ -10,7 +10,7 @@ from pymysql.constants import COMMAND
 
 from tailrace.drivers.mysql.connection import Connection, Server, error_code, quote
 from tailrace.drivers.mysql.packets import Buffer, Offsets, Packets
-from tailrace.drivers.mysql.text import Charsets, floats, hexadecimal, joined, without_trailing_zeros
+from tailrace.drivers.mysql.text import Charsets, floats, hexadecimal, in_utc, without_trailing_zeros
 from tailrace.drivers.mysql.types import character_set, family
 from tailrace.model.batch import Rows
 from tailrace.model.errors import TableError, TailraceError
@@ -100,7 +100,7 @@ class RowReader:
                 return floats(text.cast(pa.float64()).cast(pa.float32() if type_.precision == 32 else pa.float64()))
             case Kind.TIMESTAMP | Kind.TIMESTAMPTZ:
                 text = without_trailing_zeros(text) if type_.precision else text
-                return joined(text, "+00") if type_.kind is Kind.TIMESTAMPTZ else text
+                return in_utc(text) if type_.kind is Kind.TIMESTAMPTZ else text
             case Kind.INTERVAL if str(type_).startswith("time("):
                 return without_trailing_zeros(text)
         return text

@@ -365,7 +365,9 @@ def _disguises(fields: Sequence[Field], known: Table | None) -> dict[str, str]:
 
     The catalog may be ahead of the log. A field that it lacks is taken for one that it has under a name not yet logged.
     """
-    types = {column.name: family(column.type) for column in known.columns} if known else {}
+    if not known or not any(field.stored is Stored.CHAR and field.charset == "binary" for field in fields):
+        return {}
+    types = {column.name: family(column.type) for column in known.columns}
     logged = {field.name for field in fields}
     renamed = [type_name for name, type_name in types.items() if name not in logged]
     found = {}

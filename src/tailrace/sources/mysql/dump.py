@@ -18,6 +18,8 @@ _HEARTBEAT_NANOSECONDS = 200_000_000
 _SILENCE_SECONDS = 120
 _FEW_BYTES = 4096
 _PAUSE_SECONDS = 0.002
+_QUIET_SECONDS = 0.02
+"""After such a silence the burst is over, and lingering would only hold back its end."""
 _CANNOT_SEND = 1236
 
 
@@ -82,7 +84,8 @@ class Dump:
                 while packets.size < size:
                     before = packets.size
                     left = deadline - time.monotonic()
-                    if not self._receive(max(left, 0.0001)) or (left <= 0 and len(packets)) or left < -0.3:
+                    patience = min(max(left, 0.0001), _QUIET_SECONDS)
+                    if not self._receive(patience) or (left <= 0 and len(packets)) or left < -0.3:
                         break
                     if 0 < packets.size - before < _FEW_BYTES:
                         # Letting events pile up spares us a read for each.

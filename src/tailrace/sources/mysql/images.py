@@ -215,11 +215,13 @@ class _Speller:
             self._spell_together(self._waiting.pop(kind))
 
     def _spell_together(self, columns: Sequence[_Column]) -> None:
-        at = np.concatenate([column.at for column in columns])
-        ends = np.concatenate([column.ends for column in columns])
-        text = self._spell(self._buffer, columns[0].field, at, ends)
-        if len(columns) == 1 and columns[0].valid is None:
-            self._cells[columns[0].field.name] = text
+        field, at, ends, valid = columns[0]
+        if len(columns) > 1:
+            at = np.concatenate([column.at for column in columns])
+            ends = np.concatenate([column.ends for column in columns])
+        text = self._spell(self._buffer, field, at, ends)
+        if len(columns) == 1 and valid is None:
+            self._cells[field.name] = text
             return
         bounds = bounds_of(text)
         characters = text.buffers()[2] or pa.py_buffer(b"")

@@ -20,6 +20,7 @@ Part = bytes | tuple[Offsets, int]
 
 _MINUS = ord("-")
 _MANY = 2000
+"""With fewer integers than this, it does not pay to look at their range."""
 _TIMESTAMP_DAYS = 2**32 // 86400 + 1
 
 
@@ -62,13 +63,14 @@ def spell(buffer: Buffer, field: Field, at: Offsets, ends: Offsets, charsets: Ch
 
 
 def _integers(numbers: NDArray[np.int64 | np.uint64]) -> pa.Array:
-    lowest = numbers.min()
-    span = int(numbers.max()) - int(lowest) + 1
-    if len(numbers) < _MANY or span > len(numbers) // 4:
-        return pa.array(numbers).cast(pa.string())
-    # Copying a text is several times quicker than spelling it, so each number in the range is spelled once.
-    texts = pa.array(lowest + np.arange(span, dtype=numbers.dtype)).cast(pa.string())
-    return texts.take(numbers - lowest)
+    if len(numbers) >= _MANY:
+        lowest = numbers.min()
+        span = int(numbers.max()) - int(lowest) + 1
+        if span <= len(numbers) // 4:
+            # Copying a text is several times quicker than spelling it, so each number in the range is spelled once.
+            texts = pa.array(lowest + np.arange(span, dtype=numbers.dtype)).cast(pa.string())
+            return texts.take(numbers - lowest)
+    return pa.array(numbers).cast(pa.string())
 
 
 def _divide(numbers: Offsets, divisor: int) -> tuple[Offsets, Offsets]:
