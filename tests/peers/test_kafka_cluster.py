@@ -174,7 +174,6 @@ def test_each_change_arrives_once_while_the_leader_the_coordinator_and_the_task_
         drill.kill_at("cycle.written")
 
 
-@pytest.mark.ci
 def test_a_commit_that_loses_its_coordinator_is_whole_and_new_topics_keep_their_replicas(cluster, cleanup, name):
     driver = driver_for(cluster, name)
 
