@@ -30,7 +30,7 @@ CONNECTOR = Connector(
     factory="tailrace.sources.generic.source:create",
     method="comparing copies by key, or polling a cursor column; not log capture",
     guarantee="each row's state at every look; a cursor sees no deletes",
-    tested_against="real PostgreSQL, MariaDB and Spark SQL; no other system",
+    tested_against="real PostgreSQL, MariaDB, Firebird and Spark SQL; no other system",
     extra="sql",
     options=GenericOptions,
     reach=replace(reaches.SQLALCHEMY, harmless=(*reaches.SQLALCHEMY.harmless, "schemas", "cursor", "overlap")),

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -80,11 +81,12 @@ class Database:
 
     def _relation(self, table: Table) -> sa.TableClause:
         default = self._server.engine.dialect.default_schema_name or _DEFAULT_SCHEMA
-        return sa.table(table.name.name, schema=None if table.name.schema == default else table.name.schema)
+        name = sa.quoted_name(table.name.name, table.fingerprint.get("quoted"))
+        return sa.table(name, schema=None if table.name.schema == default else table.name.schema)
 
     def _selected(self, table: Table, column: Column) -> sa.ColumnElement[Any]:
         """With no type, so that SQLAlchemy converts nothing. Drivers parse JSON, arrays and intervals with loss."""
-        plain: sa.ColumnClause[Any] = sa.column(column.name)
+        plain: sa.ColumnClause[Any] = sa.column(column_name(table, column.name))
         textual = column.type.kind is Kind.JSON or (
             column.type.kind is Kind.TEXT and isinstance(self._server.engine.dialect, _postgresql())
         )
@@ -124,7 +126,7 @@ class Database:
         typed: Any = {Kind.INT: sa.BigInteger, Kind.DECIMAL: sa.BigInteger, Kind.DATE: sa.Date}.get(
             column.type.kind, sa.DateTime
         )
-        query = sa.select(sa.func.max(sa.column(column.name, typed)), sa.func.current_timestamp())
+        query = sa.select(sa.func.max(sa.column(column_name(table, column.name), typed)), sa.func.current_timestamp())
         with self._connection() as connection:
             greatest, now = connection.execute(query.select_from(self._relation(table))).one()
         return greatest, now
@@ -132,7 +134,8 @@ class Database:
     def unreadable(self, needs: Sequence[Need]) -> list[Problem]:
         problems = []
         for need in needs:
-            query: Any = sa.select(*map(sa.column, need.columns)).select_from(self._relation(need.table))
+            names = [column_name(need.table, name) for name in need.columns]
+            query: Any = sa.select(*map(sa.column, names)).select_from(self._relation(need.table))
             try:
                 with self._connection() as connection:
                     if self._is_spark(connection):
@@ -170,11 +173,38 @@ def _reflected_tables(connection: sa.Connection, schemas: Sequence[str], names: 
         keys = inspector.get_multi_pk_constraint(within, names)
         for place, described in inspector.get_multi_columns(within, names).items():
             key = keys[place]["constrained_columns"] if keys.get(place) else None
-            columns = [
-                Column(str(c["name"]), logical_type(c["type"]), bool(c.get("nullable", True))) for c in described
-            ]
+            columns = [_column(connection, facts) for facts in described]
             parsed = [str(c["name"]) for c in described if not isinstance(c["type"], sa.String)]
-            yield _table(TableName(schema, str(place[1])), columns, key or (), parsed)
+            table = _table(TableName(schema, str(place[1])), columns, key or (), parsed)
+            quoting = _quoting(place[1], [facts["name"] for facts in described])
+            yield replace(table, fingerprint=table.fingerprint | quoting)
+
+
+def _column(connection: sa.Connection, facts: Any) -> Column:
+    type_ = logical_type(facts["type"])
+    if connection.engine.url.get_backend_name() == "firebird" and type_.kind is Kind.DECIMAL and type_.precision:
+        # Firebird does not enforce a precision. It takes whatever fits the integer in which it stores the digits.
+        type_ = replace(type_, precision=10 if type_.precision < 10 else max(type_.precision, 18))
+    return Column(str(facts["name"]), type_, bool(facts.get("nullable", True)))
+
+
+def _quoting(table: str, columns: Sequence[str]) -> dict[str, Any]:
+    """Where a system folds names to upper case, SQLAlchemy shows them in lower, and marks those that really are."""
+
+    def is_marked(name: str) -> bool:
+        return bool(getattr(name, "quote", False)) and name == name.lower()
+
+    quoting: dict[str, Any] = {}
+    if is_marked(table):
+        quoting["quoted"] = True
+    if marked := [str(name) for name in columns if is_marked(name)]:
+        quoting["quoted_columns"] = marked
+    return quoting
+
+
+def column_name(table: Table, name: str) -> str:
+    """Returns the name as SQLAlchemy has to be given it."""
+    return sa.quoted_name(name, True) if name in table.fingerprint.get("quoted_columns", ()) else name
 
 
 def _spark_tables(connection: sa.Connection, schemas: Sequence[str], names: list[str] | None) -> Iterator[Table]:

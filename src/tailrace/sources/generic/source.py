@@ -15,7 +15,7 @@ from tailrace.model.schema import Column, Kind, Table
 from tailrace.model.source import Need, Source
 from tailrace.model.store import Store
 from tailrace.sources.generic import GenericOptions
-from tailrace.sources.generic.database import Database
+from tailrace.sources.generic.database import Database, column_name
 from tailrace.sources.shared.copy_diff.source import CopySource
 from tailrace.sources.shared.polling import Cursor, Found, PollingSource
 
@@ -113,7 +113,8 @@ class CursorSource(PollingSource):
         column, following, where = self._column(table), self.cursor(table), None
         name, last = cursor
         if name == column.name and last is not None:
-            where = sa.or_(sa.column(name) >= self._lowest(column, last), sa.column(name).is_(None))
+            polled: sa.ColumnClause[Any] = sa.column(column_name(table, name))
+            where = sa.or_(polled >= self._lowest(column, last), polled.is_(None))
         for rows in self._database.rows(table, columns, where):
             yield Op.UPDATE, rows
         return following

@@ -99,5 +99,6 @@ class Driver(ScratchDriver):
         return schemas, {name: repr(inspector.get_columns(name)) for name in ours}
 
     def drop_column(self, table: str, column: str) -> None:
+        drop = "DROP" if self.engine.url.get_backend_name() == "firebird" else "DROP COLUMN"
         with self.engine.begin() as connection:
-            connection.exec_driver_sql(f"ALTER TABLE {self.name(table)} DROP COLUMN {column}")
+            connection.exec_driver_sql(f"ALTER TABLE {self.name(table)} {drop} {column}")
