@@ -126,7 +126,7 @@ def found(rows, mode):
     """Returns Spark's rows in the form of `Story.expected`."""
     by_id = {}
     for row in sorted(rows, key=lambda row: row.get("_seq") or row.get("_valid_from") or 0):
-        is_gone = row.get("_deleted") or row.get("_valid_to")
+        is_gone = row.get("_deleted") or row.get("_tailrace_deleted") or row.get("_valid_to")
         by_id.setdefault(row["id"], []).append((row.get("_op", "gone" if is_gone else "live"), row))
     if mode == "history":
         for versions in by_id.values():
@@ -175,8 +175,10 @@ def test_every_mode_after_new_schemas_and_compaction(spark, lakes, source, make_
             mode = spec["mode"]
             table = lakes.table(target, "items")
             types = story.types(mode)
+            if target.startswith("iceberg") and mode == "soft_delete":
+                types["_tailrace_deleted"] = types.pop("_deleted")
             assert described(spark, table) == types, f"{target} after {stage}"
-            names = types.keys() - MODE_COLUMNS[mode].keys()
+            names = [name for name in types if not name.startswith("_")]
             theirs = cells(found(spark_rows(spark, table, types), mode), names)
             if difference := theirs ^ cells(story.expected(mode), names):
                 differing[target] = difference

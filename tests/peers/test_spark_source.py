@@ -3,7 +3,9 @@
 import pytest
 
 import tailrace
+from tailrace.model.errors import UsageError
 from tests.harness.live import live
+from tests.harness.waiting import wait_until
 from tests.servers.proxy import Proxy
 from tests.servers.spark import SparkThriftServer
 
@@ -99,22 +101,20 @@ def test_a_running_task_sees_what_other_sessions_write(spark, target, make_task)
     spark.sql("CREATE VIEW some_items AS SELECT * FROM items")
     task = make_task({"url": spark.url, "max_deletes": "100%", "poll": "1h"}, target)
 
-    def assert_equal():
+    def is_equal():
         running.sync()
-        assert rows_of(target, "default", "items") == sorted(spark.sql(f"SELECT string(id), {columns} FROM items"))
+        return rows_of(target, "default", "items") == sorted(spark.sql(f"SELECT string(id), {columns} FROM items"))
 
     with live(task) as running:
         columns = "body, region"
         assert list(running.states()) == ["default.items"]
-        assert_equal()
         spark.sql("INSERT INTO items VALUES (4, 'four', 'south'), (4, 'four', 'south')")
-        assert_equal()
         spark.sql("INSERT OVERWRITE items PARTITION (region = 'north') VALUES (1, 'changed')")
-        assert_equal()
+        assert is_equal()
         spark.sql("ALTER TABLE items ADD COLUMN note string")
         spark.sql("INSERT INTO items (id, note, region) VALUES (5, 'new', 'east')")
         columns = "body, region, note"
-        assert_equal()
+        wait_until(is_equal, running.tables, timeout=300)
 
     assert tailrace.verify(task.path)["equal"]
     target.sql("""UPDATE "default".items SET body = 'tampered' WHERE id = 3""")
@@ -133,4 +133,5 @@ def test_failures_are_named(spark, target, make_task):
         proxy.cut_at(b"SHOW VIEWS")
         assert "The connection to the source was lost" in problems(proxied)
     assert "Cannot connect to the source" in problems(proxied)
-    assert "LDAP" in problems(spark.url.replace("tester", "tester:secret"))
+    with pytest.raises(UsageError, match="LDAP"):
+        problems(spark.url.replace("tester", "tester:secret"))

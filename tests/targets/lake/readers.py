@@ -146,7 +146,8 @@ class Lake(TargetDriver):
     def _iceberg(self, table):
         if (found := self.iceberg_table(table)) is None:
             return None
-        return polars.scan_iceberg(found, storage_options=self.store.iceberg or None).collect().to_arrow()
+        rows = polars.scan_iceberg(found, storage_options=self.store.iceberg or None).collect()
+        return rows.rename({"_tailrace_deleted": "_deleted"}, strict=False).to_arrow()
 
 
 def _json_records(content):

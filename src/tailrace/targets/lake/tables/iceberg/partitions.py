@@ -14,7 +14,7 @@ from tailrace.model.batch import as_mask
 from tailrace.model.errors import TableError
 from tailrace.model.partitioning import KINDS, PartitionBy, PartitionTerm
 from tailrace.model.schema import TableName, Type
-from tailrace.targets.lake.tables.iceberg.schemas import iceberg_type
+from tailrace.targets.lake.tables.iceberg.schemas import iceberg_type, stored_columns
 from tailrace.targets.lake.tables.partitioning import Partitioning
 from tailrace.targets.lake.values import as_numbers
 
@@ -40,7 +40,7 @@ def partition_values(transform: Transform[Any, Any], type_: Type, cells: pa.Arra
 
 
 def terms_of(name: TableName, metadata: TableMetadata) -> PartitionBy:
-    names = {field.field_id: field.name for field in metadata.schema().fields}
+    names = {column.id: column.name for column in stored_columns(metadata.schema())}
     terms = []
     for field in _in_use(metadata.spec()):
         match = re.fullmatch(r"(\w+)(?:\[(\d+)\])?", str(field.transform))

@@ -6,6 +6,7 @@ from pyiceberg import types
 from pyiceberg.schema import Schema
 from pyiceberg.table import Table, update
 
+from tailrace.model.destination import DELETED
 from tailrace.model.schema import TEXT, Kind, Type
 from tailrace.targets.lake.journal import StoredColumn
 from tailrace.targets.lake.tables.snapshot import (
@@ -25,6 +26,8 @@ _ICEBERG_TYPES: dict[Type, types.PrimitiveType] = {
     Type(Kind.TIMESTAMPTZ, 6): types.TimestamptzType(),
 }
 _TYPES = {str(theirs): ours for ours, theirs in _ICEBERG_TYPES.items()}
+_DELETED_FIELD = "_tailrace_deleted"
+"""Iceberg reserves `_deleted` for itself, and Spark refuses to read a column of that name."""
 
 
 def _stored_type(type_: types.IcebergType) -> Type:
@@ -34,7 +37,11 @@ def _stored_type(type_: types.IcebergType) -> Type:
 
 
 def stored_columns(schema: Schema) -> tuple[StoredColumn, ...]:
-    return tuple(StoredColumn(field.name, _stored_type(field.field_type), field.field_id) for field in schema.fields)
+    columns = []
+    for field in schema.fields:
+        name = DELETED if field.name == _DELETED_FIELD else field.name
+        columns.append(StoredColumn(name, _stored_type(field.field_type), field.field_id))
+    return tuple(columns)
 
 
 def iceberg_type(type_: Type) -> types.PrimitiveType:
@@ -42,9 +49,15 @@ def iceberg_type(type_: Type) -> types.PrimitiveType:
 
 
 def iceberg_schema(
-    columns: tuple[StoredColumn, ...], docs: Mapping[int | None, str | None], schema_id: int = 0
+    columns: tuple[StoredColumn, ...],
+    docs: Mapping[int | None, str | None],
+    schema_id: int = 0,
+    deleted_field: str = _DELETED_FIELD,
 ) -> Schema:
-    fields = (types.NestedField(c.id, c.name, iceberg_type(c.type), False, docs.get(c.id)) for c in columns)
+    fields = []
+    for column in columns:
+        name = deleted_field if column.name == DELETED else column.name
+        fields.append(types.NestedField(column.id, name, iceberg_type(column.type), False, docs.get(column.id)))
     return Schema(*fields, schema_id=schema_id)
 
 
@@ -52,7 +65,9 @@ def schema_updates(table: Table, columns: tuple[StoredColumn, ...]) -> tuple[upd
     """A REST catalog does not add a schema that the table has had before, as it has once a new column is dropped."""
     known = table.metadata.schemas
     docs: dict[int | None, str | None] = {field.field_id: field.doc for field in table.schema().fields}
-    schema = iceberg_schema(columns, docs, max(other.schema_id for other in known) + 1)
+    # A table that has the reserved name keeps it, since the queries of other engines may use it.
+    deleted_field = DELETED if DELETED in table.schema().column_names else _DELETED_FIELD
+    schema = iceberg_schema(columns, docs, max(other.schema_id for other in known) + 1, deleted_field)
     if earlier := [other.schema_id for other in known if other == schema]:
         return (update.SetCurrentSchemaUpdate.model_validate({"schema-id": earlier[0]}),)
     return update.AddSchemaUpdate(schema=schema), update.SetCurrentSchemaUpdate()

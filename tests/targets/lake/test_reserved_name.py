@@ -1,0 +1,29 @@
+"""Iceberg reserves the name `_deleted`, so the mark of `soft_delete` has another there."""
+
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from tailrace.conformance.target_suite.rig import delete, insert
+from tailrace.model.destination import Evolution, Mode
+from tailrace.model.partitioning import parse_terms
+from tailrace.targets.lake.tables.iceberg import format as iceberg
+from tailrace.targets.lake.tables.iceberg import schemas
+
+
+@pytest.mark.parametrize("lake", ["local-iceberg"], indirect=True)
+@pytest.mark.parametrize("name", ["_tailrace_deleted", "_deleted"])
+def test_a_new_table_avoids_the_name_and_an_old_one_keeps_it(rig, lake, monkeypatch, name):
+    table = replace(rig.table(mode=Mode.SOFT_DELETE), partition_by=parse_terms(["_deleted"]))
+    with monkeypatch.context() as patch:
+        if name == "_deleted":
+            patch.setattr(iceberg, "iceberg_schema", lambda *given: schemas.iceberg_schema(*given, deleted_field=name))
+        rig.create(table)
+    rig.apply(table, insert(id="1", body=None, n=None), insert(id="2", body=None, n=None))
+    narrower = replace(table, columns=table.columns[:2])
+    rig.target.evolve(Evolution(table, narrower))
+    rig.apply(narrower, delete("1"))
+
+    assert lake.iceberg_table(table.name).schema().column_names == ["id", "body", name]
+    assert rig.stored(narrower, "id", "_deleted") == Counter([("1", "t"), ("2", "f")])
