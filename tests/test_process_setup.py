@@ -29,6 +29,16 @@ def test_threads_share_two_arenas_unless_the_user_says_otherwise(setting, arenas
     assert ran.stderr.count("Arena ") == arenas
 
 
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's allocator has been measured")
+def test_arrow_shares_the_allocator_of_the_process():
+    environment = {name: value for name, value in os.environ.items() if name != "ARROW_DEFAULT_MEMORY_POOL"}
+    program = (
+        "from tailrace.process_setup import make_process_lean; make_process_lean(); "
+        "import pyarrow; print(pyarrow.default_memory_pool().backend_name)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], env=environment, text=True) == "system\n"
+
+
 def test_a_task_between_postgresql_servers_does_not_wait_for_duckdb_to_load():
     modules = "tailrace.operations.commands, tailrace.sources.postgres.source, tailrace.targets.postgres.dialect"
     program = f"import sys, {modules}; print('duckdb' in sys.modules)"

@@ -2,10 +2,12 @@
 
 import ctypes
 import os
+import platform
 import sys
 import warnings
 
 _BLAS_THREADS = "OPENBLAS_NUM_THREADS"
+_ARROW_POOL = "ARROW_DEFAULT_MEMORY_POOL"
 _M_ARENA_MAX = -8
 _ARENAS = 2
 
@@ -20,6 +22,7 @@ def make_process_lean() -> None:
     """Call this before any other use of Arrow, and only in a process of our own."""
     _spare_arenas()
     _spare_blas_threads()
+    _spare_arrow_pool()
     _spare_pandas()
     # SQLAlchemy warns of each column type that it does not know. Such a column is read as text.
     warnings.filterwarnings("ignore", "Did not recognize type")
@@ -38,6 +41,16 @@ def _spare_blas_threads() -> None:
         import numpy  # noqa: F401
 
         del os.environ[_BLAS_THREADS]
+
+
+def _spare_arrow_pool() -> None:
+    """Arrow's own allocator keeps 50 to 80 MB that it has freed, which NumPy and the drivers cannot use."""
+    if _ARROW_POOL not in os.environ and platform.libc_ver()[0] == "glibc":
+        os.environ[_ARROW_POOL] = "system"
+        import pyarrow as pa
+
+        pa.default_memory_pool()
+        del os.environ[_ARROW_POOL]
 
 
 def _spare_pandas() -> None:

@@ -20,6 +20,7 @@ _TURN = 2.0  # Seconds that we keep the file under load.
 _GAP = 0.12  # Seconds that readers then have to take it.
 _LINGER = 0.5  # Seconds that we keep it unused.
 _PATIENCE = 3.0  # Seconds that we wait for a reader before saying so.
+_CACHE_KEPT = 16 << 20  # Bytes of the file that stay in memory when the rest is dropped.
 
 _attachments: "weakref.WeakValueDictionary[Path, Attachment]" = weakref.WeakValueDictionary()
 _registry = threading.Lock()
@@ -101,6 +102,26 @@ class Attachment:
                 self._detaching = time.monotonic() - started
                 self._changed.notify_all()
 
+    def drop_cache(self) -> None:
+        """DuckDB keeps the blocks that it has written until it reaches its limit, so that is lowered for a moment.
+
+        Only a holder calls this, between statements. Another holder's statement could fail under the lower limit.
+        """
+        with self._changed, errors():
+            if self._holders > 1 or not self._database:
+                return
+            ((cached, used),) = self._database.execute(
+                "SELECT sum(memory_usage_bytes) FILTER (tag = 'BASE_TABLE'), sum(memory_usage_bytes) "
+                "FROM duckdb_memory()"
+            ).fetchall()
+            if cached <= _CACHE_KEPT:
+                return
+            try:
+                with suppress(duckdb.OutOfMemoryException):
+                    self._database.execute(f"SET GLOBAL memory_limit = '{used - cached + _CACHE_KEPT}B'")
+            finally:
+                self._database.execute(f"SET GLOBAL memory_limit = '{self._memory_limit}'")
+
     def release(self) -> None:
         """Lets go for good: unless the file is in use, no thread of ours is left."""
         with self._changed:
@@ -125,6 +146,8 @@ class Attachment:
             config = {**OFFLINE, "memory_limit": self._memory_limit, "temp_directory": f"{self.path}.tmp"}
             self._database = duckdb.connect(config=config)
             self._database.execute("SET GLOBAL TimeZone = 'UTC'; SET GLOBAL catalog_error_max_schemas = 0")
+            # Otherwise five groups of rows wait in memory, uncompressed, to be written together.
+            self._database.execute("SET GLOBAL write_buffer_row_group_count = 1")
         if not self._attached:
             time.sleep(max(self._returns - time.monotonic(), 0))
             self._attach(self._database, write)

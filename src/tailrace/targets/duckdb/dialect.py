@@ -103,7 +103,7 @@ class DuckDBDialect(DuckDBSql):
             with self._file.hold(write) as cursor:
                 self._cursors.add(cursor)
                 try:
-                    yield DuckDBSession(cursor, self._file.path)
+                    yield DuckDBSession(cursor, self._file.path, self._file.drop_cache)
                 finally:
                     self._cursors.discard(cursor)
         finally:

@@ -4,7 +4,7 @@ import os
 import re
 import string
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,8 @@ from tailrace.targets.sql.stage import Stage
 
 STAGE = "tailrace_stage"
 
+_CACHED_APPEND_BYTES = 32 << 20
+"""A transaction that appends more would fill the memory with rows that it is unlikely to read again."""
 _HERE = f"database_name = '{ALIAS}'"
 _LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
 
@@ -78,9 +80,11 @@ class _Loan:
 
 
 class DuckDBSession(Session):
-    def __init__(self, cursor: duckdb.DuckDBPyConnection, path: Path) -> None:
+    def __init__(self, cursor: duckdb.DuckDBPyConnection, path: Path, drop_cache: Callable[[], None]) -> None:
         self.cursor = cursor
         self._path = path
+        self._drop_cache = drop_cache
+        self._appended_bytes = 0
 
     @contextmanager
     def _staged(self, arrays: Sequence[pa.Array]) -> Iterator[None]:
@@ -113,6 +117,10 @@ class DuckDBSession(Session):
         names = ", ".join(typed.quote(column.name) for column in columns)
         values = ", ".join(parse(f"c{index}", column) for index, column in enumerate(columns))
         self._run(f"INSERT INTO {table.relation} ({names}) SELECT {values} FROM {STAGE}", arrays)
+        self._appended_bytes += sum(array.get_total_buffer_size() for array in arrays)
+        if self._appended_bytes >= _CACHED_APPEND_BYTES:
+            self._appended_bytes = 0
+            self._drop_cache()
 
     def unfit(self, values: pa.Array, source: Type, column: StoredColumn, thorough: bool) -> dict[int, str]:
         if column.opaque and not may_take(column, source):
