@@ -137,6 +137,16 @@ def test_columns_that_are_encoded_together_keep_their_own_values(server):
     )
 
 
+def test_an_odd_value_in_one_parameter_spoils_none_of_the_others(server):
+    numbers = [str(number) for number in range(BINARY_ROWS)]
+    for last in ("1.5", "NaN"):
+        columns = [numbers, [*numbers[1:], last], numbers[::-1], [None, *numbers[1:]], []]
+        selected = ", ".join(f"CAST(CAST(${index + 1} AS numeric[]) AS text[])" for index in range(len(columns)))
+        arrays = [pa.array(values, pa.string()) for values in columns]
+        found = run(server.connection, f"SELECT {selected}", arrays, ["numeric"] * len(columns)).fetchone()
+        assert list(found) == columns
+
+
 def test_a_null_that_takes_up_bytes_sends_none():
     _, offsets, letters = pa.array(["kept", "hidden"]).buffers()
     values = pa.Array.from_buffers(pa.string(), 2, [pa.py_buffer(b"\x01"), offsets, letters])

@@ -4,11 +4,11 @@ An encoder takes only what the server would parse to the same value, and raises 
 rows then go as text, so that the server alone decides what is a bad row.
 """
 
-import struct
+import binascii
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
-from itertools import chain, groupby
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -24,10 +24,6 @@ _FEW_TEXTS = 32
 _DAYS_TO_2000, _DAYS_TO_YEAR_1, _MICROSECONDS_A_DAY = 10_957, -719_162, 86_400_000_000
 _POWERS = 10 ** np.arange(19, dtype=np.int64)
 _MOST_DECIMALS = 16  # As many whole digits of base 10,000 as fit in 64 bits.
-_UUID_SPELLED = np.dtype(
-    {"names": list("abcde"), "formats": ["V8", "V4", "V4", "V4", "V12"], "offsets": [0, 9, 14, 19, 24]}
-)
-_UUID_DIGITS = np.dtype("V8, V4, V4, V4, V12")
 _CELLS_TOGETHER = 32_768
 """Short columns of one type are encoded as one, up to about so many cells, because each call has a fixed cost."""
 # With its type given, or Arrow tries to import dateutil each time it infers one.
@@ -95,22 +91,12 @@ def _timestamp(zone: str | None, values: pa.Array) -> Numbers:
     return (moments - _DAYS_TO_2000 * _MICROSECONDS_A_DAY).astype(">i8")
 
 
-def _unhex(letters: Numbers) -> Numbers:
-    """Takes an even number of hexadecimal digits. This is several times as quick as `binascii`."""
-    # Bytes wrap around, so whatever lies below a range comes out above it.
-    is_letter = (letters | 0x20) - ord("a") < 6
-    _require((is_letter | (letters - ord("0") < 10)).all())
-    pairs = ((letters & 0x0F) + 9 * is_letter.view(np.uint8)).view("<u2")
-    joined: Numbers = pairs << 4 | pairs >> 8
-    return joined.astype(np.uint8)
-
-
 def _uuid(values: pa.Array) -> Numbers:
     _require((_lengths(values) == 36).all())
-    letters = _bytes(values)
-    _require(all((letters[place::36] == ord("-")).all() for place in (8, 13, 18, 23)))
-    digits = letters.view(_UUID_SPELLED).astype(_UUID_DIGITS)
-    return _unhex(digits.view(np.uint8)).reshape(len(values), 16)
+    letters = _bytes(values).reshape(-1, 36)
+    _require((letters[:, 8:24:5] == ord("-")).all())
+    digits = binascii.unhexlify(letters.tobytes().translate(None, b"-"))
+    return np.frombuffer(digits, np.uint8).reshape(len(values), 16)
 
 
 def _without_points(values: pa.Array) -> tuple[Numbers, Numbers]:
@@ -175,7 +161,7 @@ def _jsonb(values: pa.Array) -> pa.Array:
 def _bytea(values: pa.Array) -> pa.Array:
     _require(pc.all(pc.starts_with(values, "\\x")).as_py() and not (_lengths(values) % 2).any())
     digits = pc.binary_replace_slice(_text(values), 0, 2, b"")
-    buffers = [None, pa.py_buffer(_offsets(digits) // 2), pa.py_buffer(_unhex(_bytes(digits)))]
+    buffers = [None, pa.py_buffer(_offsets(digits) // 2), pa.py_buffer(binascii.unhexlify(_bytes(digits).data))]
     return pa.Array.from_buffers(pa.binary(), len(values), buffers)
 
 
@@ -236,28 +222,26 @@ def _binary(offsets: Numbers, data: Numbers | pa.Buffer) -> pa.Array:
     return pa.Array.from_buffers(pa.binary(), len(offsets) - 1, [None, pa.py_buffer(offsets), pa.py_buffer(data)])
 
 
-def _alike(columns: Sequence[pa.Array], types: Sequence[str]) -> Iterator[list[int]]:
-    """Gives the places of columns that are worth encoding together."""
+def _alike(columns: Sequence[pa.Array], types: Sequence[str]) -> Iterator[tuple[str, list[int]]]:
+    """Gives the type and the places of columns that are worth encoding together."""
     places = defaultdict(list)
     for place, (values, type_) in enumerate(zip(columns, types, strict=True)):
         # Fields without NULL are quicker to join, so those columns are kept apart.
-        places[type_, values.null_count > 0].append(place)
-    for (type_, _), alike in places.items():
+        places[type_, len(values), values.null_count > 0].append(place)
+    for (type_, rows, _), alike in places.items():
         # Joining texts would copy them for nothing.
-        count = 1 if ENCODERS[type_] is _text else 1 + _CELLS_TOGETHER // (len(columns[0]) + 1)
+        count = 1 if ENCODERS[type_] is _text else 1 + _CELLS_TOGETHER // (rows + 1)
         for first in range(0, len(alike), count):
-            yield alike[first : first + count]
+            yield type_, alike[first : first + count]
 
 
-def _fields_of_each(columns: Sequence[pa.Array], types: Sequence[str]) -> list[list[Field]]:
+def _fields_of_each(columns: Sequence[pa.Array], type_: str) -> list[list[Field]]:
+    """The columns have the same type and length."""
+    if len(columns) == 1:
+        return [_fields(columns[0], type_)]
     rows = len(columns[0])
-    found: list[list[Field]] = [[] for _ in columns]
-    for places in _alike(columns, types):
-        values = pa.concat_arrays([columns[place] for place in places]) if len(places) > 1 else columns[places[0]]
-        fields = _fields(values, types[places[0]])
-        for index, place in enumerate(places):
-            found[place] = [field[index * rows : (index + 1) * rows] for field in fields]
-    return found
+    fields = _fields(pa.concat_arrays(columns), type_)
+    return [[field[index * rows : (index + 1) * rows] for field in fields] for index in range(len(columns))]
 
 
 @lru_cache(maxsize=1024)
@@ -294,17 +278,28 @@ def _interleave(fields: Sequence[Field]) -> memoryview:
 
 def encode_rows(columns: Sequence[pa.Array], types: Sequence[str]) -> memoryview:
     """What goes between the header and the trailer of a COPY. There is at least one row."""
+    fields: dict[int, list[Field]] = {}
+    for type_, places in _alike(columns, types):
+        fields.update(zip(places, _fields_of_each([columns[place] for place in places], type_), strict=True))
     counts = np.full(len(columns[0]), len(columns), ">i2")
-    return _interleave([counts, *chain.from_iterable(_fields_of_each(columns, types))])
+    return _interleave([counts, *(field for place in range(len(columns)) for field in fields[place])])
 
 
-def encode_array(values: pa.Array, type_: str, oid: int) -> bytes:
-    """As a parameter of a statement."""
-    header = struct.pack(">5i", 1, 1, oid, len(values), 1)
-    if type_ == "text" and len(values) < _FEW_TEXTS:
-        return header + b"".join(map(_text_field, values.view(pa.binary()).to_pylist()))
-    return header + _interleave(_fields(values, type_)) if len(values) else header
-
-
-def _text_field(value: bytes | None) -> bytes:
-    return struct.pack(">i", -1) if value is None else struct.pack(">i", len(value)) + value
+def encode_elements(columns: Sequence[pa.Array], types: Sequence[str]) -> list[tuple[str, memoryview]]:
+    """What follows the header of each column as an array, and its type: the one asked for, or else text."""
+    tried = [
+        type_ if type_ in ENCODERS and len(values) >= BINARY_ROWS else "text"
+        for values, type_ in zip(columns, types, strict=True)
+    ]
+    encoded = {}
+    for type_, places in _alike(columns, tried):
+        alike = [columns[place] for place in places]
+        try:
+            sent_as = type_
+            fields = _fields_of_each(alike, type_)
+        except ValueError:
+            sent_as = "text"
+            fields = [_fields(values, "text") for values in alike]
+        for place, own_fields in zip(places, fields, strict=True):
+            encoded[place] = (sent_as, _interleave(own_fields))
+    return [encoded[place] for place in range(len(columns))]

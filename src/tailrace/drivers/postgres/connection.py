@@ -2,13 +2,14 @@
 
 import re
 import select
+import struct
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import cycle, zip_longest
+from itertools import cycle
 from typing import Any
 
 import psycopg
@@ -20,7 +21,7 @@ from tailrace.drivers import links
 from tailrace.drivers.address import require_known_options
 from tailrace.drivers.error_codes import PASSING_STATES, without_names
 from tailrace.drivers.postgres import pooler
-from tailrace.drivers.postgres.binary import BINARY_ROWS, ENCODERS, encode_array
+from tailrace.drivers.postgres.binary import encode_elements
 from tailrace.model.batch import Rows
 from tailrace.model.errors import BadRow, Locked, TableError, TailraceError, Transient, Unreachable, UsageError
 from tailrace.model.row_values import RAISED_BY_USER_CODE, raised_by_user_code, without_values
@@ -238,7 +239,7 @@ def run(
 
     Each is a text[], or an array of its entry in `types` where that is quicker. So the statement has to cast them.
     """
-    parameters = [ArrayParameter.of(values, type_) for values, type_ in zip_longest(arrays, types, fillvalue="text")]
+    parameters = array_parameters(arrays, types or ["text"] * len(arrays))
     return psycopg.RawCursor(connection).execute(statement, parameters or None)
 
 
@@ -262,13 +263,15 @@ class ArrayParameter:
     oid: int
     data: bytes
 
-    @staticmethod
-    def of(values: pa.Array, type_: str) -> "ArrayParameter":
-        known = psycopg.postgres.types
-        if len(values) >= BINARY_ROWS and type_ in ENCODERS:
-            with suppress(ValueError):
-                return ArrayParameter(known[type_].array_oid, encode_array(values, type_, known[type_].oid))
-        return ArrayParameter(known["text"].array_oid, encode_array(values, "text", known["text"].oid))
+
+def array_parameters(arrays: Sequence[pa.Array], types: Sequence[str]) -> list[ArrayParameter]:
+    """Each is a text[], or an array of its entry in `types` where that is quicker."""
+    parameters = []
+    for values, (type_, elements) in zip(arrays, encode_elements(arrays, types), strict=True):
+        known = psycopg.postgres.types[type_]
+        header = struct.pack(">5i", 1, 1, known.oid, len(values), 1)
+        parameters.append(ArrayParameter(known.array_oid, header + elements))
+    return parameters
 
 
 class _ArrayDumper(psycopg.adapt.Dumper):

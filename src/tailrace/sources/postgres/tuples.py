@@ -5,6 +5,7 @@ a length and a text. The matrices here have a row for each column, and a place i
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -66,17 +67,15 @@ def read_tuples(
 
 def _find_cells(buffer: Buffer, count: int, starts: Indices) -> tuple[Letters, Indices]:
     """Returns the letter and the offset of each cell. A last row of offsets has the ends of the tuples."""
-    kinds = np.empty((count, len(starts)), np.uint8)
     offsets = np.empty((count + 1, len(starts)), np.intp)
     offsets[0] = starts
     lengths = buffer.u32[1:]
-    for column in range(count):
-        at = offsets[column]
-        kinds[column] = buffer.byte.take(at)
-        text_size = lengths[at] + np.intp(_TEXT_HEADER - 1)
-        text_size *= kinds[column] == _TEXT
-        offsets[column + 1] = at + text_size + 1
-    return kinds, offsets
+    for at, following in pairwise(offsets):
+        sizes = lengths[at].astype(np.intp)
+        sizes += _TEXT_HEADER
+        sizes[buffer.byte.take(at) != _TEXT] = 1
+        np.add(at, sizes, out=following)
+    return buffer.byte.take(offsets[:-1]), offsets
 
 
 def _texts(buffer: Buffer, starts: Indices, ends: Indices, is_text: Mask, present: Mask) -> pa.Array:

@@ -9,7 +9,15 @@ import pyarrow as pa
 from psycopg.pq import PipelineStatus, TransactionStatus
 from psycopg.pq.abc import PGresult
 
-from tailrace.drivers.postgres.connection import ArrayParameter, Connection, Server, literal, quote, texts
+from tailrace.drivers.postgres.connection import (
+    ArrayParameter,
+    Connection,
+    Server,
+    array_parameters,
+    literal,
+    quote,
+    texts,
+)
 from tailrace.drivers.postgres.copy import copy_in, copy_in_packed
 from tailrace.drivers.postgres.pipeline import Statement, run_together, tuples
 from tailrace.model.batch import Packed, Rows
@@ -18,6 +26,7 @@ from tailrace.model.errors import Problem, TailraceError
 from tailrace.model.schema import Column, TableName, Type
 from tailrace.targets.postgres import geometry, privileges
 from tailrace.targets.postgres.catalog import PostgresCatalog
+from tailrace.targets.postgres.compression import END_LZ4, start_lz4
 from tailrace.targets.postgres.local_types import local_type
 from tailrace.targets.postgres.looks import PREPARE_LOOKS, Look, looks_query
 from tailrace.targets.postgres.staging import staged
@@ -160,8 +169,13 @@ class PostgresSession(QueueingSession[Statement, PGresult]):
 
     def append(self, table: Stored, columns: Sequence[StoredColumn], arrays: Sequence[pa.Array]) -> None:
         cells = {column.name: geometry.sendable(array, column) for column, array in zip(columns, arrays, strict=True)}
+        lz4 = start_lz4(table.name, cells)
+        if lz4:
+            self._queue(Statement(lz4), _count)
         with self._server.errors():
             copy_in(self.connection, quote(*table.name), Rows(len(arrays[0]), cells))
+        if lz4:
+            self._queue(Statement(END_LZ4), _count)
 
     def append_packed(self, table: Stored, rows: Packed) -> None:
         with self._server.errors():
@@ -300,5 +314,5 @@ def _count(result: PGresult) -> int:
 
 
 def _parameters(columns: Sequence[StoredColumn], arrays: Sequence[pa.Array]) -> list[ArrayParameter]:
-    pairs = zip(columns, arrays, strict=True)
-    return [ArrayParameter.of(geometry.sendable(array, column), column.base) for column, array in pairs]
+    sendable = [geometry.sendable(array, column) for column, array in zip(columns, arrays, strict=True)]
+    return array_parameters(sendable, [column.base for column in columns])
