@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
 from itertools import groupby
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -30,7 +30,7 @@ _CELLS_TOGETHER = 32_768
 _NOTHING = pa.scalar(b"", pa.binary())
 
 Numbers = NDArray[Any]
-Field = Numbers | pa.Array
+Field: TypeAlias = Numbers | pa.Array
 """Bytes for each row: big-endian numbers, a row of them for each, or Arrow's binary if their lengths vary."""
 Encoder = Callable[[pa.Array], Field]
 """It is given values without NULL."""

@@ -80,7 +80,9 @@ class _Loan:
 
 
 class DuckDBSession(Session):
-    def __init__(self, cursor: duckdb.DuckDBPyConnection, path: Path, drop_cache: Callable[[], None]) -> None:
+    def __init__(
+        self, cursor: duckdb.DuckDBPyConnection, path: Path, drop_cache: Callable[[], None] = lambda: None
+    ) -> None:
         self.cursor = cursor
         self._path = path
         self._drop_cache = drop_cache
