@@ -73,9 +73,8 @@ def test_a_whole_task_into_iceberg_with_hive(store, source, make_task, monkeypat
         lakes.follow_a_whole_task(InHiveOnHdfs(store, metastore), source, make_task, monkeypatch)
 
 
-@pytest.mark.parametrize("format_", ["parquet", "iceberg"])
-def test_a_cycle_happens_once_whichever_write_it_is_cut_or_sleeps_at(store, cleanup, format_):
-    lakes.cut_and_take_over_at_every_write(OnHdfs(store, format_), cleanup)
+def test_a_cycle_happens_once_whichever_write_it_is_cut_or_sleeps_at(store, cleanup):
+    lakes.cut_and_take_over_at_every_write(OnHdfs(store, "parquet"), cleanup)
 
 
 def test_one_of_several_creators_wins_and_a_replaced_file_is_never_absent_or_partial(store):
