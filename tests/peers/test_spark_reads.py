@@ -127,7 +127,11 @@ def found(rows, mode):
     by_id = {}
     for row in sorted(rows, key=lambda row: row.get("_seq") or row.get("_valid_from") or 0):
         is_gone = row.get("_deleted") or row.get("_tailrace_deleted") or row.get("_valid_to")
-        by_id.setdefault(row["id"], []).append((row.get("_op", "gone" if is_gone else "live"), row))
+        mark = row.get("_op", "gone" if is_gone else "live")
+        earlier = by_id.setdefault(row["id"], [])
+        # When the source rewrites a table for a new type, its rows are sent again, as updates with no old row.
+        if mark != "update" or earlier[-1][0] == "update_before":
+            earlier.append((mark, row))
     if mode == "history":
         for versions in by_id.values():
             assert all(old["_valid_to"] <= new["_valid_from"] for (_, old), (_, new) in pairwise(versions))

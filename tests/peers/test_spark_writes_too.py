@@ -18,7 +18,7 @@ from tests.harness.live import live
 from tests.servers.spark import Spark
 from tests.targets.lake.readers import Lake, local_store
 
-pytestmark = pytest.mark.peers
+pytestmark = [pytest.mark.peers, pytest.mark.timeout(1800)]
 
 REWRITE = "CALL lake.system.rewrite_{}(table => 'shop.items', options => map('rewrite-all', 'true'))"
 
