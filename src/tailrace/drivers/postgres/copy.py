@@ -1,5 +1,6 @@
 """Rows out of and into PostgreSQL by COPY."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import psycopg
@@ -16,11 +17,17 @@ from tailrace.model.source import CHUNK_BYTES
 ROW_HEADER = 6
 """In binary, a row starts with the number of its values and the length of the first."""
 
-_HEADER, _TRAILER = b"PGCOPY\n\xff\r\n\0" + bytes(8), b"\xff\xff"
+_HEADER = b"PGCOPY\n\xff\r\n\0" + bytes(8)
+_TRAILER = b"\xff\xff"
 _CSV_LEAD = b"-\n"
 """A first line to skip, or Arrow would take a value's leading U+FEFF for a byte order mark."""
-_SLICE_ROWS, _SLICE_BYTES = 8192, 8 << 20
+_SLICE_ROWS = 8192
+_SLICE_BYTES = 8 << 20
 """The server reads one slice while we prepare the next."""
+_POURING_BYTES = 64 << 10
+_PAUSE_SECONDS = 0.002
+"""The server writes 8 kB at a time. Once an output pours, waking for each write would cost as much as its rows do."""
+_READS_AT_ONCE = 8
 _PORTABLE = {*ENCODERS, "time without time zone", "time with time zone", "inet", "cidr", "macaddr"}
 """Types whose binary form is the same on every server and in every version."""
 
@@ -54,6 +61,14 @@ def start_copy(connection: Connection, command: str) -> PGconn:
     return pgconn
 
 
+def read_waiting(pgconn: PGconn) -> None:
+    """libpq reads only what fits its buffer of 16 kB, which it enlarges when it is asked again before that is taken."""
+    for _ in range(_READS_AT_ONCE):
+        pgconn.consume_input()
+        if not wait_readable(pgconn, 0):
+            return
+
+
 def _gather(connection: Connection, query: str, form: str, lead: bytes) -> Iterator[tuple[bytearray, list[int]]]:
     pgconn = start_copy(connection, f"COPY ({query}) TO STDOUT (FORMAT {form})")
     return _pieces(pgconn, lead, end_copy)
@@ -62,7 +77,9 @@ def _gather(connection: Connection, query: str, form: str, lead: bytes) -> Itera
 def _pieces(pgconn: PGconn, lead: bytes, end: Callable[[PGconn], object]) -> Iterator[tuple[bytearray, list[int]]]:
     """Pieces of the output that each start with `lead`, and where the server's messages end in them."""
     take = pgconn.get_copy_data
-    buffer, ends, size = bytearray(lead), list[int](), 0
+    buffer = bytearray(lead)
+    ends: list[int] = []
+    size = 0
     while size >= 0:
         size, message = take(1)
         while size > 0:
@@ -73,10 +90,13 @@ def _pieces(pgconn: PGconn, lead: bytes, end: Callable[[PGconn], object]) -> Ite
             end(pgconn)
         if len(buffer) >= CHUNK_BYTES or (size < 0 and ends):
             yield buffer, ends
-            buffer, ends = bytearray(lead), []
+            buffer = bytearray(lead)
+            ends = []
         if size == 0:
+            if len(buffer) > _POURING_BYTES and not wait_readable(pgconn, 0):
+                time.sleep(_PAUSE_SECONDS)
             wait_readable(pgconn, 1)
-            pgconn.consume_input()
+            read_waiting(pgconn)
 
 
 def copy_out(connection: Connection, query: str, names: Sequence[str]) -> Iterator[Rows]:
@@ -126,11 +146,13 @@ def copy_out_binary(connection: Connection, query: str) -> Iterator[tuple[memory
     """Pieces with where each of their rows ends. The header comes with the first row, and the trailer alone."""
     pieces = _gather(connection, query, "binary", b"")
     buffer, ends = next(pieces)
-    data, ends = memoryview(buffer)[len(_HEADER) :], [end - len(_HEADER) for end in ends]
-    for following, more in pieces:
-        yield data, ends
-        data, ends = memoryview(following), more
-    yield data[: -len(_TRAILER)], ends[:-1]
+    data = memoryview(buffer)[len(_HEADER) :]
+    row_ends = [end - len(_HEADER) for end in ends]
+    for buffer, ends in pieces:
+        yield data, row_ends
+        data = memoryview(buffer)
+        row_ends = ends
+    yield data[: -len(_TRAILER)], row_ends[:-1]
 
 
 def copy_out_packed(connection: Connection, query: str) -> Iterator[Packed]:

@@ -17,8 +17,11 @@ class Inbox:
     """`header` is the number of bytes that wrap each of pgoutput's messages."""
 
     def __init__(self, header: int, read_name: ReadName, after: Position, timeline: str, finish: Finish) -> None:
-        self._decoder, self._timeline, self._finish = Decoder(header, read_name), timeline, finish
-        self.buffer, self.ends = bytearray(), [0]
+        self._decoder = Decoder(header, read_name)
+        self._timeline = timeline
+        self._finish = finish
+        self.buffer = bytearray()
+        self.ends = [0]
         self.received = lsn_of(after.mark)
 
     @property
@@ -27,7 +30,8 @@ class Inbox:
 
     def take(self) -> Chunk:
         """Messages that cannot be decoded without those to come are kept."""
-        buffer, ends = self.buffer, self.ends
+        buffer = self.buffer
+        ends = self.ends
         decoded = self._decoder.decode(buffer, np.array(ends[:-1], np.int64))
         self.buffer = buffer[ends[decoded.used] : ends[-1]]
         self.ends = [end - ends[decoded.used] for end in ends[decoded.used :]]

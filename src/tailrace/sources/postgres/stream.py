@@ -4,7 +4,7 @@ import struct
 import time
 
 from tailrace.drivers.postgres.connection import Connection, Server, literal, quote, sqlstate, wait_readable
-from tailrace.drivers.postgres.copy import end_copy, start_copy
+from tailrace.drivers.postgres.copy import end_copy, read_waiting, start_copy
 from tailrace.model.batch import Chunk
 from tailrace.model.errors import Gap, TableError, TailraceError, Transient, Unreachable
 from tailrace.model.position import Position
@@ -32,7 +32,8 @@ class PostgresStream(Stream):
         options = f"proto_version '1', publication_names {literal(quote(slot))}"
         try:
             with server.errors():
-                self.sender, timeline = self._connection.info.backend_pid, current_timeline(self._connection)
+                self.sender = self._connection.info.backend_pid
+                timeline = current_timeline(self._connection)
                 require_ancestor(self._connection, timeline, after)
                 mark_for_failover(self._connection, slot)
                 if is_standby(self._connection):
@@ -64,12 +65,16 @@ class PostgresStream(Stream):
         return self._inbox.take()
 
     def _gather(self, linger: float) -> bool:
-        buffer, note, pgconn = self._inbox.buffer, self._inbox.ends.append, self._pgconn
-        take, start = pgconn.get_copy_data, len(buffer)
+        pgconn = self._pgconn
+        buffer = self._inbox.buffer
+        start = len(buffer)
+        # These are called for every message.
+        take = pgconn.get_copy_data
+        note = self._inbox.ends.append
         deadline = None
         while True:
             before = len(buffer)
-            pgconn.consume_input()
+            read_waiting(pgconn)
             size, message = take(1)
             while size > 0:
                 buffer += message
