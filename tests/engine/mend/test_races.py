@@ -7,6 +7,7 @@ import pytest
 
 import tailrace
 from tailrace.engine.mend import scheduler
+from tailrace.engine.tables.evolving import change_key
 from tailrace.engine.tables.table_states import TableStates
 from tailrace.operations import commands
 from tailrace.taskfile import read_task
@@ -181,7 +182,7 @@ def test_a_change_that_hides_a_stale_row_and_is_undone(source, target, make_task
 def test_no_step_starts_while_the_target_has_the_old_key(source, target, make_task, monkeypatch):
     source.script(TABLE.format(key="PRIMARY KEY"))
     task = make_task(source, target, tables=["t"])
-    take_due_keys = TableStates.take_due_keys
+    due_for_new_key = TableStates.due_for_new_key
     start = scheduler.MendScheduler._start
     started = []
 
@@ -189,10 +190,11 @@ def test_no_step_starts_while_the_target_has_the_old_key(source, target, make_ta
         start(mends, route, position)
         if route.name in mends._steps:
             started.append(route.destination.key)
-        take_due_keys(mends._states)
+        for name in due_for_new_key(mends._states):
+            change_key(mends._states, name)
 
     with live(task) as running:
-        monkeypatch.setattr(TableStates, "take_due_keys", lambda states: None)
+        monkeypatch.setattr(TableStates, "due_for_new_key", lambda states: [])
         monkeypatch.setattr(scheduler.MendScheduler, "_start", start_before_the_new_key)
         source.sql("ALTER TABLE t DROP CONSTRAINT t_pkey, ADD PRIMARY KEY (id, n)")
         running.sync()

@@ -23,6 +23,7 @@ from tailrace.engine.mend.scheduler import MendScheduler
 from tailrace.engine.plan.preflight import require_same_source
 from tailrace.engine.runtime import Retry
 from tailrace.engine.tables.checkpoints import Checkpoints
+from tailrace.engine.tables.evolving import finish_evolutions
 from tailrace.engine.tables.review import review
 from tailrace.engine.tables.table_states import TableStates
 from tailrace.engine.tuning.cycles import Tuner
@@ -173,7 +174,7 @@ class Applier:
         plan = context.watcher.plan
         self._require_wanted()
         states = TableStates(self.name, checkpoints, plan)
-        states.finish_evolutions(may_wait=new_position is None)
+        finish_evolutions(states, may_wait=new_position is None)
         if new_position:
             start_over(states, context, new_position, self._override)
         loads = LoadScheduler(states, context, self._parallelism, self.wake, self)

@@ -14,8 +14,10 @@ from tailrace.engine.capture.spill import SpillFiles
 from tailrace.engine.context import Context
 from tailrace.engine.load.order import FinishedLoad
 from tailrace.engine.load.scheduler import LoadScheduler
-from tailrace.engine.mend.scheduler import MendScheduler, MendWork
+from tailrace.engine.mend.scheduler import MendScheduler
+from tailrace.engine.mend.work import MendWork
 from tailrace.engine.plan.protection import possible_swap
+from tailrace.engine.tables.evolving import change_due_keys, change_key
 from tailrace.engine.tables.layouts import Altered, Mismatch, NewKey, Unconfirmed
 from tailrace.engine.tables.route import Route, readers_of
 from tailrace.engine.tables.table_states import CycleEffects, TableStates
@@ -104,7 +106,7 @@ class CycleRunner:
                 result = self._attempt(start, end, loads, mends, held)
         except RouteFailed as failure:
             if failure.route.name in self._states.routes and _is_about_the_key(failure):
-                return self._change_key(failure, start, held)
+                return self._reach_new_key(failure, start, held)
             self._recover(failure)
             return None
         except _Surveyed as survey:
@@ -120,15 +122,15 @@ class CycleRunner:
         self._mends.committed(result.touched, mends, result.mended)
         for load in loads:
             self._loads.joined(load, result.outcomes[load.name].counts)
-        self._states.take_due_keys()
+        change_due_keys(self._states)
         return {name: outcome.counts for name, outcome in result.outcomes.items()}
 
-    def _change_key(self, failure: RouteFailed, start: Position, held: Sequence[str]) -> dict[str, Counts] | None:
+    def _reach_new_key(self, failure: RouteFailed, start: Position, held: Sequence[str]) -> dict[str, Counts] | None:
         """Commits the transactions that came under the table's old key, if any are left, or else gives it the new."""
         error = failure.error
         if isinstance(error, NewKey) and error.earlier > start.mark:
             return self.run(start, Position(error.earlier, start.resume), held=held)
-        self._states.take_new_key(failure.route.name)
+        change_key(self._states, failure.route.name)
         return None
 
     def _forget_outdated_reviews(self) -> None:

@@ -12,6 +12,7 @@ from tailrace.engine.context import Context
 from tailrace.engine.lookups.reading import ReferenceReading
 from tailrace.engine.lookups.rewind import Rewound
 from tailrace.engine.runtime import Retry
+from tailrace.engine.tables.evolving import retry_locked
 from tailrace.engine.tables.locks import LOCK_PAUSE_SECONDS, lock_trouble
 from tailrace.engine.tables.review import review
 from tailrace.engine.tables.route import Route
@@ -45,7 +46,7 @@ class WaitingTables:
         states = self._states
         if states.locked and self._next_lock_try is not None and time.monotonic() >= self._next_lock_try:
             self._next_lock_try = None
-            if states.retry_locked():
+            if retry_locked(states):
                 review(states, states.plan, self._context.source)
         if not states.locked:
             self._lock_retry.progressed()

@@ -11,8 +11,8 @@ from tailrace.engine.apply.row_writer import RouteFailed, RowWriter, WriteResult
 from tailrace.engine.capture.spool import Segment
 from tailrace.engine.load.order import FinishedLoad
 from tailrace.engine.mend.recount import Recount, after_recount, doubts_about_groups
-from tailrace.engine.mend.scheduler import MendWork
 from tailrace.engine.mend.touched import Touched
+from tailrace.engine.mend.work import MendWork
 from tailrace.engine.plan.policy import Policy
 from tailrace.engine.tables.archive import archived_scopes, sparing_archived, without_archived, without_former_parts
 from tailrace.engine.tables.layouts import Conformed, Mismatch, NewKey, Unconfirmed, conform_own, without_alterations

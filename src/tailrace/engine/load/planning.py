@@ -6,6 +6,7 @@ from tailrace.engine.load.order import LoadOrder
 from tailrace.engine.plan.preflight import destination_problems, owned, refusal
 from tailrace.engine.tables.archive import KEPT_ROWS_FIX, would_lose_archived
 from tailrace.engine.tables.evolutions import keeps_rows, plan_for_load
+from tailrace.engine.tables.evolving import finish_evolutions
 from tailrace.engine.tables.table_states import TableStates
 from tailrace.model.destination import Evolution
 from tailrace.model.errors import TableError
@@ -42,7 +43,7 @@ def plan_loads(states: TableStates, shapes: Mapping[str, Shape]) -> list[LoadOrd
         replacing = has_rows or bool(state.since and evolution.old)
         merges = states.policy.applications_write
         orders.append(LoadOrder(name, shape, evolution, merges, replacing, states.policy.quarantines))
-    states.finish_evolutions()
+    finish_evolutions(states)
     return orders
 
 

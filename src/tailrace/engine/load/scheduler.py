@@ -13,6 +13,7 @@ from tailrace.engine.load.planning import plan_loads
 from tailrace.engine.load.resumption import Resumption, same_rows
 from tailrace.engine.load.table_load import TableLoad
 from tailrace.engine.runtime import Retry
+from tailrace.engine.tables.evolving import finish_evolutions
 from tailrace.engine.tables.locks import LOCK_PAUSE_SECONDS, lock_trouble
 from tailrace.engine.tables.table_states import TableStates
 from tailrace.engine.tuning.parallelism import LoadParallelism
@@ -160,7 +161,7 @@ class LoadScheduler:
             states.store_evolution(running.load.order.name, running.evolution)
             running.evolution = replace(running.evolution, old=running.evolution.new, became=None)
         if unmade:
-            states.finish_evolutions()
+            finish_evolutions(states)
         for load in loads:
             if load.instalment:
                 self._resumption.keep_log_from(load.instalment.state.since)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from tailrace.engine.plan.protection import for_storage
+from tailrace.engine.tables.storage import for_storage
 from tailrace.model.checkpoint import Checkpoint, CycleRecord, Phase, Rejection, TableState
 from tailrace.model.lineage import Lineage
 from tailrace.model.store import Trail

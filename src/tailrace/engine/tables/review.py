@@ -3,6 +3,7 @@
 from tailrace.engine.plan.plan import Plan, Planned
 from tailrace.engine.tables.alterations import follow
 from tailrace.engine.tables.evolutions import describe_change, plan_evolution, with_pending_evolution
+from tailrace.engine.tables.evolving import change_due_keys, finish_evolutions
 from tailrace.engine.tables.looked_up import after_alteration
 from tailrace.engine.tables.table_states import TableStates
 from tailrace.model.checkpoint import Phase, TableState
@@ -14,7 +15,7 @@ from tailrace.shape.compiler import compile_shape
 
 
 def review(states: TableStates, plan: Plan, source: Source) -> None:
-    states.finish_evolutions()
+    finish_evolutions(states)
     states.take_plan(plan)
     for name in dict.fromkeys([*plan.targets[states.target], *states.tables]):
         planned = states.planned(name)
@@ -29,8 +30,8 @@ def review(states: TableStates, plan: Plan, source: Source) -> None:
             except TableError as error:
                 states.suspend(name, str(error))
             states.altered.discard(name)
-    states.finish_evolutions()
-    states.take_due_keys()
+    finish_evolutions(states)
+    change_due_keys(states)
 
 
 def _review_unplanned(states: TableStates, name: str) -> None:

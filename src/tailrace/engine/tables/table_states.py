@@ -16,7 +16,7 @@ A loading table can be suspended or removed too. `review` decides which transiti
 
 import logging
 import shlex
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tailrace.engine.plan.plan import Plan, Planned
@@ -37,8 +37,7 @@ from tailrace.engine.tables.route import Route, readers_of
 from tailrace.engine.tables.unmended import after_mends, all_doubted, brought_up_to_date
 from tailrace.model.checkpoint import LoadState, LookedUp, Phase, TableState
 from tailrace.model.destination import Evolution
-from tailrace.model.errors import BadRow, Locked, TableError, TailraceError
-from tailrace.model.failpoints import failpoint
+from tailrace.model.errors import BadRow, TableError, TailraceError
 from tailrace.model.foreign_keys import declared_keys
 from tailrace.model.position import Position
 from tailrace.model.quarantine import Quarantine
@@ -72,7 +71,7 @@ class CycleEffects:
 
 
 class TableStates:
-    """Others in the applier's thread read its attributes, and change none."""
+    """Others in the applier's thread read its attributes, and change only `mending` and `altered`."""
 
     def __init__(self, target: str, checkpoints: Checkpoints, plan: Plan) -> None:
         self.target = target
@@ -128,6 +127,14 @@ class TableStates:
         if self._readers is None:
             self._readers = readers_of(self.in_step.values())
         return self._readers
+
+    def due_for_new_key(self) -> Iterator[str]:
+        """Yields the tables that have had every change that can be under their old key."""
+        for name in sorted(self._with_old_key - set(self.locked)):
+            state = self.state(name)
+            position = state.held_at or self.checkpoints.draft.position
+            if state.old_key and position and state.old_key.through <= position.mark:
+                yield name
 
     # Transitions between cycles. They are stored with the next commit.
 
@@ -191,14 +198,6 @@ class TableStates:
         staying = {column: column for column in route.shape.destination.names}
         evolution = plan_evolution(state, route.destination, route.shape.destination, self.policy, staying)
         self._amend(name, with_pending_evolution(state, evolution))
-        self.finish_evolutions()
-
-    def take_due_keys(self) -> None:
-        for name in sorted(self._with_old_key - set(self.locked)):
-            state = self.state(name)
-            position = state.held_at or self.checkpoints.draft.position
-            if state.old_key and position and state.old_key.through <= position.mark:
-                self.take_new_key(name)
 
     def remember(self, name: str, memory: Memory) -> None:
         self._set_route(name, replace(self.routes[name], memory=memory))
@@ -324,7 +323,7 @@ class TableStates:
             state = replace(state, destination=None, kept=())
         self._amend(name, purged(state))
 
-    # Alterations of the target's tables.
+    # Alterations of the target's tables. They are stored here, and `evolving` carries them out.
 
     def store_evolution(self, name: str, evolution: Evolution) -> None:
         """For a load that is about to join. There is no other way to bring its rows, so a failure suspends it."""
@@ -335,50 +334,19 @@ class TableStates:
         """For a table that is about to be loaded."""
         self._amend(name, with_first_step_pending(self.state(name), evolution))
 
-    def finish_evolutions(self, may_wait: bool = True) -> None:
-        """Unless `may_wait`, a table that is locked on the target holds up all the others."""
-        unlocked = ((name, state) for name, state in self.tables.items() if name not in self.locked)
-        pending = {name: state.evolution for name, state in unlocked if state.evolution}
-        if pending and self.checkpoints.dirty:
-            self.checkpoints.save()
-        for name, evolution in pending.items():
-            try:
-                self._evolve(name, evolution)
-            except Locked:
-                # Two-way tables share one stream of messages, so none of them can stand behind the others.
-                if self.policy.applications_write or not may_wait:
-                    raise
-                self.locked.append(name)
-                self.hold(name, "it waits for a lock on the target, to be altered")
-            except TableError as error:
-                self._abandon_evolution(name, error)
-            else:
-                failpoint("evolve.altered")
-                self._amend(name, replace(self.state(name), evolution=None))
+    def note_evolution(self, name: str, left: Evolution | None) -> None:
+        """The target has carried out the stored evolution, but for what is `left` of it."""
+        self._amend(name, replace(self.state(name), evolution=left))
 
-    def _evolve(self, name: str, evolution: Evolution) -> None:
-        if evolution.first:
-            self.checkpoints.target.evolve(evolution.first)
-            # The first step must not be repeated once the second may have begun.
-            evolution = replace(evolution, first=None)
-            self._amend(name, replace(self.state(name), evolution=evolution))
-            self.checkpoints.save()
-        self.checkpoints.target.evolve(evolution)
+    def wait_for_lock(self, name: str) -> None:
+        self.locked.append(name)
+        self.hold(name, "it waits for a lock on the target, to be altered")
 
-    def retry_locked(self) -> bool:
-        """Returns whether any table got its lock.
+    def end_wait_for_lock(self, name: str) -> None:
+        self.locked.remove(name)
 
-        It stops at the first table that is still locked, so that many of them cost the others no more than one.
-        """
-        before = len(self.locked)
-        while self.locked:
-            name = self.locked.pop(0)
-            self.finish_evolutions()
-            if name in self.locked:
-                break
-        return len(self.locked) < before
-
-    def _abandon_evolution(self, name: str, error: TableError) -> None:
+    def abandon_evolution(self, name: str, error: TableError) -> None:
+        """The target cannot carry it out."""
         pending = self.state(name).evolution
         assert pending
         evolution = pending.first or pending
@@ -493,14 +461,23 @@ class TableStates:
         state = self.state(name)
         planned = self.planned(name)
         shape = planned.shape.fingerprint if planned and planned.shape else state.shape
-        left = replace(state, phase=phase, reason=reason, unready=unready, transition=None, shape=shape, held_at=None)
-        left = replace(left, groups=None, looked_up=None)
-        left = replace(left, load=None, quarantine=None)
+        left = replace(
+            state,
+            phase=phase,
+            reason=reason,
+            unready=unready,
+            shape=shape,
+            transition=None,
+            held_at=None,
+            groups=None,
+            looked_up=None,
+            load=None,
+            quarantine=None,
+        )
         position = state.held_at or self.checkpoints.draft.position
         if state.phase is Phase.STREAMING and position:
-            left = replace(
-                left, doubts=(), left_stream=LogGap(position.mark, "", reason.partition("\n")[0] or str(phase))
-            )
+            gap = LogGap(position.mark, "", reason.partition("\n")[0] or str(phase))
+            left = replace(left, doubts=(), left_stream=gap)
         self._set(name, left, None)
         return state.phase is not phase or state.reason != reason
 
