@@ -46,15 +46,9 @@ def fold(batch: Batch, key: Sequence[str], names: Sequence[str], fetch: Fetch | 
     # A key that came and went leaves nothing. The others stay in the order of their last changes.
     kept = np.flatnonzero(existed | exists)
     kept = kept[np.argsort(events.row[last[kept]], kind="stable")]
-    first_rows = events.row[first[kept]]
-    last_rows = events.row[last[kept]]
-    every_row = np.arange(len(batch))
-    if np.array_equal(first_rows, every_row) and np.array_equal(last_rows, every_row):
-        # Each change has a key of its own, so no cell has to be copied.
-        return replace(batch, ops=ops[kept])
-    old = batch.old.take(first_rows)
+    old = batch.old.take(events.row[first[kept]])
     without_old = replace(batch, old=Rows(len(batch)))
-    last_changes = without_old.take(last_rows)
+    last_changes = without_old.take(events.row[last[kept]])
     return replace(last_changes, ops=ops[kept], old=old)
 
 

@@ -1,5 +1,6 @@
 """The queue between capture and apply. It is disposable: the source keeps its log until every target has committed."""
 
+import math
 import os
 import threading
 import time
@@ -15,6 +16,7 @@ from tailrace.model.position import Position
 
 _MEMORY_BYTES = 64 << 20
 _BYTES_PER_ARRAY = 400
+_LOOK_SECONDS = 0.005
 
 
 @dataclass(frozen=True, slots=True)
@@ -243,6 +245,15 @@ class Spool:
 
         with self._lock:
             self._lock.wait_for(is_taken, seconds)
+
+    def wait_until_captured(self, mark: str, require_wanted: Callable[[], None], deadline: float = math.inf) -> bool:
+        """Returns false if the spool fills up first, or the monotonic clock passes the deadline."""
+        while self.position.mark < mark:
+            require_wanted()
+            if self.full or time.monotonic() > deadline:
+                return False
+            time.sleep(_LOOK_SECONDS)
+        return True
 
     def leave(self, target: object) -> None:
         with self._lock:

@@ -42,7 +42,9 @@ class LoadGroup:
             for orders in small_groups([load.order for load in fresh], resources):
                 group = tables.submit(SmallTables(orders, resources, self._is_wanted).load)
                 groups |= {order.name: group for order in orders}
-            for load in sorted(fresh, key=lambda load: load.order.name not in groups):
+            grouped = [load for load in fresh if load.order.name in groups]
+            alone = [load for load in fresh if load.order.name not in groups]
+            for load in [*grouped, *alone]:
                 running.add(tables.submit(load.run, resources, groups.get(load.order.name)))
             while running := wait(running, _TIDY_SECONDS).not_done:
                 snapshots.tidy()

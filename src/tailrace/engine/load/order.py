@@ -52,8 +52,11 @@ class LoadOrder:
         def batch(op: Op, read: Callable[[], Rows]) -> Batch:
             return Batch.of(self.shape.table.id, op, read(), mark, time)
 
-        truncates = [partial(batch, Op.TRUNCATE, lambda: Rows(1))] if is_first and self.replacing else []
-        return [*truncates, *(partial(batch, Op.LOAD, read) for read in pieces)]
+        batches: list[Callable[[], Batch]] = []
+        if is_first and self.replacing and not self.merges:
+            batches.append(partial(batch, Op.TRUNCATE, lambda: Rows(1)))
+        batches.extend(partial(batch, Op.LOAD, read) for read in pieces)
+        return batches
 
 
 @dataclass(frozen=True, eq=False)

@@ -26,7 +26,6 @@ _MOST_TABLES = 100
 """The target's transaction holds several locks for each."""
 _TABLE_BYTES = 1 << 20
 _GROUP_BYTES = 16 << 20
-_SPOOL_LOOK_SECONDS = 0.005
 
 
 def small_groups(orders: Sequence[LoadOrder], resources: LoadResources) -> list[list[LoadOrder]]:
@@ -110,7 +109,8 @@ class SmallTables:
         self._require_wanted()
         with self._resources.readings.lend() as reading:
             assert isinstance(reading.snapshot, ReadingTogether)
-            with closing(reading.snapshot.read_each([order.shape.need for order in self._orders])) as tables:
+            needs = [order.shape.need for order in self._orders]
+            with closing(reading.snapshot.read_each(needs)) as tables:
                 read = list(zip(self._orders, _whole(tables), strict=False))
         self._resources.context.throttle.spend(sum(rows.nbytes for _, rows in read), self._require_wanted)
         mentioned = self._mentioned_during(reading)
@@ -119,11 +119,8 @@ class SmallTables:
     def _mentioned_during(self, reading: Reading) -> set[str]:
         """Returns the tables with changes that the reading may or may not have."""
         spool = self._resources.context.spool
-        while spool.position.mark < reading.through:
-            self._require_wanted()
-            if spool.full:
-                raise Stopped
-            time.sleep(_SPOOL_LOOK_SECONDS)
+        if not spool.wait_until_captured(reading.through, self._require_wanted):
+            raise Stopped
         mentioned = set()
         for segment in spool.segments(reading.after, reading.through):
             for batch in segment.batches():
@@ -135,6 +132,7 @@ class SmallTables:
         shaped = []
         for order, rows in read:
             outcomes = [Outcome()]
+            # An empty table comes without columns, so there is nothing to shape.
             if len(rows):
                 (rows,) = order.shape.rows([rows], Memory(), outcomes)
             outcome = outcomes[-1]

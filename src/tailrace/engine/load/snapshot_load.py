@@ -8,7 +8,7 @@ from tailrace.engine.load.order import FinishedLoad, LoadOrder, LoadResources
 from tailrace.engine.load.pace import Pace
 from tailrace.engine.tables.bad_rows import refuse_bad_rows
 from tailrace.engine.tuning.throttle import MeteredSnapshot, Piece
-from tailrace.model.batch import Batch, Op, Packed, Rows
+from tailrace.model.batch import Packed, Rows
 from tailrace.model.checkpoint import Counts, Rejection
 from tailrace.model.errors import BadRow, Stopped, TailraceError
 from tailrace.model.failpoints import failpoint
@@ -20,13 +20,13 @@ from tailrace.shape.shape import Memory, Outcome
 class SnapshotLoad:
     def __init__(self, order: LoadOrder, resources: LoadResources, pace: Pace, loader: Loader | None) -> None:
         self.mark = ""
-        """Of the snapshot. It is empty until that has been taken."""
-        self._time = 0
+        """This is the snapshot's. It is empty until that has been taken."""
         self._order = order
         self._resources = resources
         self._pace = pace
         self._loader = loader
-        self._batches: list[Callable[[], Batch]] = []
+        self._pieces: list[Callable[[], Rows]] = []
+        """Without a loader, the rows wait on disk."""
         self._memory = Memory()
         self._outcomes: list[Outcome] = []
 
@@ -34,7 +34,6 @@ class SnapshotLoad:
         order = self._order
         with self._resources.snapshots.lend() as reading:
             self.mark = reading.through
-            self._time = reading.time
             self._copy(MeteredSnapshot(reading.snapshot, self._pace.note))
         if self._loader:
             self._loader.finish()
@@ -48,9 +47,9 @@ class SnapshotLoad:
             evolution=order.evolution,
             replacing=order.replacing,
             mark=self.mark,
-            time=self._time,
+            time=reading.time,
             loader=self._loader,
-            batches=self._batches,
+            batches=() if self._loader else order.batches(self._pieces, self.mark, reading.time),
             memory=self._memory,
             counts=counts,
             rejected=self._rejected(),
@@ -70,17 +69,10 @@ class SnapshotLoad:
     def _refuse_bad_rows(self) -> None:
         refuse_bad_rows(self._rejected(), self._order.quarantines)
 
-    def _batch(self, op: Op, rows: Rows) -> Batch:
-        return Batch.of(self._order.shape.table.id, op, rows, self.mark, self._time)
-
     def _copy(self, snapshot: Snapshot) -> None:
-        order = self._order
         if self._pass_through(snapshot):
             return
-        if not order.merges and order.replacing and not self._loader:
-            truncate = self._batch(Op.TRUNCATE, Rows(1))
-            self._batches.append(lambda: truncate)
-        parts, self._memory = order.shape.read(snapshot, self._outcomes)
+        parts, self._memory = self._order.shape.read(snapshot, self._outcomes)
         self._copy_parts(parts, self._write)
 
     def _pass_through(self, snapshot: Snapshot) -> bool:
@@ -132,7 +124,7 @@ class SnapshotLoad:
 
     def _write(self, rows: Rows) -> None:
         if not self._loader:
-            self._batches.append(self._resources.spill.put(self._batch(Op.LOAD, rows)))
+            self._pieces.append(self._resources.spill.put(rows))
             return
         try:
             written = self._loader.write(rows, isolate=False)

@@ -303,11 +303,9 @@ class SpanLoad:
 
     def _recent_changes(self, reading: Reading) -> Changes | None:
         """Returns the changes that the reading may or may not have, or None if there are too many to hold."""
-        while self._spool.position.mark < reading.through:
-            self._pace.require_wanted()
-            if self._spool.full or reading.age > READING_SECONDS:
-                return None
-            time.sleep(_SPOOL_LOOK_SECONDS)
+        deadline = reading.opened_at + READING_SECONDS
+        if not self._spool.wait_until_captured(reading.through, self._pace.require_wanted, deadline):
+            return None
         parts = []
         nbytes = 0
         for changes in self._changes_through(reading.snapshot.position):

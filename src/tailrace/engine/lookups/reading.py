@@ -16,8 +16,6 @@ from tailrace.model.position import Position
 from tailrace.model.target import Target
 from tailrace.shape.lookup import Lookup
 
-_POLL_SECONDS = 0.01
-
 
 class ReferenceReading:
     """`position` is where the tables stand that are not held. `result` has each table's references, or its error."""
@@ -52,7 +50,8 @@ class ReferenceReading:
                     except (TableError, Stale) as error:
                         results[route.name] = error
         read_at = reading.position.mark
-        is_captured = self._await_capture(read_at)
+        # A full spool cannot drain while these tables wait, so then they go on without it.
+        is_captured = self._context.spool.wait_until_captured(read_at, self._require_wanted)
         for route in self.routes:
             if route.name not in rows:
                 continue
@@ -69,13 +68,6 @@ class ReferenceReading:
     def _is_untouched(self, position: Position, head: Position, lookup: Lookup) -> bool:
         return is_untouched(lookup.table, lookup, self._context.source, position, head)
 
-    def _await_capture(self, mark: str) -> bool:
-        """Returns false if the spool fills up first, since it cannot drain while these tables wait."""
-        spool = self._context.spool
-        while spool.position.mark < mark:
-            if self._cancelled.is_set():
-                raise Stopped
-            if spool.full:
-                return False
-            self._context.runtime.sleep(_POLL_SECONDS)
-        return True
+    def _require_wanted(self) -> None:
+        if self._cancelled.is_set() or self._context.runtime.stopping.is_set():
+            raise Stopped
