@@ -54,18 +54,14 @@ class Readings:
         self._returned_at = 0.0
         self._failure: TailraceError | None = None
         self._lock = threading.Lock()
+        self._lending = threading.Lock()
+        """Only this one is held while the source is asked, so that older readings can be given back meanwhile."""
 
     @contextmanager
     def lend(self, after: str = "", pin: object = None) -> Iterator[Reading]:
         """The reading has every transaction through `after`. The spool keeps the log from `log_start` for `pin`."""
-        with self._lock:
-            if self._shared and (self._shared.after < after or self._is_spent(self._shared)):
-                self._stop_sharing()
-            reading = self._shared or self._open()
-            self._shared = reading
-            self._borrowers[reading] += 1
-            if pin is not None:
-                self._context.spool.pin(pin, reading.log_start)
+        with self._lending:
+            reading = self._borrow_shared(after, pin) or self._borrow_new(pin)
         try:
             yield reading
         finally:
@@ -84,17 +80,33 @@ class Readings:
 
     def tidy(self) -> None:
         """Is called every second or so."""
-        # A lender that holds the lock is waiting for the source, and has no older reading to give up.
-        if self._lock.acquire(blocking=False):
-            try:
-                if self._shared and self._is_spent(self._shared):
-                    self._stop_sharing()
-            finally:
-                self._lock.release()
+        with self._lock:
+            if self._shared and self._is_spent(self._shared):
+                self._stop_sharing()
 
     def close(self) -> None:
         with self._lock:
             self._stop_sharing()
+
+    def _borrow_shared(self, after: str, pin: object) -> Reading | None:
+        with self._lock:
+            if self._shared and (self._shared.after < after or self._is_spent(self._shared)):
+                self._stop_sharing()
+            if self._shared:
+                self._add_borrower(self._shared, pin)
+            return self._shared
+
+    def _borrow_new(self, pin: object) -> Reading:
+        reading = self._open()
+        with self._lock:
+            self._shared = reading
+            self._add_borrower(reading, pin)
+        return reading
+
+    def _add_borrower(self, reading: Reading, pin: object) -> None:
+        self._borrowers[reading] += 1
+        if pin is not None:
+            self._context.spool.pin(pin, reading.log_start)
 
     def _is_spent(self, reading: Reading) -> bool:
         if not self._exact:
