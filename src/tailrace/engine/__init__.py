@@ -1,1 +1,1 @@
-"""A running task: capture, spool, load, apply and verify."""
+"""A running task: capture, spool, load, apply and mend."""

@@ -156,7 +156,8 @@ class Startup:
     def _origin(self, checkpoints: Mapping[str, Checkpoint]) -> str:
         """A `--from` that stays on a service's command line must not skip changes at each restart."""
         origin = self._options.origin
-        if origin and any(s.started_from == origin for c in checkpoints.values() for s in c.tables.values()):
+        earlier = {state.started_from for checkpoint in checkpoints.values() for state in checkpoint.tables.values()}
+        if origin and origin in earlier:
             log.warning("The task was already started from %s, so it goes on from where it stands.", origin)
             return ""
         return origin
@@ -192,7 +193,8 @@ class Startup:
         with suppress(ValueError):
             moment = datetime.fromisoformat(origin if origin[4:5] == "-" else "")
             start = moment if moment.tzinfo else moment.replace(tzinfo=UTC)
-        applied = max((c.source_committed_at for c in checkpoints.values() if c.source_committed_at), default=None)
+        times = [checkpoint.source_committed_at for checkpoint in checkpoints.values()]
+        applied = max(filter(None, times), default=None)
         position = self._source.locate(start, [need.table for need in plan.needs], applied)
         self._wait_for_log()
         return position

@@ -1,6 +1,6 @@
 """Changes to one table, as Arrow columns of canonical text."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Any
@@ -121,6 +121,10 @@ class Rows:
                 missing[name] = kept
         return Rows(len(which), cells, missing)
 
+    def in_pieces(self, most: int) -> Iterator["Rows"]:
+        for start in range(0, self.length, most):
+            yield self.take(np.arange(start, min(start + most, self.length)))
+
     def select(self, names: Iterable[str]) -> "Rows":
         return self.rename({name: name for name in names})
 
@@ -169,6 +173,10 @@ class Rows:
 
     def to_arrow(self, names: Sequence[str]) -> pa.Table:
         return pa.table([self.column(name) for name in names], names=list(names))
+
+    def to_tuples(self, names: Iterable[str]) -> Iterator[tuple[str | None, ...]]:
+        """A missing cell comes as None, just as NULL does."""
+        return zip(*(self.column(name).to_pylist() for name in names), strict=True)
 
     def to_bytes(self) -> bytes:
         """Returns a compressed Arrow stream, for rows that have no missing cells."""

@@ -139,7 +139,6 @@ class TableState:
     """These partitions have left the table. The log may still name each one, through the mark given."""
     archived: tuple[Archived, ...] = ()
     """These are the bounds of the partitions whose rows `on_partition_drop: keep` has kept."""
-
     load: LoadState | None = None
     """Only a loading table has one."""
     verified: Verified = field(default_factory=Verified)

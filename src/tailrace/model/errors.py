@@ -89,7 +89,7 @@ class BadRow(TableError):
 
 
 class Stale(TailraceError):
-    """What is being read or applied no longer describes the table, and only a load can tell."""
+    """What is being read or applied no longer describes the table."""
 
 
 class Gap(TailraceError):

@@ -20,10 +20,10 @@ from tailrace.model.schema import TableName, Type
 from tailrace.model.scope import Scope
 from tailrace.model.search import Reference
 from tailrace.model.store import Store
+from tailrace.model.verification import VerificationRecord
 
 if TYPE_CHECKING:
     from tailrace.model.resumable import LoadFolder, ResumableLoader
-from tailrace.model.verification import VerificationRecord
 
 
 @dataclass(frozen=True)

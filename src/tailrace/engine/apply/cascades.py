@@ -109,9 +109,9 @@ class Cascades:
             changes = cascade.changes
             names = cascade.key.columns
             moments = map(Moment, changes.marks.to_pylist(), changes.known_order.tolist(), changes.times.tolist())
-            olds = zip(*(changes.old.column(name).to_pylist() for name in names), strict=True)
+            olds = changes.old.to_tuples(names)
             filled = changes.new.filled_from(changes.old, names)
-            news = zip(*(filled.column(name).to_pylist() for name in names), strict=True)
+            news = filled.to_tuples(names)
             flags = zip(changes.is_op(Op.DELETE).tolist(), changes.old.lacks(names).tolist(), strict=True)
             for moment, old, new, (is_delete, lacks) in zip(moments, olds, news, flags, strict=True):
                 yield moment, _Event(cascade.key, is_delete, None if lacks else old, new), cascade.keys
@@ -189,7 +189,8 @@ class _Child:
         self.route = route
         self.marks = marks
         self._unwritten = unwritten
-        self._shape = shape = route.shape
+        shape = route.shape
+        self._shape = shape
         self._policy = policy
         self._plain = {name.lower(): new for name, new in shape.plain.items() if new in shape.compared}
         self._declared = declared_keys(shape.table)

@@ -92,7 +92,7 @@ class ChildRows:
         self._ops = changes.ops.tolist()
         self._marks = changes.marks.to_pylist()
         self._order = changes.known_order.tolist()
-        self._old_keys = [self._key.fold(key) for key in _values(changes.old, self._key.names)]
+        self._old_keys = [self._key.fold(key) for key in changes.old.to_tuples(self._key.names)]
         self._new_rows = self._kept(new)
         self._stored = {reference: _Index(reference) for reference in references}
         self._searched: dict[Reference, set[Value]] = {reference: set() for reference in references}
@@ -188,7 +188,7 @@ class ChildRows:
     def _kept(self, rows: Rows) -> list[Row]:
         start = sum(map(len, self._parts))
         self._parts.append(rows)
-        values = enumerate(_values(rows, self._watched), start)
+        values = enumerate(rows.to_tuples(self._watched), start)
         return [Row(place, dict(zip(self._watched, value, strict=True))) for place, value in values]
 
     def _key_of(self, row: Row) -> Value:
@@ -209,7 +209,3 @@ class ChildRows:
         self._written[key] = row
         for index in self._indexes.values():
             index.add(key, row)
-
-
-def _values(rows: Rows, names: Sequence[str]) -> Iterable[Value]:
-    return zip(*(rows.column(name).to_pylist() for name in names), strict=True)

@@ -256,6 +256,7 @@ class CycleRunner:
         if isinstance(error, Locked):
             self._loads.postpone(name)
         elif isinstance(error, TableError) and self._schema.make_way():
+            # The target has been changed, so the same cycle is tried again.
             pass
         elif isinstance(error, BadRow) and failure.route.state.doubts and name not in self._isolating:
             self._isolating.add(name)
@@ -276,6 +277,7 @@ class CycleRunner:
         elif isinstance(error, Stale):
             self._recover_stale(failure.route, error)
         elif isinstance(error, BadRow) and self._tools.direction.retries_bad_row(name):
+            # An application may just have written that key, which the next try finds.
             pass
         elif isinstance(error, BadRow) and name not in self._isolating:
             self._isolating.add(name)

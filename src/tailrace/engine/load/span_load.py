@@ -13,8 +13,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 
-import numpy as np
-
 from tailrace.engine.load.changed_rows import Changes, read_changes
 from tailrace.engine.load.ledger import Ledger, Note
 from tailrace.engine.load.order import FinishedLoad, LoadOrder, LoadResources, StartAgain
@@ -221,8 +219,8 @@ class SpanLoad:
         if not any(map(len, pieces)):
             return
         keys = distinct(Rows.concat(pieces), self._key)
-        for start in range(0, len(keys), _KEYS_PER_NOTE):
-            self._ledger.add_keys(keys.take(np.arange(start, min(start + _KEYS_PER_NOTE, len(keys)))))
+        for some in keys.in_pieces(_KEYS_PER_NOTE):
+            self._ledger.add_keys(some)
 
     def _changes_through(self, end: Position) -> Iterator[Changes]:
         assert self._state
@@ -287,12 +285,10 @@ class SpanLoad:
         """
         shape = self._order.shape
         pieces = []
-        at_once = reading.snapshot.most_values
-        for start in range(0, len(keys), at_once):
-            some = keys.take(np.arange(start, min(start + at_once, len(keys))))
-            values = zip(*(some.column(name).to_pylist() for name in self._key), strict=True)
+        for some in keys.in_pieces(reading.snapshot.most_values):
+            scope = rows_with(self._key, some.to_tuples(self._key))
             with arising_at(Side.SOURCE):
-                parts = reading.snapshot.parts_in(shape.table, shape.need.columns, rows_with(self._key, values))
+                parts = reading.snapshot.parts_in(shape.table, shape.need.columns, scope)
             if parts is None:
                 raise TableError(f"The source cannot find the rows of {shape.table.name} by their key.")
             for rows in self._pace.read(parts):

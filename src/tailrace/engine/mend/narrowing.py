@@ -95,6 +95,7 @@ class _Level:
         self.equal = sum(alike.values(), Digest())
         self.differing = tuple(sorted((source.keys() | target.keys()) - alike.keys()))
         suspects = [source.get(number) or target.get(number) for number in self.differing]
-        hashed = [source[number] for number in self.differing if number in source]
-        self.suspected = sum(filter(None, hashed), Digest()) if all(hashed) else None
         self.suspect_rows = sum(digest.rows for digest in suspects if digest)
+        on_source = [source[number] for number in self.differing if number in source]
+        self.suspected = sum(filter(None, on_source), Digest()) if all(on_source) else None
+        """See `Suspects.suspected`."""

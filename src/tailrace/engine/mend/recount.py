@@ -67,7 +67,7 @@ def _scope_of(groups: Rows, shape: Shape) -> Scope:
     names = shape.searchable
     if not names:
         return Scope()
-    return rows_with(names, zip(*(groups.column(name).to_pylist() for name in names), strict=True))
+    return rows_with(names, groups.to_tuples(names))
 
 
 def _named_by(scope: Scope, groups: Rows) -> Mask:
@@ -142,8 +142,7 @@ def _with_groups(counted: Groups, groups: Rows, sides: Sides) -> Groups:
     by = [column.name for column in aggregate.by]
     groups = groups.take(~is_among(groups, [aggregate.groups_of(counted.state)], by))
     states = [counted.state]
-    for start in range(0, len(groups), MAX_VALUES):
-        some = groups.take(np.arange(start, min(start + MAX_VALUES, len(groups))))
+    for some in groups.in_pieces(MAX_VALUES):
         state = _count(sides, _scope_of(some, sides.shape)).state
         states.append(state.filter(is_among(aggregate.groups_of(state), [some], by)))
     return Groups(aggregate, pa.concat_tables(states))
@@ -152,11 +151,12 @@ def _with_groups(counted: Groups, groups: Rows, sides: Sides) -> Groups:
 def _in_own_spelling(stored: Rows, ours: Rows, route: Route, view: View) -> Rows:
     """Gives the target's rows our names, and our spelling of each group and each result that they agree with."""
     names = route.shape.names
-    stored = stored.rename({new: name for name, new in names.items()})
+    own_names = {new: name for name, new in names.items()}
+    stored = stored.rename(own_names)
     if not len(stored) or not len(ours):
         return stored
     assert route.shape.aggregate
-    respelled = view.respell(route.destination, ours.rename(names)).rename({new: name for name, new in names.items()})
+    respelled = view.respell(route.destination, ours.rename(names)).rename(own_names)
     cells = dict(stored.cells)
     for columns in ([column.name for column in route.shape.aggregate.by], list(names)):
         places = pc.index_in(stored.encode(columns), respelled.encode(columns))

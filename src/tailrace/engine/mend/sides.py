@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-import numpy as np
 import pyarrow.compute as pc
 
 from tailrace.engine.mend.filters import rows_in_scope, rows_meeting, target_rows
@@ -92,9 +91,8 @@ class Sides:
         if not narrows or not searched or (not self.table.key and len(keys) > MAX_VALUES):
             yield Scope(), keys
             return
-        for start in range(0, len(keys), MAX_VALUES):
-            some = keys.take(np.arange(start, min(start + MAX_VALUES, len(keys))))
-            values = zip(*(some.column(self.shape.plain[name]).to_pylist() for name in searched), strict=True)
+        for some in keys.in_pieces(MAX_VALUES):
+            values = some.to_tuples(self.shape.plain[name] for name in searched)
             yield rows_with(searched, values), some
 
     def _searchable(self, keys: Rows) -> Sequence[str]:
@@ -106,4 +104,6 @@ class Sides:
             return names
         # Types that the source passes on as text, such as XML or a point, may have no equality.
         ordered = [column.name for column in columns if column.type.kind in ORDERED_KINDS]
-        return sorted(ordered, key=lambda name: pc.count_distinct(keys.column(plain[name])).as_py())[-1:]
+        # The column with the most distinct values finds the fewest other rows.
+        ordered.sort(key=lambda name: pc.count_distinct(keys.column(plain[name])).as_py())
+        return ordered[-1:]

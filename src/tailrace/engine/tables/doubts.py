@@ -36,7 +36,7 @@ def scope_of_keys(keys: Rows, shape: Shape) -> Scope:
     origins = {new: name for name, new in shape.plain.items()}
     if not key or not set(key) <= origins.keys() or keys.lacks(key).any() or len(keys) > MAX_STORED_VALUES:
         return Scope()
-    values = zip(*(keys.column(name).to_pylist() for name in key), strict=True)
+    values = keys.to_tuples(key)
     return rows_with([origins[name] for name in key], values)
 
 

@@ -169,7 +169,7 @@ def _scope_of_new_rows(batch: Batch, key: tuple[str, ...]) -> Scope:
     keys = batch.new.select(key).take(batch.has_new)
     if not key or keys.lacks(key).any() or len(keys) > MAX_STORED_VALUES:
         return Scope()
-    return rows_with(key, zip(*(keys.column(name).to_pylist() for name in key), strict=True))
+    return rows_with(key, keys.to_tuples(key))
 
 
 def _with_keys_taken_as_unchanged(batch: Batch, key: tuple[str, ...]) -> Batch:

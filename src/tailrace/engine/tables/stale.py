@@ -39,7 +39,7 @@ def _scope_of(cascade: Cascade, changes: Batch, table: TableName) -> Scope:
     def values() -> Iterator[tuple[str | None, ...]]:
         new = changes.new.filled_from(changes.old, key.columns).take(changes.has_new)
         for rows in (changes.old, new):
-            yield from zip(*(rows.column(name).to_pylist() for name in key.columns), strict=True)
+            yield from rows.to_tuples(key.columns)
         if any(key.action(is_delete) is not Action.CASCADE for is_delete in kinds):
             yield (None,) * len(key.columns)
 

@@ -123,7 +123,7 @@ class Tuner:
         if measurable:
             seconds = (time.monotonic() - started) / len(batch)
             trials.seconds_per_row[way] = _moving_average(trials.seconds_per_row.get(way), seconds)
-            trials.count = trials.count + 1
+            trials.count += 1
 
     def _automatic_method(self, batch: Batch, trials: _Trials | None) -> tuple[str, str]:
         if not batch.has_old.any():

@@ -44,19 +44,21 @@ def unpaired(plan: Plan, targets: Mapping[str, Target], checkpoints: Mapping[str
 
 
 def _unpaired(plan: Plan, name: str, target: Target) -> list[Problem]:
-    settings, wanted = plan.settings, plan.settings.targets[name]
+    wanted = plan.settings.targets[name]
     if not (fed := _fed_tables(plan, name, target)):
         return []
-    with _other_way("source", wanted.url, settings) as other:
+    with _other_way("source", wanted.url, plan.settings) as other:
         assert isinstance(other, Source)
         # A task with `on_conflict` makes the table of messages on its source.
         if wanted.on_conflict and other.messages():
             return []
         # Databases on two MySQL servers have the same identity if they have the same name.
-        identity, recognises = other.identity(), cache(lambda mark, resume: other.recognises(Position(mark, resume)))
+        identity = other.identity()
+        recognises = cache(lambda mark, resume: other.recognises(Position(mark, resume)))
         back = [table for table, (sender, at) in fed.items() if sender == identity and recognises(at.mark, at.resume)]
     fix = "Set `on_conflict` on the target of both tasks: {latest: COLUMN}, source_wins or target_wins."
-    fix += " Start the other task with it first." if wanted.on_conflict else ""
+    if wanted.on_conflict:
+        fix += " Start the other task with it first."
     return [Problem(f"{table} comes from target {name}, so this is two-way.", fix) for table in back]
 
 
@@ -66,7 +68,10 @@ def _fed_tables(plan: Plan, name: str, target: Target) -> dict[TableName, tuple[
         assert isinstance(source, Target)
         # Where there are no schemas, a task knows its tables by the schema of its own source.
         feeders = {table if table in plan.catalog else table.name: by for table, by in source.feeders().items()}
-    shapes = (planned.shape for planned in plan.targets[name].values() if planned.shape)
-    fed = [(s, by) for s in shapes if (by := feeders.get(s.table.name) or feeders.get(s.table.name.name))]
+    fed = []
+    for planned in plan.targets[name].values():
+        feeder = feeders.get(planned.table.name) or feeders.get(planned.table.name.name)
+        if planned.shape and feeder:
+            fed.append((planned.shape, feeder))
     existing = target.occupancy([shape.destination for shape, _ in fed]) if fed else {}
-    return {shape.table.name: by for shape, by in fed if shape.destination.name in existing}
+    return {shape.table.name: feeder for shape, feeder in fed if shape.destination.name in existing}
