@@ -22,7 +22,7 @@ test-soak: .venv/installed-dev
 	$(BIN)/pytest -m soak $(ARGS)
 
 test-peers: .venv/installed-dev
-	$(BIN)/pytest -m "$(PEERS)" $(ARGS)
+	$(BIN)/pytest -m "$(PEERS)" -n 2 --dist loadfile $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
