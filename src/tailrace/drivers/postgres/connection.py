@@ -6,7 +6,7 @@ import struct
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle
@@ -18,7 +18,7 @@ from psycopg.conninfo import conninfo_to_dict
 from psycopg.pq.abc import PGconn, PGresult
 
 from tailrace.drivers import links
-from tailrace.drivers.address import require_known_options
+from tailrace.drivers.address import CHECK_ADDRESS, require_known_options
 from tailrace.drivers.error_codes import PASSING_STATES, without_names
 from tailrace.drivers.postgres import pooler
 from tailrace.drivers.postgres.binary import encode_elements
@@ -96,6 +96,10 @@ class Connection(psycopg.Connection[tuple[Any, ...]]):
         return self.info.transaction_status == psycopg.pq.TransactionStatus.IDLE
 
 
+Connected = Callable[[], AbstractContextManager[Connection]]
+"""Lends a connection, and raises the driver's errors as ours meanwhile."""
+
+
 class Server:
     """Makes connections to one database, and can interrupt them all."""
 
@@ -152,14 +156,13 @@ class Server:
         except psycopg.OperationalError as error:
             reason = " ".join(str(error).partition("\n")[0].removeprefix("connection failed: ").split())
             message = f"Cannot connect to the {self.role}: {reason}"
-            # libpq gives no SQLSTATE for a connection that fails.
+            # libpq gives no SQLSTATE for a connection that fails, so only its words tell.
             for pattern, fix in _REFUSALS.items():
                 if re.search(pattern, without_names(reason)):
                     raise TailraceError(message, fix) from error
-            # libpq gives no code for a connection that failed, so here only its words tell.
             silent = isinstance(error, psycopg.errors.ConnectionTimeout) or re.search(_NO_ROUTE, reason)
             kind = Unreachable if silent else Transient
-            raise kind(message, "Check the host and port in its URL, and that the server is up.") from error
+            raise kind(message, CHECK_ADDRESS) from error
         links.watch(connection.fileno())
         with self._lock:
             self._connections.add(connection)

@@ -4,14 +4,12 @@ A partition that is truncated in the transaction that made it keeps its file, so
 that. Nor do they show what was done to a partition between an earlier time in the table and its present one.
 """
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import replace
 
 import numpy as np
 import pyarrow.compute as pc
 
-from tailrace.drivers.postgres.connection import Connection, quote, select_text
+from tailrace.drivers.postgres.connection import Connected, quote, select_text
 from tailrace.model.batch import Batch, Op, Rows, as_mask
 from tailrace.model.errors import BadRow, Locked, TableError
 from tailrace.model.schema import Table
@@ -26,7 +24,7 @@ _LONGEST_TRANSACTION = 1 << 27
 class YoungPartitions:
     """Used by the stream's thread."""
 
-    def __init__(self, connected: Callable[[], AbstractContextManager[Connection]]) -> None:
+    def __init__(self, connected: Connected) -> None:
         self._connected = connected
         self._watched: dict[str, tuple[str, frozenset[str]]] = {}
         """By table, the mark of the last transaction that wrote to partitions that it had made, and their ids."""
