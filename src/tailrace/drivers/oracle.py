@@ -62,6 +62,8 @@ _TYPES = {
     "BOOLEAN": Type(Kind.BOOL),
     "JSON": Type(Kind.JSON),
 }
+_INTEGER_BITS = {4: 16, 9: 32, 18: 64}
+"""By the most digits that always fit."""
 _REDO_BYTES = 16_000
 """A piece of SQL_REDO has 4,000 bytes, which may grow fourfold on their way to UTF-8."""
 _USUAL_MOMENT = r"^ ?\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(\.\d*)?$"
@@ -83,7 +85,8 @@ def logical_type(name: str, length: int | None, precision: int | None, scale: in
         digits = precision or 38
         native = Native(ENGINE, f"NUMBER({digits},{scale})")
         if scale == 0 and digits <= 18:
-            return Type(Kind.INT, 16 if digits <= 4 else 32 if digits <= 9 else 64, native=native)
+            bits = next(bits for most, bits in _INTEGER_BITS.items() if digits <= most)
+            return Type(Kind.INT, bits, native=native)
         return Type(Kind.DECIMAL, max(digits - min(scale, 0), scale), max(scale, 0), native=native)
     if name.startswith("TIMESTAMP"):
         return Type(Kind.TIMESTAMPTZ if "ZONE" in name else Kind.TIMESTAMP, scale, native=Native(ENGINE, name))
@@ -142,7 +145,8 @@ def _span(text: str) -> str:
     if not found:
         raise ValueError("an interval is not readable")
     years, months, days, hours, minutes, seconds = (int(part or 0) for part in found.groups()[1:7])
-    sign, fraction = -1 if found[1] == "-" else 1, int((found[8] or "").ljust(9, "0"))
+    sign = -1 if found[1] == "-" else 1
+    fraction = int((found[8] or "").ljust(9, "0"))
     nanoseconds = (hours * 3600 + minutes * 60 + seconds) * 10**9 + fraction
     return spelling.interval(sign * (12 * years + months), sign * days, sign * nanoseconds)
 
@@ -210,7 +214,8 @@ class Server(DbapiServer):
             )
         except OSError as error:
             raise self._translate(error, True) from error
-        connection.autocommit, connection.outputtypehandler = True, _whole_values
+        connection.autocommit = True
+        connection.outputtypehandler = _whole_values
         with self.errors(), ExitStack() as failing:
             failing.callback(Session(self, connection).close)
             cursor = connection.cursor()

@@ -39,7 +39,8 @@ class Pool(Generic[Lent]):
 
     @contextmanager
     def lend(self) -> Iterator[Lent]:
-        closings, session = self._closings, self._take()
+        closings = self._closings
+        session = self._take()
         try:
             yield session
         finally:

@@ -52,7 +52,8 @@ def _at_once(values: Sequence[Any], type_: Type) -> pa.Array | None:
     if found <= {str} and type_.kind in (Kind.TEXT, Kind.JSON, Kind.DATE, *_CLOCKED):
         return pa.array(values, pa.string())
     if found == {str} and type_.kind in (Kind.INT, Kind.DECIMAL):
-        texts, decimals = pa.array(values, pa.string()), rf"\.\d{{{type_.scale}}}" if type_.scale else ""
+        texts = pa.array(values, pa.string())
+        decimals = rf"\.\d{{{type_.scale}}}" if type_.scale else ""
         canonical = pc.match_substring_regex(texts, rf"^(0|-?[1-9]\d*){decimals}$")
         return texts if pc.all(canonical).as_py() else None
     if found == {int} and type_.kind is Kind.INT:
@@ -110,7 +111,11 @@ def interval(months: int, days: int, nanoseconds: int) -> str:
     parts = [f"{count} {unit}{'' if count == 1 else 's'}" for count, unit in counts if count]
     if nanoseconds or not parts:
         seconds, fraction = divmod(abs(nanoseconds), 10**9)
-        lead = "-" if nanoseconds < 0 else "+" if parts and parts[-1].startswith("-") else ""
+        lead = ""
+        if nanoseconds < 0:
+            lead = "-"
+        elif parts and parts[-1].startswith("-"):
+            lead = "+"
         clock = f"{lead}{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}"
         parts.append(clock + f".{fraction:09}".rstrip(".0"))
     return " ".join(parts)

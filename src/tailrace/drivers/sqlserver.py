@@ -82,7 +82,8 @@ def logical_type(name: str, length: int, precision: int, scale: int) -> Type:
     if name in _TIMED:
         return Type(_TIMED[name], scale, native=Native(ENGINE, f"{name}({scale})"))
     if name.endswith(("char", "binary")):
-        size = None if length < 0 else length // 2 if name.startswith("n") else length
+        character_bytes = 2 if name.startswith("n") else 1
+        size = None if length < 0 else length // character_bytes
         kind = Kind.TEXT if name.endswith("char") else Kind.BINARY
         return Type(kind, size, native=Native(ENGINE, f"{name}({size or 'max'})"))
     return replace(_TYPES.get(name, TEXT), native=Native(ENGINE, name))

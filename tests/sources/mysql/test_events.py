@@ -7,7 +7,7 @@ import zlib
 import numpy as np
 import pytest
 
-from tailrace.drivers.mysql.packets import Buffer
+from tailrace.drivers.mysql.buffer import Buffer
 from tailrace.model.errors import Gap
 from tailrace.sources.mysql import events
 from tailrace.sources.mysql.events import EventSplitter, Type

@@ -8,8 +8,9 @@ import pyarrow as pa
 import pymysql
 from pymysql.constants import COMMAND
 
+from tailrace.drivers.mysql.buffer import Buffer, Offsets
 from tailrace.drivers.mysql.connection import Connection, Server, error_code, quote
-from tailrace.drivers.mysql.packets import Buffer, Offsets, Packets
+from tailrace.drivers.mysql.packets import Packets
 from tailrace.drivers.mysql.text import Charsets, floats, hexadecimal, in_utc, without_trailing_zeros
 from tailrace.drivers.mysql.types import character_set, family
 from tailrace.model.batch import Rows
@@ -43,7 +44,8 @@ class RowReader:
                 finished = packets.finished and len(packets) > heading
                 if finished or (packets.size >= CHUNK_BYTES // 2 and len(packets) > heading):
                     data, starts, _ = packets.take()
-                    starts, heading = starts[heading : len(starts) - finished], 0
+                    starts = starts[heading : len(starts) - finished]
+                    heading = 0
                     try:
                         if len(starts):
                             yield self._rows(Buffer(data), starts, columns)
@@ -74,11 +76,15 @@ class RowReader:
         cells = {}
         for column in columns:
             first = buffer.byte[at]
-            length, start, valid = first.astype(np.int64), at + 1, None
+            length = first.astype(np.int64)
+            start = at + 1
+            valid = None
             if first.max() >= _NULL:
-                valid, extra = first != _NULL, _LENGTH_BYTES[first]
+                valid = first != _NULL
+                extra = _LENGTH_BYTES[first]
                 long = buffer.little(start, 4) & ((1 << 8 * np.minimum(extra, 4)) - 1)
-                length, start = np.where(first >= _NULL, long, length), start + extra
+                length = np.where(first >= _NULL, long, length)
+                start = start + extra
             at = start + length
             cells[column.name] = self._spell_column(buffer.spans(start, at, valid), column)
         return Rows(len(at), cells)

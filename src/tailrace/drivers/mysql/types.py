@@ -56,7 +56,9 @@ def describe(engine: str, column_type: str, charset: str | None = None, collatio
     found = re.match(r"\w+\((\d+)(?:,(\d+))?\)", column_type)
     size, scale = (int(found[1]), int(found[2] or 0)) if found else (None, 0)
     if name in _INTEGER_BITS or name == "bit":
-        bits = (size or 1) + 1 if name == "bit" else _INTEGER_BITS[name] + ("unsigned" in column_type)
+        bits = (size or 1) if name == "bit" else _INTEGER_BITS[name]
+        if name == "bit" or "unsigned" in column_type:
+            bits += 1  # Logical integers have a sign.
         logical = next((Type(Kind.INT, n) for n in (8, 16, 32, 64) if n >= bits), Type(Kind.DECIMAL, 20, 0))
     elif name == "decimal":
         logical = Type(Kind.DECIMAL, size, scale)

@@ -18,10 +18,10 @@ from numpy.typing import NDArray
 
 BINARY_ROWS = 500
 """Fewer rows than this are quicker sent as text."""
-_FEW_TEXTS = 32
-"""Fewer than this are quicker encoded one by one."""
 
-_DAYS_TO_2000, _DAYS_TO_YEAR_1, _MICROSECONDS_A_DAY = 10_957, -719_162, 86_400_000_000
+_DAYS_TO_2000 = 10_957
+_DAYS_TO_YEAR_1 = -719_162
+_MICROSECONDS_A_DAY = 86_400_000_000
 _POWERS = 10 ** np.arange(19, dtype=np.int64)
 _MOST_DECIMALS = 16  # As many whole digits of base 10,000 as fit in 64 bits.
 _CELLS_TOGETHER = 32_768

@@ -7,9 +7,17 @@ from json.encoder import encode_basestring
 
 from tailrace.sources.mysql.layout import digit_groups
 
-_LITERAL, _DOUBLE, _STRING, _OPAQUE = 4, 11, 12, 15
+_LITERAL = 4
+_DOUBLE = 11
+_STRING = 12
+_OPAQUE = 15
 _INTEGERS = {kind: struct.Struct(f"<{code}").unpack_from for kind, code in enumerate("hHiIqQ", 5)}
-_TIMESTAMP, _DATE, _TIME, _DATETIME, _VAR_STRING, _DECIMAL = 7, 10, 11, 12, 253, 246
+_TIMESTAMP = 7
+_DATE = 10
+_TIME = 11
+_DATETIME = 12
+_VAR_STRING = 253
+_DECIMAL = 246
 
 
 def json_text(data: bytes) -> str:
@@ -34,34 +42,43 @@ def _value(data: bytes, kind: int, at: int) -> str:
 
 
 def _container(data: bytes, start: int, is_object: bool, wide: bool) -> str:
+    # A value that fits in the place of its offset is stored there. Only a wide one has room for four bytes.
     code, size, last_inlined = ("I", 4, 8) if wide else ("H", 2, 6)
     (count,) = struct.unpack_from(f"<{code}", data, start)
     keys = start + 2 * size
-    at = entries = keys + is_object * count * (size + 2)
+    entries = keys + count * (size + 2) if is_object else keys
+    at = entries
     values = []
     for kind, offset in struct.iter_unpack(f"<B{code}", data[entries : entries + count * (size + 1)]):
         values.append(_value(data, kind, at + 1 if _LITERAL <= kind <= last_inlined else start + offset))
         at += size + 1
     if not is_object:
         return f"[{', '.join(values)}]"
-    names = (
-        data[start + at : start + at + n].decode() for at, n in struct.iter_unpack(f"<{code}H", data[keys:entries])
-    )
-    return "{" + ", ".join(f"{encode_basestring(name)}: {v}" for name, v in zip(names, values, strict=True)) + "}"
+    members = []
+    for (offset, length), value in zip(struct.iter_unpack(f"<{code}H", data[keys:entries]), values, strict=True):
+        name = data[start + offset : start + offset + length].decode()
+        members.append(f"{encode_basestring(name)}: {value}")
+    return "{" + ", ".join(members) + "}"
 
 
 def _counted(data: bytes, at: int) -> bytes:
-    length = shift = 0
+    """The bytes after a length, of which each byte holds seven bits and says whether another follows."""
+    length = 0
+    shift = 0
     while data[at] & 0x80:
-        length, shift, at = length | (data[at] & 0x7F) << shift, shift + 7, at + 1
-    return data[at + 1 : at + 1 + (length | data[at] << shift)]
+        length |= (data[at] & 0x7F) << shift
+        shift += 7
+        at += 1
+    length |= data[at] << shift
+    return data[at + 1 : at + 1 + length]
 
 
 def _double(value: float) -> str:
     if 1e-4 <= abs(value) < 1e15 or not value:
         return repr(value)
     number = Decimal(repr(value)).normalize()
-    exponent, digits = number.adjusted(), len(number.as_tuple().digits)
+    exponent = number.adjusted()
+    digits = len(number.as_tuple().digits)
     if exponent >= -15 and (exponent < 15 or digits > exponent + 1):
         return f"{number:f}"
     return f"{number.scaleb(-exponent):f}e{exponent}"
@@ -75,7 +92,8 @@ def _opaque(type_: int, data: bytes) -> str:
         whole, fraction = divmod(abs(number), 1 << 24)
         rest = f":{whole >> 6 & 63:02d}:{whole & 63:02d}.{fraction:06d}"
         if type_ == _TIME:
-            return f'"{"-" * (number < 0)}{whole >> 12 & 1023:02d}{rest}"'
+            sign = "-" if number < 0 else ""
+            return f'"{sign}{whole >> 12 & 1023:02d}{rest}"'
         date = "{:04d}-{:02d}-{:02d}".format(*divmod(whole >> 22, 13), whole >> 17 & 31)
         return f'"{date}"' if type_ == _DATE else f'"{date} {whole >> 12 & 31:02d}{rest}"'
     if type_ == _VAR_STRING:
@@ -85,9 +103,14 @@ def _opaque(type_: int, data: bytes) -> str:
 
 def _decimal(precision: int, scale: int, data: bytes) -> str:
     negative = not data[0] & 0x80
-    data = bytes(byte ^ 0xFF * negative for byte in (data[0] ^ 0x80, *data[1:]))
-    text, at = "", 0
+    # The first bit is the sign, and a negative number has every bit flipped.
+    flip = 0xFF if negative else 0
+    data = bytes(byte ^ flip for byte in (data[0] ^ 0x80, *data[1:]))
+    text = ""
+    at = 0
     for digits, size in digit_groups(precision, scale):
-        text, at = text + f"{int.from_bytes(data[at : at + size]):0{digits}d}", at + size
-    whole = precision - scale
-    return "-" * negative + (text[:whole].lstrip("0") or "0") + f".{text[whole:]}" * bool(scale)
+        text += f"{int.from_bytes(data[at : at + size]):0{digits}d}"
+        at += size
+    sign = "-" if negative else ""
+    whole = text[: precision - scale].lstrip("0") or "0"
+    return f"{sign}{whole}.{text[precision - scale :]}" if scale else f"{sign}{whole}"

@@ -16,7 +16,9 @@ _FIRST_OFFSET = 4
 
 class Binlog:
     def __init__(self, server: Server, connection: Connection) -> None:
-        self._server, self.connection, self.engine = server, connection, connection.engine
+        self._server = server
+        self.connection = connection
+        self.engine = connection.engine
 
     def _value(self, expression: str) -> Any:
         return self.connection.run(f"SELECT {expression}")[0][0]
@@ -51,7 +53,8 @@ class Binlog:
         return "" if self.engine == "mariadb" else str(self._value("@@global.gtid_purged"))
 
     def start_of(self, file: str) -> Place:
-        created, listed = 0, None
+        created = 0
+        listed = None
         with closing(Dump(self._server, file, _FIRST_OFFSET)) as dump:
             while listed is None:
                 for seconds, kind, *_, body in dump.gather(0, 1):
@@ -95,7 +98,9 @@ class Binlog:
 
     def _discontinuity(self, place: Place, thoroughly: bool) -> str:
         # In this order, so that a transaction that commits meanwhile is in one or the other.
-        committing, committed, files = self.committing(), self.committed(), self.files()
+        committing = self.committing()
+        committed = self.committed()
+        files = self.files()
         if place.engine != self.engine:
             return "the source is now another server"
         if (place.gtids is None) != (committed is None):

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow.compute as pc
 import pymysql
 
+from tailrace.drivers.mysql.buffer import Offsets
 from tailrace.drivers.mysql.connection import Connection, error_code, quote
-from tailrace.drivers.mysql.packets import Offsets
 from tailrace.drivers.mysql.types import among, family, read_columns
 from tailrace.model.batch import Batch, Cascade, Mask, Op, Rows, as_mask
 from tailrace.model.foreign_keys import Action, Collation, ForeignKey, ForeignKeys, firings_from
@@ -21,7 +21,8 @@ _KEYS = """SELECT table_name, constraint_name, column_name,
                   referenced_table_schema, referenced_table_name, referenced_column_name
            FROM information_schema.key_column_usage
            WHERE table_schema = %s AND {} AND referenced_table_name IS NOT NULL ORDER BY ordinal_position"""
-_GONE, _DENIED = 1146, 1142
+_GONE = 1146
+_DENIED = 1142
 _CASELESS = re.compile(r"[a-z0-9]+_(general|swedish|unicode(_520)?|(0900|uca1400)(_nopad)?_a[is])(_nopad)?_ci")
 """In these collations, printable ASCII is equal only to itself in another case. In Turkish, for one, it is not so."""
 _ROW_BITS = 28

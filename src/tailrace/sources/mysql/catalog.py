@@ -10,12 +10,12 @@ from typing import Any
 from tailrace.drivers.mysql.connection import Connection, quote
 from tailrace.drivers.mysql.types import among, character_set, family, is_integer, read_columns
 from tailrace.model.foreign_keys import ForeignKey
-from tailrace.model.schema import Alteration, Column, Kind, Table, TableName, Type
+from tailrace.model.schema import Column, Kind, Table, TableName, Type
 from tailrace.model.source import Choose
 from tailrace.model.two_way import MESSAGES
 from tailrace.sources.mysql.cascades import read_cascades
 from tailrace.sources.mysql.databases import Databases
-from tailrace.sources.mysql.ddl.partitions import keeps_bounds, read_partitioning
+from tailrace.sources.mysql.ddl.partitions import read_partitioning
 from tailrace.sources.mysql.grants import tables_granted_in_part
 from tailrace.sources.mysql.layout import signature
 from tailrace.sources.mysql.versioning import end_column
@@ -105,7 +105,9 @@ def _read_database(
     for table, kind, engine, rows, _ in listed:
         if is_control(table) or table in torn:
             continue
-        name, own, facts = TableName(database, table), columns.get(table, []), details[table]
+        name = TableName(database, table)
+        own = columns.get(table, [])
+        facts = details[table]
         required = {column.name for column in own if not column.nullable}
         primary = tuple(unique[table].get("PRIMARY", ()))
         key = primary or next((tuple(names) for names in unique[table].values() if set(names) <= required), ())
@@ -125,13 +127,14 @@ def _read_database(
             fingerprint["partitioning"] = partitioning[table]
         # An ENUM whose labels the catalog cannot show has no native type.
         spellings = [(c.name, spelling(c.type) or facts[c.name][3].partition("(")[0]) for c in own]
+        identified = [replace(c, id=_id(c.name), may_be_missing=image != "FULL" and c.name not in key) for c in own]
         if own:
             tables[name] = Table(
-                str(name),
-                name,
-                tuple(replace(c, id=_id(c.name), may_be_missing=image != "FULL" and c.name not in key) for c in own),
-                key,
-                primary,
+                id=str(name),
+                name=name,
+                columns=tuple(identified),
+                key=key,
+                primary_key=primary,
                 whole_before=image == "FULL",
                 inexact=engine != "InnoDB",
                 signature=signature(spellings),
@@ -154,7 +157,8 @@ def _id(name: str) -> int:
 
 def _fill(engine: str, column: Column, default: str | None, extra: str) -> list[str | None]:
     """What existing rows were given when the column was added, if its default tells."""
-    type_, quotes = column.type, engine == "mariadb"
+    type_ = column.type
+    quotes = engine == "mariadb"
     if extra.upper().replace("INVISIBLE", "").strip():
         return []
     if default is None or (quotes and default == "NULL"):
@@ -165,25 +169,3 @@ def _fill(engine: str, column: Column, default: str | None, extra: str) -> list[
         text = default[1:-1] if quotes else default
         return [text] if _PLAIN_DEFAULT.fullmatch(text) and not text.startswith("0x") else []
     return []
-
-
-def harmless(old: Table, new: Table) -> Alteration | None:
-    """Only columns were added. Without positions, the statements in the log cannot be asked for more."""
-    was, now = old.fingerprint, new.fingerprint
-    before = {column.name: column.type for column in old.columns}
-    added = [name for name in new.layout if name not in before]
-    if (
-        (old.id, old.key, old.primary_key) != (new.id, new.key, new.primary_key)
-        or list(before.items()) != [(column.name, column.type) for column in new.columns if column.name in before]
-        or (was["engine"], was["computed"]) != (now["engine"], now["computed"])
-        or was.get("period_end") != now.get("period_end")
-        or not set(was["cascades"]) <= set(now["cascades"])
-        or now.get("absence", was.get("absence")) != was.get("absence")
-        or not keeps_bounds(was.get("partitioning"), now.get("partitioning"))
-        or not set(added) <= now["fills"].keys()
-        # A column that comes into view was perhaps only granted, and has had its values all along.
-        or (added and old.has_unseen_columns)
-    ):
-        return None
-    lineups = dict.fromkeys(tuple(column.id or 0 for column in table.columns) for table in (old, new))
-    return Alteration({name: now["fills"][name] for name in added}, tuple(lineups))

@@ -13,10 +13,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tailrace.drivers.mysql.buffer import Buffer, Offsets
 from tailrace.drivers.mysql.connection import quote
-from tailrace.drivers.mysql.packets import Buffer, Offsets
 from tailrace.drivers.mysql.text import Charsets
-from tailrace.drivers.mysql.types import family
 from tailrace.model.batch import Batch, Cascade, Mask, Op, Rows
 from tailrace.model.errors import TableError
 from tailrace.model.foreign_keys import ForeignKey
@@ -28,11 +27,12 @@ from tailrace.sources.mysql.catalog import Catalog, is_control
 from tailrace.sources.mysql.databases import Databases
 from tailrace.sources.mysql.ddl import statements as ddl
 from tailrace.sources.mysql.ddl.query_event import Statement
+from tailrace.sources.mysql.disguised import DISGUISES, disguises
 from tailrace.sources.mysql.images import RowEvent, read_changes
-from tailrace.sources.mysql.layout import Field, Layout, Stored, read_fields, read_name, signature
+from tailrace.sources.mysql.layout import Field, Layout, read_fields, read_name, signature
 from tailrace.sources.mysql.transactions import Transaction, Unlogged
 from tailrace.sources.mysql.unreadable import doubts_of, spell_readable, without_unreadable
-from tailrace.sources.mysql.values import DISGUISED, spell
+from tailrace.sources.mysql.values import spell
 from tailrace.sources.mysql.versioning import HIDDEN_PERIOD, current_changes
 from tailrace.sources.shared.stale_rows import flagged, in_doubt
 
@@ -61,7 +61,10 @@ class Decoder:
         read_catalog: Callable[[], Catalog],
         read_merge_columns: Callable[[TableName], Sequence[Column]],
     ) -> None:
-        self._engine, self._collations, self._charsets, self._read_catalog = engine, collations, charsets, read_catalog
+        self._engine = engine
+        self._collations = collations
+        self._charsets = charsets
+        self._read_catalog = read_catalog
         self._layouts: dict[bytes, Layout | None] = {}
         self._merges: dict[bytes, Layout | None] = {}
         self._read_merge_columns = read_merge_columns
@@ -177,7 +180,8 @@ class Decoder:
         times = np.array([transaction.time for transaction in transactions], np.int64)
 
         def without_rows(table: TableName, op: Op, of: Offsets) -> Batch:
-            ops, blank = np.full(len(of), op, np.uint8), Rows(len(of))
+            ops = np.full(len(of), op, np.uint8)
+            blank = Rows(len(of))
             known = self._catalog.tables.get(table)
             return Batch(str(table), ops, blank, blank, marks.take(of), times[of], known.layout if known else ())
 
@@ -289,19 +293,22 @@ class Decoder:
     def _rows(
         self, events: Sequence[RowEvent], of: Offsets, marks: pa.Array, times: Offsets, wanted: Collection[TableName]
     ) -> Batch | None:
-        table, fields = events[0].layout.table, events[0].layout.fields
+        table = events[0].layout.table
+        fields = events[0].layout.fields
         if not fields:
             self._doubt([table], of.tolist(), "its rows were logged without binlog_row_metadata=FULL", wanted)
             return None
-        cascades, known = self._children.get(table, []), self._catalog.tables.get(table)
+        cascades = self._children.get(table, [])
+        known = self._catalog.tables.get(table)
         present = known.layout if known else ()
-        disguised = _disguises(fields, known)
+        disguised = disguises(fields, known)
         shown = [field for field in fields if field.name in present or not _HIDDEN.fullmatch(field.name)]
         period_end = known.fingerprint.get("period_end") if known else None
         if period_end:
             shown = [field for field in shown if field.name in present or field.name not in HIDDEN_PERIOD]
         referenced = {column.lower() for cascade in cascades for column in cascade.referenced}
         read = {field.name for field in shown if table in wanted or field.name.lower() in referenced}
+        unreadable: set[str] = set()
 
         def text(buffer: Buffer, field: Field, at: Offsets, ends: Offsets) -> pa.Array:
             try:
@@ -310,9 +317,8 @@ class Decoder:
                 # If the task needs such a value, the mend that follows says what is wrong with it.
                 unreadable.add(field.name)
                 return spell_readable(lambda at, ends: spell(buffer, field, at, ends, self._charsets), at, ends)
-            return DISGUISED[disguised[field.name]][1](values) if field.name in disguised else values
+            return DISGUISES[disguised[field.name]].spell(values) if field.name in disguised else values
 
-        unreadable: set[str] = set()
         if not all(any(bitmap) for bitmap in {event.present for event in events}):
             self._doubt([table], of.tolist(), "a row was logged without any of its columns", wanted)
             return None
@@ -322,7 +328,10 @@ class Decoder:
             changes = changes._replace(new=changes.new.select(read), old=changes.old.select(read))
             if not len(changes.ops):
                 return None
-        ops, new, old, rows_of = changes.ops, changes.new, changes.old, of[changes.events]
+        ops = changes.ops
+        new = changes.new
+        old = changes.old
+        rows_of = of[changes.events]
         batch = Batch(str(table), ops, new, old, marks.take(rows_of), times[rows_of])
         if unreadable:
             key = known.key if known else ()
@@ -360,31 +369,6 @@ def _outdates_computed(batch: Batch, known: Table, logged: Collection[str]) -> M
     return outdated
 
 
-def _disguises(fields: Sequence[Field], known: Table | None) -> dict[str, str]:
-    """The type of each field that the log calls BINARY although it is not.
-
-    The catalog may be ahead of the log. A field that it lacks is taken for one that it has under a name not yet logged.
-    """
-    if not known or not any(field.stored is Stored.CHAR and field.charset == "binary" for field in fields):
-        return {}
-    types = {column.name: family(column.type) for column in known.columns}
-    logged = {field.name for field in fields}
-    renamed = [type_name for name, type_name in types.items() if name not in logged]
-    found = {}
-    for field in fields:
-        candidates = [types[field.name]] if field.name in types else renamed
-        if type_name := next((each for each in candidates if _is_disguised(field, each)), None):
-            found[field.name] = type_name
-            if field.name not in types:
-                renamed.remove(type_name)
-    return found
-
-
-def _is_disguised(field: Field, type_name: str) -> bool:
-    shape = field.stored, field.charset, field.precision
-    return type_name in DISGUISED and shape == (Stored.CHAR, "binary", DISGUISED[type_name][0])
-
-
 def _by_mark(parts: Sequence[Batch]) -> Batch:
     joined = Batch.concat(parts)
     return joined.take(pc.sort_indices(joined.marks).to_numpy())
@@ -392,7 +376,8 @@ def _by_mark(parts: Sequence[Batch]) -> Batch:
 
 def _interleaved(batches: Sequence[Batch], stale: Batch) -> list[Batch]:
     """Every doubt keeps its place among the changes, as a load may have covered only the earlier ones."""
-    merged, after = [], ""
+    merged = []
+    after = ""
     for batch in batches:
         through = batch.marks[-1].as_py()
         merged.append(_by_mark([batch, stale.between(after, through)]))

@@ -8,8 +8,9 @@ from contextlib import contextmanager
 
 from pymysql.constants import COMMAND
 
+from tailrace.drivers.mysql.buffer import Buffer
 from tailrace.drivers.mysql.connection import Server, error_code, literal
-from tailrace.drivers.mysql.packets import Buffer, Packets
+from tailrace.drivers.mysql.packets import Packets
 from tailrace.model.errors import Gap, TailraceError, Transient, Unreachable
 from tailrace.sources.mysql.events import Event, EventSplitter
 from tailrace.sources.mysql.gtids import MySQLGtids
@@ -21,13 +22,15 @@ _PAUSE_SECONDS = 0.002
 _QUIET_SECONDS = 0.02
 """After such a silence the burst is over, and lingering would only hold back its end."""
 _CANNOT_SEND = 1236
+_DUMP_AFTER_GTIDS = 0x1E
 
 
 class Dump:
     """Starts after `gtids` if they are given, else at the file and offset. It holds the user lock `label`."""
 
     def __init__(self, server: Server, file: str, offset: int, gtids: str | None = None, label: str = "") -> None:
-        self._server, self._start = server, gtids or f"{file}:{offset}"
+        self._server = server
+        self._start = gtids or f"{file}:{offset}"
         self._connection = connection = server.connect_holder() if label else server.connect()
         # The server drops another reader that has the same id.
         reader = 1 << 31 | secrets.randbits(31)
@@ -39,16 +42,20 @@ class Dump:
                 for role in ("master", "source"):
                     settings[f"{role}_binlog_checksum"] = literal(checksum)
                     settings[f"{role}_heartbeat_period"] = str(_HEARTBEAT_NANOSECONDS)
-                command, request = COMMAND.COM_BINLOG_DUMP, struct.pack("<IHI", offset, 0, reader) + file.encode()
+                command = COMMAND.COM_BINLOG_DUMP
+                request = struct.pack("<IHI", offset, 0, reader) + file.encode()
                 if gtids is not None and connection.engine == "mariadb":
-                    settings["slave_connect_state"], request = literal(gtids), struct.pack("<IHI", 4, 0, reader)
+                    settings["slave_connect_state"] = literal(gtids)
+                    request = struct.pack("<IHI", 4, 0, reader)
                 elif gtids is not None:
                     known = MySQLGtids(gtids).encoded()
-                    command, request = 0x1E, struct.pack("<HIIQI", 0, reader, 0, 4, len(known)) + known
+                    command = _DUMP_AFTER_GTIDS
+                    request = struct.pack("<HIIQI", 0, reader, 0, 4, len(known)) + known
                 if label:
                     settings["locked"] = f"GET_LOCK({literal(label)}, 0)"
                 connection.run("SET " + ", ".join(f"@{name} = {value}" for name, value in settings.items()))
-                self._packets, self._heard = Packets(connection, command, request), time.monotonic()
+                self._packets = Packets(connection, command, request)
+                self._heard = time.monotonic()
                 while not len(self._packets):  # A refusal comes first.
                     self._receive(1)
         except BaseException:

@@ -9,7 +9,7 @@ from itertools import islice
 import numpy as np
 import pyarrow as pa
 
-from tailrace.drivers.mysql.packets import Buffer, Offsets
+from tailrace.drivers.mysql.buffer import Buffer, Offsets
 from tailrace.model.batch import Mask
 from tailrace.model.errors import Gap, TailraceError
 
@@ -44,7 +44,8 @@ _WHOLE_CRC = 0x2144DF1C  # Of any bytes followed by their own CRC-32.
 _CRC_RESET = bytes.fromhex("0080fdfbab")
 """These take a running CRC-32 from that value back to its start, and are as many as lie between two events."""
 _CRC_BYTES = 4
-_ZSTD, _UNCOMPRESSED = 0, 255
+_ZSTD = 0
+_UNCOMPRESSED = 255
 
 
 def packed(data: bytes, at: int) -> tuple[int, int]:
@@ -121,10 +122,12 @@ def _with_payloads_unpacked(events: Iterator[Event]) -> Iterator[Event]:
 
 def _unpacked(body: bytes, offset: int) -> Iterator[Event]:
     """The events of one of MySQL's compressed transactions, a few in memory at a time."""
-    fields, at = {}, 0
+    fields = {}
+    at = 0
     while body[at]:
         length, value = packed(body, at + 1)
-        fields[body[at]], at = packed(body, value)[0], value + length
+        fields[body[at]] = packed(body, value)[0]
+        at = value + length
     stream = pa.BufferReader(pa.py_buffer(body)[at + 1 :])
     if fields[2] == _ZSTD:
         stream = pa.CompressedInputStream(stream, "zstd")

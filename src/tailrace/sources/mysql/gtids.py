@@ -46,7 +46,8 @@ class MariaDBGtids(Gtids):
         return self.count + gtid[2] - self._last.get(gtid[0], (0, 0))[1]
 
     def add(self, gtid: Gtid) -> None:
-        self.count, self._last[gtid[0]] = self.count_with(gtid), gtid[1:]
+        self.count = self.count_with(gtid)
+        self._last[gtid[0]] = gtid[1:]
 
     def covers(self, other: str) -> bool:
         return all(self._last.get(domain, (0, 0))[1] >= n for domain, (_, n) in MariaDBGtids(other)._last.items())
@@ -110,24 +111,35 @@ class MySQLGtids(Gtids):
         return all(self._holds(o, *span) for o, ranges in MySQLGtids(other)._ranges.items() for span in ranges)
 
     def encoded(self) -> bytes:
-        tagged, count = any(":" in str(origin) for origin in self._ranges), len(self._ranges)
+        tagged = any(":" in str(origin) for origin in self._ranges)
+        count = len(self._ranges)
         parts = [struct.pack("<Q", _TAGGED_FORMAT << 56 | count << 8 | _TAGGED_FORMAT if tagged else count)]
         for origin, ranges in sorted(self._ranges.items()):
             uuid, _, tag = str(origin).partition(":")
-            parts += [UUID(uuid).bytes, (bytes([len(tag) * 2]) + tag.encode()) * tagged, struct.pack("<Q", len(ranges))]
+            parts.append(UUID(uuid).bytes)
+            if tagged:
+                parts.append(bytes([len(tag) * 2]) + tag.encode())
+            parts.append(struct.pack("<Q", len(ranges)))
             parts += [struct.pack("<QQ", *span) for span in ranges]
         return b"".join(parts)
 
     @staticmethod
     def listed(body: bytes) -> str:
         """From the event at the start of a file."""
-        tagged, at, parts = body[7] == _TAGGED_FORMAT, 8, []
-        for _ in range(int.from_bytes(body[tagged:7], "little")):
-            origin, at = str(UUID(bytes=body[at : at + 16])), at + 16
+        tagged = body[7] == _TAGGED_FORMAT
+        count = int.from_bytes(body[1:7] if tagged else body[:7], "little")
+        at = 8
+        parts = []
+        for _ in range(count):
+            origin = str(UUID(bytes=body[at : at + 16]))
+            at += 16
             if tagged:
-                tag, at = body[at + 1 : at + 1 + body[at] // 2].decode(), at + 1 + body[at] // 2
-                origin += f":{tag}" * bool(tag)
-            size, at = 16 * int.from_bytes(body[at : at + 8], "little"), at + 8
+                length = body[at] // 2
+                if tag := body[at + 1 : at + 1 + length].decode():
+                    origin += f":{tag}"
+                at += 1 + length
+            size = 16 * int.from_bytes(body[at : at + 8], "little")
+            at += 8
             parts += [f"{origin}:{low}-{end - 1}" for low, end in struct.iter_unpack("<QQ", body[at : at + size])]
             at += size
         return ",".join(parts)
@@ -163,7 +175,8 @@ def tagged_gtid(body: bytes) -> tuple[Gtid, int]:
     sequence = number() >> 1
     field(3)
     length = number()
-    tag, at = body[at : at + length].decode(), at + length
+    tag = body[at : at + length].decode()
+    at += length
     for later in (4, 5):
         field(later)
         number()

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tailrace.drivers.mysql.packets import Buffer, Offsets
+from tailrace.drivers.mysql.buffer import Buffer, Offsets
 from tailrace.drivers.mysql.text import bounds_of
 from tailrace.model.batch import Mask, Op, Rows
 from tailrace.sources.mysql.layout import Field, Layout, Stored
@@ -63,7 +63,9 @@ class _Shape:
         return at + tail
 
     def _plan(self, nulls: bytes) -> tuple[list[tuple[int, int]], int]:
-        steps, skip, bits = [], self._bitmap, int.from_bytes(nulls, "little")
+        steps = []
+        skip = self._bitmap
+        bits = int.from_bytes(nulls, "little")
         for index, field in enumerate(self.fields):
             if bits >> index & 1:
                 continue
@@ -156,7 +158,8 @@ def _find(buffer: Buffer, turn: Sequence[_Shape], at: Offsets, ends: Offsets) ->
         if (at > ends).any():
             raise ValueError("a row runs past its event")
         going = at < ends
-        at, ends = at[going], ends[going]
+        at = at[going]
+        ends = ends[going]
     singly: list[list[int]] = [[] for _ in turn]
     for start, end in zip(at.tolist(), ends.tolist(), strict=True):
         for shape, alone in cycle(zip(turn, singly, strict=True)):

@@ -40,16 +40,16 @@ INTEGERS = {Stored.TINY: 1, Stored.SHORT: 2, Stored.INT24: 3, Stored.LONG: 4, St
 _NUMERIC = {*INTEGERS, Stored.FLOAT, Stored.DOUBLE, Stored.DECIMAL, Stored.YEAR}
 _STRINGS = {Stored.VARCHAR, Stored.BLOB, Stored.CHAR, Stored.COMPRESSED_BLOB, Stored.COMPRESSED_VARCHAR}
 _WHOLE_SECONDS = {Stored.TIME: 3, Stored.TIMESTAMP: 4, Stored.DATETIME: 5}
-_SIGNS, _CHARSET, _CHARSETS, _NAMES, _SET_LABELS, _ENUM_LABELS, _LABEL_CHARSET, _LABEL_CHARSETS = (
-    1,
-    2,
-    3,
-    4,
-    5,
-    6,
-    10,
-    11,
-)
+
+# These number the optional parts that end a table map.
+_SIGNS = 1
+_CHARSET = 2
+_CHARSETS = 3
+_NAMES = 4
+_SET_LABELS = 5
+_ENUM_LABELS = 6
+_LABEL_CHARSET = 10
+_LABEL_CHARSETS = 11
 
 
 @dataclass
@@ -115,26 +115,28 @@ def read_fields(body: bytes, at: int, charsets: Mapping[int, str], engine: str) 
         return ()
     details = iter(body[at : at + length])
     fields = [_field(Stored(type_), details) for type_ in types]
-    nullable, at = int.from_bytes(body[at + length :][: (count + 7) // 8], "little"), at + length + (count + 7) // 8
-    extras = {}
-    while at < len(body):
-        length, start = packed(body, at + 1)
-        extras[body[at]], at = body[start : start + length], start + length
+    at += length
+    bitmap_size = (count + 7) // 8
+    nullable = int.from_bytes(body[at : at + bitmap_size], "little")
+    extras = _optional_parts(body, at + bitmap_size)
     if _NAMES not in extras:
         return ()
-    for index, (each, name) in enumerate(zip(fields, _strings(extras[_NAMES], 0, count)[0], strict=True)):
-        each.name, each.nullable = name.decode(), bool(nullable >> index & 1)
-    for index, each in enumerate(each for each in fields if each.stored in _NUMERIC):
-        each.unsigned = bool(extras[_SIGNS][index // 8] << index % 8 & 0x80)
+
+    names, _ = _strings(extras[_NAMES], 0, count)
+    for index, (each, name) in enumerate(zip(fields, names, strict=True)):
+        each.name = name.decode()
+        each.nullable = bool(nullable >> index & 1)
+    numeric = [each for each in fields if each.stored in _NUMERIC]
+    for index, each in enumerate(numeric):
+        each.unsigned = bool(extras[_SIGNS][index // 8] & (0x80 >> index % 8))
     strings = _STRINGS | {Stored.GEOMETRY if engine == "mariadb" else Stored.VECTOR}
     for kinds, usual, listed in (
         (strings, _CHARSET, _CHARSETS),
         ({Stored.ENUM, Stored.SET}, _LABEL_CHARSET, _LABEL_CHARSETS),
     ):
         chosen = [each for each in fields if each.stored in kinds]
-        for each, collation in zip(
-            chosen, _collations(extras.get(usual), extras.get(listed), len(chosen)), strict=True
-        ):
+        collations = _collations(extras.get(usual), extras.get(listed), len(chosen))
+        for each, collation in zip(chosen, collations, strict=True):
             each.charset = charsets[collation]
     for stored, extra in ((Stored.ENUM, _ENUM_LABELS), (Stored.SET, _SET_LABELS)):
         at = 0
@@ -142,6 +144,15 @@ def read_fields(body: bytes, at: int, charsets: Mapping[int, str], engine: str) 
             count, at = packed(extras[extra], at)
             each.labels, at = _strings(extras[extra], at, count)
     return tuple(fields)
+
+
+def _optional_parts(body: bytes, at: int) -> dict[int, bytes]:
+    parts = {}
+    while at < len(body):
+        length, start = packed(body, at + 1)
+        parts[body[at]] = body[start : start + length]
+        at = start + length
+    return parts
 
 
 def _field(stored: Stored, details: Iterator[int]) -> Field:
@@ -154,18 +165,23 @@ def _field(stored: Stored, details: Iterator[int]) -> Field:
             scale = next(details)
             return Field(stored, _WHOLE_SECONDS[stored] + (scale + 1) // 2, scale=scale)
         case Stored.DECIMAL:
-            precision, scale = next(details), next(details)
+            precision = next(details)
+            scale = next(details)
             return Field(stored, sum(size for _, size in digit_groups(precision, scale)), 0, precision, scale)
         case Stored.BIT:
-            return Field(stored, bool(next(details)) + next(details))
+            odd_bits = next(details)
+            whole_bytes = next(details)
+            return Field(stored, whole_bytes + 1 if odd_bits else whole_bytes)
         case Stored.VARCHAR | Stored.COMPRESSED_VARCHAR:
-            return Field(stored, prefix=1 + (next(details) + (next(details) << 8) > 255))
+            length = next(details) + (next(details) << 8)
+            return Field(stored, prefix=2 if length > 255 else 1)
         case Stored.CHAR:
-            real, length = next(details), next(details)
+            real = next(details)
+            length = next(details)
             if real in (Stored.ENUM, Stored.SET):
                 return Field(Stored(real), length)
             length |= (~real & 0x30) << 4  # A long column borrows two bits of the type.
-            return Field(stored, prefix=1 + (length > 255), precision=length)
+            return Field(stored, prefix=2 if length > 255 else 1, precision=length)
     return Field(stored, INTEGERS[stored]) if stored in INTEGERS else Field(stored, prefix=next(details))
 
 
@@ -180,7 +196,9 @@ def _strings(data: bytes, at: int, count: int) -> tuple[list[bytes], int]:
 
 def _collations(usual: bytes | None, listed: bytes | None, count: int) -> list[int]:
     """They come as one for each column, or as the commonest one and then the exceptions."""
-    data, numbers, at = usual or listed or b"", [], 0
+    data = usual or listed or b""
+    numbers = []
+    at = 0
     while at < len(data):
         number, at = packed(data, at)
         numbers.append(number)

@@ -86,7 +86,8 @@ def server_problems(server: Server, connection: Connection, databases: Sequence[
 
 
 def _log_problems(server: Server, connection: Connection, databases: Sequence[str]) -> Iterator[Problem]:
-    binlog, account = Binlog(server, connection), _account(connection)
+    binlog = Binlog(server, connection)
+    account = _account(connection)
     try:
         file, _, only, ignored, *_ = binlog.status()
         binlog.start_of(file)
@@ -97,7 +98,8 @@ def _log_problems(server: Server, connection: Connection, databases: Sequence[st
         yield Problem(f"{account} may not read the binlog.", "Run:", (statement,))
         return
     for database in databases:
-        if database not in only.split(",") if only else database in ignored.split(","):
+        is_logged = database in only.split(",") if only else database not in ignored.split(",")
+        if not is_logged:
             fix = "Change binlog_do_db or binlog_ignore_db in its option file, and restart it."
             yield Problem(f"The source leaves database {database} out of its binlog.", fix)
     if connection.engine == "mysql":
@@ -123,8 +125,10 @@ def _replica_problems(connection: Connection, read_only: bool) -> Iterator[Probl
 def table_problems(connection: Connection, needs: Sequence[Need]) -> Iterator[Problem]:
     readable = _readable_together(connection, needs)
     for need in needs:
-        table, quoted = need.table, quote(*need.table.name)
-        name, engine = str(table.name), table.fingerprint["engine"]
+        table = need.table
+        quoted = quote(*need.table.name)
+        name = str(table.name)
+        engine = table.fingerprint["engine"]
         yield from _grant_problems(connection, need, table.id in readable)
         if engine not in _ENGINES:
             message = f"{name} is a {engine} table, whose rows the binlog does not describe."

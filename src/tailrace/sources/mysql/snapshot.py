@@ -269,7 +269,8 @@ class MySQLSnapshot(ReadView):
 
     def _at_log_position(self, control: Connection, binlog: Binlog) -> Place | None:
         """MariaDB says where in the log each snapshot lies, but an XA COMMIT is logged before it shows."""
-        logged, began = binlog.committed() or "", time.monotonic()
+        logged = binlog.committed() or ""
+        began = time.monotonic()
         while time.monotonic() < began + _VISIBLE_SECONDS:
             prepared = control.run("XA RECOVER")
             self._note_time(control)

@@ -22,11 +22,12 @@ from tailrace.model.store import Store
 from tailrace.model.two_way import MESSAGES
 from tailrace.sources.mysql.binlog import Binlog
 from tailrace.sources.mysql.cascades import reached
-from tailrace.sources.mysql.catalog import Catalog, harmless, read_catalog
+from tailrace.sources.mysql.catalog import Catalog, read_catalog
 from tailrace.sources.mysql.databases import Databases
 from tailrace.sources.mysql.ddl.history import DdlHistory
 from tailrace.sources.mysql.ddl.replay import Replay
 from tailrace.sources.mysql.ddl.statements import StatementReader
+from tailrace.sources.mysql.harmless import harmless
 from tailrace.sources.mysql.health import health
 from tailrace.sources.mysql.locate import locate
 from tailrace.sources.mysql.locks import TableLocks
@@ -37,7 +38,6 @@ from tailrace.sources.mysql.snapshot import MySQLSnapshot
 from tailrace.sources.mysql.stream import MySQLStream
 
 _LOAD_CONNECTIONS = 4
-
 _CATALOG_TRIES = 5
 _CATALOG_PAUSE_SECONDS = 0.02
 

@@ -50,8 +50,11 @@ class MySQLStream(Stream):
         read_catalog: Callable[[], Catalog],
         wanted: Callable[[], Collection[TableName] | None],
     ) -> None:
-        self._server, self._lock, self._wanted = server, lock, wanted
-        start, self._after = Place.of(after), int(after.mark)
+        self._server = server
+        self._lock = lock
+        self._wanted = wanted
+        start = Place.of(after)
+        self._after = int(after.mark)
         self._history = history
         self._read_catalog = read_catalog
         self._catalog_at = 0

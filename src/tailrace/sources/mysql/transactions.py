@@ -41,7 +41,8 @@ _MYSQL_GTID = Type.GTID.value
 _ANONYMOUS_GTID = Type.ANONYMOUS_GTID.value
 _QUERIES = {Type.QUERY.value, Type.COMPRESSED_QUERY.value, Type.LOAD_QUERY.value}
 _UPDATE = Op.UPDATE.value
-_STANDALONE, _PREPARES_XA = 1, 64
+_STANDALONE = 1
+_PREPARES_XA = 64
 _NO_FOREIGN_KEYS = 2
 _ENDS_STATEMENT = 1
 _XA = re.compile(rb"XA (START|END|COMMIT|ROLLBACK) X'(\w*)',X'(\w*)',(-?\d+)")
@@ -103,11 +104,16 @@ class Transactions:
         notice: Callable[[Statement], None],
         describe_merge: Callable[[bytes], Layout | None] = lambda _: None,
     ) -> None:
-        self._engine, self._server, self._describe, self._notice = start.engine, server, describe, notice
+        self._engine = start.engine
+        self._server = server
+        self._describe = describe
+        self._notice = notice
         self._describe_merge = describe_merge
         self._maps: list[bytes] = []
         """The table maps since the last event of rows."""
-        self._file, self._offset, self._created = start.file, start.offset, start.created
+        self._file = start.file
+        self._offset = start.offset
+        self._created = start.created
         self._gtids = None if start.gtids is None else read_gtids(start.engine, start.gtids)
         self._layouts: dict[bytes, _Mapped] = {}
         self._described: dict[bytes, tuple[bytes, _Mapped]] = {}
@@ -130,8 +136,12 @@ class Transactions:
 
     def take(self, size: int) -> tuple[list[Transaction], Position | None]:
         """The transactions that have ended. If none has, and the open one has grown to `size`, a part of that."""
-        finished, advanced, current = self._finished, self._advanced, self.open
-        self._finished, self._finished_size, self._advanced = [], 0, False
+        finished = self._finished
+        advanced = self._advanced
+        current = self.open
+        self._finished = []
+        self._finished_size = 0
+        self._advanced = False
         if advanced:
             here = self.place
             return finished, next((place for place, _ in self._prepared.values()), here).position(here.number)
@@ -140,7 +150,9 @@ class Transactions:
         return [], None
 
     def _hand_over(self, current: _Open) -> list[Step]:
-        steps, current.steps, current.size = current.steps, [], 0
+        steps = current.steps
+        current.steps = []
+        current.size = 0
         current.handed_over += len(steps)
         current.touched |= _tables(steps)
         return steps
@@ -241,7 +253,8 @@ class Transactions:
             one_phase, _, first, second = struct.unpack_from("<?III", body)
             if not one_phase:
                 name = body[13 : 13 + first], body[13 + first : 13 + first + second]
-                self._prepared[name], current.steps = (self.place, replace(current)), []
+                self._prepared[name] = (self.place, replace(current))
+                current.steps = []
             self._end(current, offset)
         elif kind == Type.PARTIAL_JSON_UPDATE and current:
             if known := self._layouts[body[:6]]:
@@ -249,9 +262,11 @@ class Transactions:
         elif kind == Type.ROTATE:
             # The place moves once the file's first event has said when it was made.
             self._start = self.place
-            self._file, self._offset = body[8:].decode(), int.from_bytes(body[:8], "little")
+            self._file = body[8:].decode()
+            self._offset = int.from_bytes(body[:8], "little")
         elif kind == Type.FORMAT:
-            self._created, self._start = seconds, None
+            self._created = seconds
+            self._start = None
             self._pass(offset)
         elif kind == Type.INCIDENT:
             reason = body[3:].decode(errors="replace") or "no reason is given"
@@ -264,7 +279,8 @@ class Transactions:
 
     def _pass(self, offset: int) -> None:
         if not self.open:
-            self._offset, self._advanced = max(offset, self._offset), True
+            self._offset = max(offset, self._offset)
+            self._advanced = True
 
     def _begin(self, gtid: Gtid | None, time: int, start: int, standalone: bool) -> None:
         if self.open:
@@ -285,7 +301,9 @@ class Transactions:
             self._finished_size += current.size
         if self._gtids is not None and current.gtid:
             self._gtids.add(current.gtid)
-        self.open, self._offset, self._advanced = None, offset, True
+        self.open = None
+        self._offset = offset
+        self._advanced = True
 
     def _query(self, current: _Open, statement: Statement) -> bool:
         """Returns whether it ends the transaction."""
@@ -317,14 +335,16 @@ class Transactions:
     def _undo(self, current: _Open, kept: int) -> None:
         """A statement stays, as it may have written to a table that cannot roll back."""
         cut = max(kept - current.handed_over, 0)
-        undone, lost = current.steps[cut:], kept < current.handed_over
+        undone = current.steps[cut:]
+        lost = kept < current.handed_over
         current.steps[cut:] = [step for step in undone if not isinstance(step, RowEvent)]
         reason = "a part of a large transaction was rolled back"
         current.steps += [Unlogged(table, reason) for table in (current.touched | _tables(undone) if lost else ())]
 
     def _two_phase(self, current: _Open, verb: bytes, name: tuple[bytes, bytes]) -> bool:
         if verb in (b"START", b"END"):
-            current.standalone, current.two_phase = False, True
+            current.standalone = False
+            current.two_phase = True
             return False
         _, prepared = self._prepared.pop(name, (None, None))
         if verb == b"COMMIT":

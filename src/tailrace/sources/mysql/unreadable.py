@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tailrace.drivers.mysql.packets import Offsets
+from tailrace.drivers.mysql.buffer import Offsets
 from tailrace.model.batch import Batch, Mask, Rows, as_mask, constant
 from tailrace.model.errors import TableError
 from tailrace.model.scope import Doubt, Scope, rows_with

@@ -1,15 +1,14 @@
 """Canonical text of one column's values, from where each lies in a buffer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
-from ipaddress import IPv4Address
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from tailrace.drivers.mysql.packets import Buffer, Offsets
+from tailrace.drivers.mysql.buffer import Buffer, Offsets
 from tailrace.drivers.mysql.text import Charsets, bounds_of, floats, hexadecimal, in_utc, without_trailing_zeros
 from tailrace.sources.mysql.binary_json import json_text
 from tailrace.sources.mysql.events import inflated
@@ -26,9 +25,11 @@ _TIMESTAMP_DAYS = 2**32 // 86400 + 1
 
 def spell(buffer: Buffer, field: Field, at: Offsets, ends: Offsets, charsets: Charsets) -> pa.Array:
     """None of the values is NULL."""
-    stored, size = field.stored, field.size
+    stored = field.stored
+    size = field.size
     if stored in INTEGERS:
-        numbers, unused = buffer.little(at, size), 64 - 8 * size
+        numbers = buffer.little(at, size)
+        unused = 64 - 8 * size
         return _integers(numbers.view(np.uint64) if field.unsigned else numbers << unused >> unused)
     match stored:
         case Stored.DECIMAL:
@@ -58,8 +59,9 @@ def spell(buffer: Buffer, field: Field, at: Offsets, ends: Offsets, charsets: Ch
     if field.charset != "binary":
         text = charsets.decode(values, field.charset)
         return pc.ascii_rtrim(text, " ") if stored is Stored.CHAR else text
+    digits = hexadecimal(values)
     # The log leaves out the zero bytes that fill a BINARY column.
-    return pc.ascii_rpad(hexadecimal(values), 2 + 2 * field.precision, "0") if field.precision else hexadecimal(values)
+    return pc.ascii_rpad(digits, 2 + 2 * field.precision, "0") if field.precision else digits
 
 
 def _integers(numbers: NDArray[np.int64 | np.uint64]) -> pa.Array:
@@ -123,14 +125,20 @@ def _signed(text: NDArray[np.uint8], first: Offsets, negative: NDArray[np.bool_]
 
 
 def _decimals(buffer: Buffer, field: Field, at: Offsets) -> pa.Array:
-    negative, whole = buffer.byte[at] < 0x80, field.precision - field.scale
+    negative = buffer.byte[at] < 0x80
+    whole = field.precision - field.scale
     flip = -negative.astype(np.int64)
     parts: list[Part] = [b"00"]  # Room for a sign, and for a zero before the point.
     offset = laid = 0
     for digits, size in digit_groups(field.precision, field.scale):
-        mask = (1 << 8 * size - (offset == 0)) - 1
-        parts += [*[b"."] * (laid == whole), ((buffer.big(at + offset, size) ^ flip) & mask, digits)]
-        offset, laid = offset + size, laid + digits
+        if laid == whole:
+            parts.append(b".")
+        # The first bit of all is the sign. A negative number has every bit flipped.
+        bits = 8 * size if offset else 8 * size - 1
+        numbers = (buffer.big(at + offset, size) ^ flip) & ((1 << bits) - 1)
+        parts.append((numbers, digits))
+        offset = offset + size
+        laid = laid + digits
     text = _lay(parts)
     zeros = text.shape[1] - np.diff(bounds_of(pc.ascii_ltrim(_text(text), "0")))
     return _signed(text, np.minimum(zeros, whole + 1), negative)
@@ -166,7 +174,8 @@ def _moments(buffer: Buffer, field: Field, at: Offsets) -> pa.Array:
     fractions = buffer.big(at + field.size - size, size) if size else whole
     if field.stored is Stored.DATETIME:
         years, months = _divide(whole >> 22 & 0x1FFFF, 13)
-        date, clock = _date(years, months, whole >> 17 & 31), (whole >> 12 & 31, whole >> 6 & 63, whole & 63)
+        date = _date(years, months, whole >> 17 & 31)
+        clock = (whole >> 12 & 31, whole >> 6 & 63, whole & 63)
     else:
         minutes, seconds = _divide(whole, 60)
         hours, minutes = _divide(minutes, 60)
@@ -195,32 +204,7 @@ def _labels(field: Field, numbers: Offsets, charsets: Charsets) -> pa.Array:
     labels = charsets.decode(pa.array([b"", *field.labels], pa.binary()), charset)
     if field.stored is Stored.ENUM:
         return labels.take(numbers)
-    names, (distinct, which) = labels.to_pylist()[1:], np.unique(numbers, return_inverse=True)
+    names = labels.to_pylist()[1:]
+    distinct, which = np.unique(numbers, return_inverse=True)
     sets = (",".join(name for bit, name in enumerate(names) if bits >> bit & 1) for bits in distinct.tolist())
     return pa.array(sets, pa.string()).take(which)
-
-
-def _uuids(hexes: pa.Array) -> pa.Array:
-    return pc.replace_substring_regex(hexes, r"^..(.{8})(.{4})(.{4})(.{4})", r"\1-\2-\3-\4-")
-
-
-def _inet4(digits: str) -> str:
-    return str(IPv4Address(int(digits, 16)))
-
-
-def _inet6(digits: str) -> str:
-    """As MariaDB prints it: the longest run of zero groups is left out, even a run of one."""
-    groups = [f"{int(digits[at : at + 4], 16):x}" for at in range(0, 32, 4)]
-    runs = [(end - at, -at) for at in range(8) for end in range(at + 1, 9) if set(groups[at:end]) == {"0"}]
-    length, start = max(runs, default=(0, 0))
-    if start == 0 and (length == 6 or (length == 5 and groups[5] == "ffff")):
-        return "::" + "ffff:" * (length == 5) + _inet4(digits[24:])
-    return f"{':'.join(groups[:-start])}::{':'.join(groups[length - start :])}" if length else ":".join(groups)
-
-
-def _each(spelling: Callable[[str], str]) -> Callable[[pa.Array], pa.Array]:
-    return lambda hexes: pa.array((spelling(text[2:]) for text in hexes.to_pylist()), pa.string())
-
-
-DISGUISED = {"uuid": (16, _uuids), "inet4": (4, _each(_inet4)), "inet6": (16, _each(_inet6))}
-"""MariaDB's types that the log calls BINARY: their size, and their text given that of the bytes."""

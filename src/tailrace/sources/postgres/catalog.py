@@ -181,9 +181,11 @@ def _read_expression(connection: Connection, facts: dict[str, Any], column: int)
 
 
 def _table(facts: dict[str, Any], estimate: int | None, types: Types, logs_stored: bool) -> Table:
-    columns, leaves = facts["columns"] or [], facts["leaves"] or {}
+    columns = facts["columns"] or []
+    leaves = facts["leaves"] or {}
     names = {column["id"]: column["name"] for column in columns}
-    key, primary_key = (tuple(names[number] for number in facts[which] or ()) for which in ("key", "primary"))
+    key = tuple(names[number] for number in facts["key"] or ())
+    primary_key = tuple(names[number] for number in facts["primary"] or ())
     whole = facts["identity"] == "f"
     computed = [c for c in columns if c["generated"] and not (logs_stored and c["generated"] == "s")]
     listed = [names[int(number)] for number in re.findall(r"\d+", facts["column_list"] or "")]

@@ -16,7 +16,8 @@ _VISIBLE_SECONDS = 2
 
 
 def add_generated(connection: Connection, table: Table, batch: Batch, xids: Indices) -> Batch:
-    new, old = batch.new, batch.old
+    new = batch.new
+    old = batch.old
     known_names = set(batch.layout)
     for name in table.fingerprint["computed"]:
         inputs = inputs_of(table, name)
@@ -24,7 +25,10 @@ def add_generated(connection: Connection, table: Table, batch: Batch, xids: Indi
             # The publication's column list leaves an input out, so the task does not need this column.
             continue
         known_names.add(name)
-        unchanged = np.logical_and.reduce([new.lacks([column]) for column in inputs or [name]]) & bool(inputs)
+        # Where the log leaves out every input, none has changed, and so neither has this column.
+        unchanged = np.full(len(new), bool(inputs))
+        for column in inputs:
+            unchanged &= new.lacks([column])
         if (partly := new.lacks(inputs) & ~unchanged & batch.has_new).any():
             _wait_until_visible(connection, xids)
             known = new.filled_from(_read_again(connection, table, new, partly, inputs), inputs)
@@ -45,13 +49,15 @@ def inputs_of(table: Table, name: str) -> list[str]:
 
 def typed_parameters(table: Table, names: list[str]) -> str:
     """A relation of the parameters in these columns' types, after a first one that only gives the row count."""
-    types, collations = {c.name: c.type for c in table.columns}, table.fingerprint["collations"]
+    types = {c.name: c.type for c in table.columns}
+    collations = table.fingerprint["collations"]
     values = [
         f"c{i}::{types[n]}{' COLLATE ' + collations[n] if n in collations else ''} AS {quote(n)}"
         for i, n in enumerate(names, 1)
     ]
     numbers = range(len(names) + 1)
-    arrays, aliases = ", ".join(f"${i + 1}::text[]" for i in numbers), ", ".join(f"c{i}" for i in numbers)
+    arrays = ", ".join(f"${i + 1}::text[]" for i in numbers)
+    aliases = ", ".join(f"c{i}" for i in numbers)
     columns = ", ".join([*values, "tailrace_row"])
     return f"(SELECT {columns} FROM unnest({arrays}) WITH ORDINALITY given ({aliases}, tailrace_row)) given"
 
@@ -65,7 +71,8 @@ def _evaluate(connection: Connection, table: Table, name: str, known: Rows, coun
     wanted = counts & ~known.lacks(inputs)
     if not wanted.any():
         return into
-    rows, type_ = known.take(wanted), next(column.type for column in table.columns if column.name == name)
+    rows = known.take(wanted)
+    type_ = next(column.type for column in table.columns if column.name == name)
     expression = table.fingerprint["generated"][name]
     query = f"SELECT ({expression})::{type_} FROM {typed_parameters(table, inputs)} ORDER BY tailrace_row"
     values = _spread(select_text(connection, query, [rows.column(c) for c in ("", *inputs)], [name]), wanted)
@@ -74,7 +81,8 @@ def _evaluate(connection: Connection, table: Table, name: str, known: Rows, coun
 
 def _read_again(connection: Connection, table: Table, new: Rows, where: Mask, inputs: list[str]) -> Rows:
     """Today's large values. If they have changed since, a later change to the row puts that right."""
-    rows, key = new.take(where), list(table.key)
+    rows = new.take(where)
+    key = list(table.key)
     same = " AND ".join(f"stored.{quote(column)} = given.{quote(column)}" for column in key)
     query = f"""SELECT {", ".join(f"stored.{quote(column)}" for column in (*inputs, key[0]))}
                 FROM {typed_parameters(table, key)}

@@ -96,7 +96,8 @@ class Decoder:
         used = int(ends[-1]) + 1 if len(ends) else 0
         reached = np.where(keepalive[between], starts[between] + 1, bodies[between] + 9)
         lsn = int(buffer.i64[reached].max()) if len(between) else None
-        kinds, bodies = kinds[:used], bodies[:used]
+        kinds = kinds[:used]
+        bodies = bodies[:used]
         self._in_transaction = bool(depth[used - 1]) if used else self._in_transaction
 
         begins = bodies[kinds == _BEGIN]
@@ -105,7 +106,8 @@ class Decoder:
         xids = np.append(self._open[2], buffer.u32[begins + 16])
         self._open = (int(commits[-1]), int(times[-1]), int(xids[-1]))
         # A transaction is in a snapshot if its commit record starts before the snapshot's position.
-        marks, transaction = _marks(commits + 1), np.cumsum(kinds == _BEGIN)
+        marks = _marks(commits + 1)
+        transaction = np.cumsum(kinds == _BEGIN)
 
         batches = []
         first_xids = []
@@ -167,7 +169,8 @@ def _logs_too_little(leaf: _Relation, root: _Relation) -> bool:
 def _marks(lsns: Indices) -> pa.Array:
     digits = _HEX[lsns.astype(">u8").view(np.uint8)].view(np.uint8).reshape(-1, 16)
     text = np.full((len(lsns), 17), ord("/"), np.uint8)
-    text[:, :8], text[:, 9:] = digits[:, :8], digits[:, 8:]
+    text[:, :8] = digits[:, :8]
+    text[:, 9:] = digits[:, 8:]
     offsets = np.arange(0, text.size + 1, 17, dtype=np.int32)
     return pa.Array.from_buffers(pa.string(), len(lsns), [None, pa.py_buffer(offsets), pa.py_buffer(text)])
 
@@ -194,7 +197,8 @@ def _relation(data: bytearray, at: int, read_name: ReadName) -> tuple[int, _Rela
 
 def _images(buffer: Buffer, relation: _Relation, ops: NDArray[np.uint8], at: Indices) -> tuple[Rows, Rows]:
     """New and old rows. Each message has an old tuple, a new one, or both in that order."""
-    has_old, has_new = buffer.byte[at] != _NEW, ops != Op.DELETE.value
+    has_old = buffer.byte[at] != _NEW
+    has_new = ops != Op.DELETE.value
     old = Rows(len(ops))
     if has_old.any():
         old, at = read_tuples(buffer, relation.names, relation.key, at, has_old)

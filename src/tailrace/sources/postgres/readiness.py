@@ -55,7 +55,8 @@ def publication_options(connection: Connection) -> str:
 
 
 def server_problems(connection: Connection, name: str) -> Iterator[Problem]:
-    version, user = connection.info.server_version // 10000, connection.info.user
+    version = connection.info.server_version // 10000
+    user = connection.info.user
     if version < 14:
         yield Problem(f"The source is PostgreSQL {version}.", "Tailrace needs 14 or later.")
         return
@@ -99,7 +100,8 @@ def table_problems(connection: Connection, name: str, needs: Sequence[Need]) -> 
         if need.table.id not in found:
             continue
         uses_schema, hidden, unreadable, publishes, narrowed = found[need.table.id]
-        table, sql = str(need.table.name), readable(need.table.name)
+        table = str(need.table.name)
+        sql = readable(need.table.name)
         # The identity comes first: publishing a table without one makes its updates fail.
         unfit = list(_logging_problems(connection, name, need))
         for problem in unfit:
@@ -133,7 +135,9 @@ def table_problems(connection: Connection, name: str, needs: Sequence[Need]) -> 
 
 
 def _logging_problems(connection: Connection, publication: str, need: Need) -> Iterator[Problem]:
-    table, name, facts = need.table, str(need.table.name), need.table.fingerprint
+    table = need.table
+    name = str(need.table.name)
+    facts = need.table.fingerprint
     leaves = facts["leaves"].values()
     if not table.columns or not all(leaf["logged"] for leaf in leaves):
         reason = "is unlogged, or has an unlogged or foreign partition" if table.columns else "has no columns"

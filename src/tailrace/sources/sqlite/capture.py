@@ -70,7 +70,8 @@ def make_triggers(connection: Connection, log: ChangeTable, structure: Structure
     """After a `TableError`, roll back."""
     remove_triggers(connection, log, structure)
     key = _key(structure, log.captures(connection, structure.name).get(structure.name))
-    names, logged = tuple(column.name for column in structure.columns), logged_columns(structure, excluded)
+    names = tuple(column.name for column in structure.columns)
+    logged = logged_columns(structure, excluded)
     layout = Layout(structure.name, structure.signature, names, logged, key, seq_of(log.head(connection)))
     odd = None if key and odd_key(structure, "") else key != structure.primary_key
     before = _faults(connection, structure)
@@ -88,7 +89,8 @@ def make_triggers(connection: Connection, log: ChangeTable, structure: Structure
 
 def _faults(connection: Connection, structure: Structure) -> set[str]:
     """SQLite compiles a trigger only when it is to fire, which must not be how the application finds a mistake."""
-    table, faults = quote(structure.name), set()
+    table = quote(structure.name)
+    faults = set()
     column = quote(next(column.name for column in structure.columns if column.name not in structure.generated))
     writes = (f"INSERT INTO {table} DEFAULT VALUES", f"UPDATE {table} SET {column} = 1", f"DELETE FROM {table}")
     (version,) = connection.execute("PRAGMA schema_version").fetchone()

@@ -92,7 +92,8 @@ def _shadows(virtual: Entry) -> list[str]:
 
 
 def _structure(connection: Connection, table: Entry, group: list[Entry], as_text: Sequence[str]) -> Structure:
-    name, triggers = table.name, tuple(entry for entry in group if entry.type == "trigger")
+    name = table.name
+    triggers = tuple(entry for entry in group if entry.type == "trigger")
     if not table.root:
         return Structure(name, table.sql, 0, triggers, "is a virtual table, on which SQLite allows no triggers")
     query = 'SELECT name, type, "notnull", dflt_value, pk, hidden FROM pragma_table_xinfo(?) ORDER BY cid'
@@ -134,7 +135,8 @@ def _indexes(
     connection: Connection, table: str, sql: dict[str, str]
 ) -> tuple[tuple[Unique, ...], tuple[Term, ...], bool]:
     """The unique indexes, the terms of the primary one, and whether the table has a rowid."""
-    uniques, has_rowid = [], True
+    uniques = []
+    has_rowid = True
     primary: tuple[Term, ...] = ()
     query = 'SELECT name, origin FROM pragma_index_list(?) WHERE "unique" ORDER BY name'
     for index, origin in connection.execute(query, [table]).fetchall():
@@ -148,13 +150,15 @@ def _indexes(
         )
         uniques.append(Unique(terms, condition))
         if origin == "pk":
-            primary, has_rowid = terms, members[-1][0] == -1
+            primary = terms
+            has_rowid = members[-1][0] == -1
     return tuple(uniques), primary, has_rowid
 
 
 def _indexes_computed_rowid(sql: str, rowid: str, generated: dict[str, int], uniques: Sequence[Unique]) -> bool:
     """A BEFORE trigger does not know the rowid that SQLite is about to choose."""
-    definitions, computed = split_list(sql)[0] if generated else [], {rowid.lower()}
+    definitions = split_list(sql)[0] if generated else []
+    computed = {rowid.lower()}
     for _ in generated:
         computed |= {name.lower() for name, place in generated.items() if words(definitions[place]) & computed}
     return any(

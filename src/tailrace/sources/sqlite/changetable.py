@@ -58,9 +58,10 @@ class ChangeTable:
     def __init__(self, task: str) -> None:
         digest = hashlib.sha256(task.encode()).hexdigest()[:8]
         self.prefix = f"tailrace_{re.sub('[^a-z0-9]+', '_', task.lower())[:30]}_{digest}"
-        self.changes, self.layouts, self.displaced, self._format = (
-            f"{self.prefix}_{name}" for name in ("changes", "layouts", "displaced", "format")
-        )
+        self.changes = f"{self.prefix}_changes"
+        self.layouts = f"{self.prefix}_layouts"
+        self.displaced = f"{self.prefix}_displaced"
+        self._format = f"{self.prefix}_format"
 
     def objects(self, connection: Connection) -> list[tuple[str, str]]:
         """The type and name of each thing that the task has made, triggers first."""

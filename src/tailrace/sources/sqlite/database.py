@@ -16,8 +16,8 @@ from tailrace.model.errors import TailraceError, Transient
 BUSY_SECONDS = 2.0
 
 
-class Locked(Transient):
-    """Another connection holds the file."""
+class FileLocked(Transient):
+    """Another connection holds the file. It is no `Locked`, which the engine takes to be about a target's table."""
 
 
 def quote(name: str) -> str:
@@ -56,7 +56,8 @@ class Database:
     def transaction(self, write: bool = False, patience: float = BUSY_SECONDS) -> Iterator[Connection]:
         """Keep it short: unless the file is in WAL mode, even a reader holds up the application's commits."""
         with self._pool.lend() as session, self.errors():
-            connection, session.finished = session.connection, False
+            connection = session.connection
+            session.finished = False
             connection.execute(f"PRAGMA busy_timeout = {round(patience * 1000)}")
             connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
             yield connection
@@ -70,7 +71,7 @@ class Database:
         except sqlite3.Error as error:
             code = getattr(error, "sqlite_errorcode", 0) & 0xFF
             if is_busy(code):
-                raise Locked(f"The source {self.path} is locked by another connection.") from error
+                raise FileLocked(f"The source {self.path} is locked by another connection.") from error
             if code == sqlite3.SQLITE_FULL:
                 fix = "Free some space beside it, and in the temporary folder."
                 raise Transient(f"A disk is full while using the source {self.path}.", fix) from error
@@ -90,7 +91,8 @@ class Database:
 
 class _Session:
     def __init__(self, database: Database) -> None:
-        self._database, self._inode = database, database.inode()
+        self._database = database
+        self._inode = database.inode()
         self.connection = database.connect()
         self.finished = True
 

@@ -26,7 +26,8 @@ def words(sql: str) -> set[str]:
 
 def split_list(sql: str) -> tuple[list[str], str]:
     """The terms of a CREATE INDEX or columns of a CREATE TABLE, and an index's condition without table names."""
-    tokens, depth = iter(_tokens(sql)), 0
+    tokens = iter(_tokens(sql))
+    depth = 0
     terms = [""]
     while next(tokens) != "(":
         pass

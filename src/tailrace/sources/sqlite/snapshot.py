@@ -16,7 +16,7 @@ from tailrace.model.source import Part, Snapshot
 from tailrace.sources.shared.scopes import Search, ascii_literal, cut_by_number
 from tailrace.sources.sqlite.capture import read_tables
 from tailrace.sources.sqlite.changetable import ChangeTable
-from tailrace.sources.sqlite.database import Database, Locked, connect, is_busy, quote
+from tailrace.sources.sqlite.database import Database, FileLocked, connect, is_busy, quote
 from tailrace.sources.sqlite.values import gather, spell
 
 STEP_BYTES = (8 << 20, 64 << 20, 512 << 20)
@@ -32,7 +32,9 @@ class _Overtaken(Exception):
 
 class SqliteSnapshot(Snapshot):
     def __init__(self, database: Database, log: ChangeTable, as_text: Sequence[str]) -> None:
-        self._database, self._log, self._as_text = database, log, as_text
+        self._database = database
+        self._log = log
+        self._as_text = as_text
         self._lock = threading.Lock()
         self._connection = database.connect()
         try:
@@ -50,12 +52,13 @@ class SqliteSnapshot(Snapshot):
             raise
 
     def _copy(self, original: Connection) -> Connection:
-        path, (page_size,) = self._database.path, original.execute("PRAGMA page_size").fetchone()
+        path = self._database.path
+        (page_size,) = original.execute("PRAGMA page_size").fetchone()
         left: list[int] = []
 
         def between_steps(status: int, remaining: int, _: int) -> None:
             if is_busy(status):
-                raise Locked(f"The source {path} is locked by another connection.")
+                raise FileLocked(f"The source {path} is locked by another connection.")
             if left and remaining >= left[-1]:
                 raise _Overtaken
             left.append(remaining)

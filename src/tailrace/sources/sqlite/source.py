@@ -18,7 +18,7 @@ from tailrace.model.store import Store
 from tailrace.sources.sqlite import capture
 from tailrace.sources.sqlite.catalog import Structure, read_structures
 from tailrace.sources.sqlite.changetable import MARK, ChangeTable, seq_of
-from tailrace.sources.sqlite.database import Database, Locked, is_busy, quote
+from tailrace.sources.sqlite.database import Database, FileLocked, is_busy, quote
 from tailrace.sources.sqlite.snapshot import SqliteSnapshot
 from tailrace.sources.sqlite.stream import SqliteStream
 
@@ -87,15 +87,16 @@ class SqliteSource(Source):
         }
         with self._database.transaction() as connection:
             due = self._due(connection, excluded)
-        locked, width = False, max((len(need.columns) for need in needs if need.table.id in excluded), default=0)
+        locked = False
+        width = max((len(need.columns) for need in needs if need.table.id in excluded), default=0)
         for name in due:
             shown = str(TableName(capture.SCHEMA, name))
             try:
                 while not locked and name == due[0] and not self._make_room(width):
                     time.sleep(_TURN_SECONDS)
                 if not locked:
-                    self._mend(name, excluded)
-            except Locked:
+                    self._renew_triggers(name, excluded)
+            except FileLocked:
                 locked = True
             except TableError as error:
                 problems.append(Problem(f"{shown} {error.message}.", _EXCLUDE, table=shown))
@@ -106,7 +107,8 @@ class SqliteSource(Source):
 
     def _due(self, connection: Connection, excluded: dict[str, set[str]], only: str | None = None) -> list[str]:
         """The tables whose triggers are not as they should be."""
-        captures, due = self._log.captures(connection, only), []
+        captures = self._log.captures(connection, only)
+        due = []
         for structure in read_structures(connection, self._as_text, only):
             found = captures.get(structure.name)
             if structure.name not in excluded:
@@ -115,7 +117,8 @@ class SqliteSource(Source):
                 fine = found.layout.logged == capture.logged_columns(structure, excluded[structure.name])
             else:
                 fine = False
-            due += [] if fine else [structure.name]
+            if not fine:
+                due.append(structure.name)
         return due
 
     def _make_room(self, width: int) -> bool:
@@ -124,7 +127,7 @@ class SqliteSource(Source):
                 self._log.create(connection, width)
             return self._log.widen(connection, width, 0.1)
 
-    def _mend(self, name: str, excluded: dict[str, set[str]]) -> None:
+    def _renew_triggers(self, name: str, excluded: dict[str, set[str]]) -> None:
         """A table at a time, so that the application gets its turn."""
         log = self._log
         with self._database.transaction(write=True, patience=_LOCK_SECONDS) as connection:
@@ -145,7 +148,7 @@ class SqliteSource(Source):
                     f"UPDATE {log.layouts} SET odd_key = coalesce(odd_key, ?) WHERE id = ?", [odd, made.id]
                 )
             if odd:
-                self._mend(name, excluded)
+                self._renew_triggers(name, excluded)
 
     def start_afresh(self) -> None:
         with self._database.transaction(write=True) as connection:
@@ -153,7 +156,7 @@ class SqliteSource(Source):
                 self._log.create(connection, 0)
             start = self._log.restart(connection)
             more = self._log.prune(connection, start)
-        with suppress(Locked):  # The stream prunes what is left.
+        with suppress(FileLocked):  # The stream prunes what is left.
             while more:
                 time.sleep(_TURN_SECONDS)
                 with self._database.transaction(write=True) as connection:

@@ -14,7 +14,7 @@ from tailrace.model.position import Position
 from tailrace.model.source import Stream
 from tailrace.sources.shared.stale_rows import UNREADABLE, flagged, in_doubt, spell_apart
 from tailrace.sources.sqlite.changetable import BEFORE_UPDATE, ChangeTable, Layout, mark, seq_of
-from tailrace.sources.sqlite.database import Database, Locked
+from tailrace.sources.sqlite.database import Database, FileLocked
 from tailrace.sources.sqlite.values import Record, gather, spell
 
 _SEQ, _PROOF, _AT, _LAYOUT, _OP, _VALUES = range(6)
@@ -28,7 +28,8 @@ _PRUNE_CHANGES = 10_000
 
 class SqliteStream(Stream):
     def __init__(self, database: Database, log: ChangeTable, after: Position) -> None:
-        self._database, self._log = database, log
+        self._database = database
+        self._log = log
         self._layouts: dict[int, Layout] = {}
         self._read = after
         self._goal = after  # The end of a transaction, which may be several reads away.
@@ -49,16 +50,20 @@ class SqliteStream(Stream):
                 break
             time.sleep(_POLL_SECONDS)
         runs: dict[int, list[tuple[Record, Record]]] = {}
-        for previous, record in zip([records[0], *records] if records else [], records, strict=False):
-            if record[_OP] != BEFORE_UPDATE:
-                old = previous if previous[_OP] == BEFORE_UPDATE else record
-                runs.setdefault(record[_LAYOUT], []).append((old, record))
+        old = None
+        for record in records:
+            if record[_OP] == BEFORE_UPDATE:
+                old = record
+            else:
+                runs.setdefault(record[_LAYOUT], []).append((old or record, record))
+                old = None
         # A table's later layout has the higher number.
         batches = [_batch(self._layouts[id_], *zip(*runs[id_], strict=True)) for id_ in sorted(runs)]
         return Chunk(batches, self._read if self._read == self._goal else None)
 
     def _fetch(self, connection: Connection) -> list[Record]:
-        log, after = self._log, seq_of(self._read)
+        log = self._log
+        after = seq_of(self._read)
         log.require(connection, self._read)
         if self._read == self._goal:
             self._goal = log.head(connection)
@@ -87,14 +92,15 @@ class SqliteStream(Stream):
 
     def _prune(self) -> None:
         deadline = time.monotonic() + 0.5
-        with suppress(Locked):
+        with suppress(FileLocked):
             while self._released and self._released != self._pruned and time.monotonic() < deadline:
                 with self._database.transaction(write=True, patience=0.05) as connection:
                     more = self._log.prune(connection, self._released)
                 if more:
                     time.sleep(_POLL_SECONDS)  # The application's turn.
                 else:
-                    self._pruned, self._pruned_at = self._released, time.monotonic()
+                    self._pruned = self._released
+                    self._pruned_at = time.monotonic()
 
     def close(self) -> None:
         with suppress(TailraceError):

@@ -22,24 +22,32 @@ def odd_key(structure: Structure, row: str) -> str:
     tests = []
     for column in structure.columns:
         if column.name in (term.column for term in structure.primary_index):
-            value, text = f"{row}.{quote(column.name)}", column.type.kind is Kind.TEXT
-            tests += [f"{value} IS NULL"] if column.nullable else []
-            # Text that reads like a blob, or like a number.
-            tests += [rf"{value} >= '\x' AND {value} < '\y'"] if text else []
-            tests += [f"{value} >= '-' AND {value} < ':'"] if column.name not in structure.affinities else []
+            value = f"{row}.{quote(column.name)}"
+            if column.nullable:
+                tests.append(f"{value} IS NULL")
+            if column.type.kind is Kind.TEXT:
+                # Such text reads like a blob.
+                tests.append(rf"{value} >= '\x' AND {value} < '\y'")
+            if column.name not in structure.affinities:
+                # Such text reads like a number.
+                tests.append(f"{value} >= '-' AND {value} < ':'")
     return " OR ".join(tests)
 
 
 class Triggers:
     def __init__(self, log: ChangeTable, structure: Structure, capture: Capture) -> None:
-        self._log, self._structure, self._id = log, structure, capture.id
-        self._key, self._logged = capture.layout.key, [column.name for column in capture.layout.logged]
+        self._log = log
+        self._structure = structure
+        self._id = capture.id
+        self._key = capture.layout.key
+        self._logged = [column.name for column in capture.layout.logged]
         self._slots = ", ".join(f"c{number}" for number in range(len(self._logged)))
         self._stored = f"{quote(structure.name)} AS {_ROW}"
 
     def statements(self) -> dict[str, str]:
         """By name, exactly as sqlite_master keeps them."""
-        aside, itself = self._log.displaced, self._is_aside("OLD")
+        aside = self._log.displaced
+        itself = self._is_aside("OLD")
         forget = f"DELETE FROM {aside} WHERE layout = {self._id} AND {itself}"
         refresh = f"UPDATE {aside} SET (place, {self._slots}) = ({self._place('NEW')}, {self._image('NEW')})"
         vacated = f"NOT {self._exists(self._same_identity(_ROW, 'OLD'))}"
@@ -113,7 +121,7 @@ class Triggers:
         return f"{stored} AND NOT ({odd})" if odd else stored
 
     def _change(self, op: Op, row: str, sound: str) -> str:
-        """A cascade or an earlier trigger may have changed the row again, and been logged first. Only a load helps."""
+        """A cascade or an earlier trigger may have changed the row again, and been logged first. Only a mend helps."""
         return f"({self._id}, CASE WHEN {sound} THEN {op.value} ELSE {Op.STALE.value} END, {self._image(row)})"
 
     def _write(self, values: str) -> str:
@@ -124,7 +132,8 @@ class Triggers:
         return [f"UPDATE {self._log.layouts} SET odd_key = 1 WHERE id = {self._id} AND ({odd})"] if odd else []
 
     def _set_aside(self, other: str) -> list[str]:
-        structure, aside = self._structure, self._log.displaced
+        structure = self._structure
+        aside = self._log.displaced
         conflicts = [self._same_place(_ROW, "NEW")] if structure.rowid else []
         for unique in structure.uniques:
             condition = [f"({unique.condition})"] if unique.condition else []
@@ -156,7 +165,8 @@ class Triggers:
         if term.column is not None:
             return f"{_ROW}.{quote(term.column)} = {new(term.column)} {collation}"
         # NEW has no affinity. A cast gives it back, but alters a value that does not fit, so both are tried.
-        plain, affinities = {name: new(name) for name in self._mentioned(term)}, self._structure.affinities
+        plain = {name: new(name) for name in self._mentioned(term)}
+        affinities = self._structure.affinities
         cast = {name: f"CAST({plain[name]} AS {affinities[name]})" for name in plain if name in affinities}
         compares = words(term.expression) & {"=", "<", ">", "in", "is", "between", "case"}
         rows = [

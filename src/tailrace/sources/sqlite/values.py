@@ -29,7 +29,8 @@ class _Misleading(Exception):
 
 def gather(records: Iterable[Record]) -> list[Record]:
     """About a chunk's worth."""
-    taken, size = [], 0
+    taken = []
+    size = 0
     for record in records:
         taken.append(record)
         size += len(marshal.dumps(record)) + 16 * len(record)
@@ -42,7 +43,8 @@ def spell(table: str, columns: Sequence[Column], values: Iterable[Sequence[Value
     """`values` has those of each column."""
     cells = {}
     for column, stored in zip(columns, values, strict=False):
-        speller, name = _speller(column.type), f"{table}.{column.name}"
+        speller = _speller(column.type)
+        name = f"{table}.{column.name}"
         try:
             cells[column.name] = pa.array([None if v is None else speller(v) for v in stored], pa.string())
         except UnicodeError:
@@ -92,7 +94,9 @@ def _decimal(value: Value, scale: int | None) -> str:
 def _truth(value: Value) -> str:
     if isinstance(value, str) and _TRUTH.fullmatch(value):
         raise _Misleading(value)
-    return "t" if value == 1 else "f" if value == 0 else _number(value)
+    if value in (0, 1):
+        return "t" if value else "f"
+    return _number(value)
 
 
 def _binary(value: Value) -> str:

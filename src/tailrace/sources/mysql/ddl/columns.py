@@ -15,7 +15,7 @@ from tailrace.sources.mysql.ddl.clauses import (
 )
 from tailrace.sources.mysql.ddl.definitions import Definition, Storage, fill_of, keeps_values, storage_of
 from tailrace.sources.mysql.ddl.tokens import tokens, unquoted
-from tailrace.sources.mysql.values import DISGUISED
+from tailrace.sources.mysql.disguised import DISGUISES
 
 
 @dataclass(frozen=True)
@@ -172,7 +172,7 @@ def _fits_old_column(dropped: _Tracked, stretch: int) -> bool:
     """Whether that stretch's values are of the column's first kind. A UUID that the catalog lacks is read as bytes."""
     earlier = (step.storage for step in dropped.retypings if step.stretch <= stretch)
     is_alike = all(keeps_values(dropped.storage, storage, strict=True) for storage in earlier)
-    return is_alike and dropped.storage.family not in DISGUISED
+    return is_alike and dropped.storage.family not in DISGUISES
 
 
 def _is_retyped(tracked: _Tracked, column: Column) -> bool:

@@ -5,7 +5,9 @@ from typing import NamedTuple
 from tailrace.sources.mysql.events import Type, inflated
 
 _USES_TEMPORARY_TABLE = 4
-_SQL_MODE, _CHARSETS, _ALTER_PHASE = 1, 4, 130
+_SQL_MODE = 1
+_CHARSETS = 4
+_ALTER_PHASE = 130
 _FIXED_SIZES = {0: 4, _SQL_MODE: 8, 3: 4, _CHARSETS: 6, 7: 2, 8: 2, 9: 8, 10: 4, 13: 3, 128: 3, 129: 8, _ALTER_PHASE: 1}
 _STRING_COUNTS = {5: 1, 6: 1, 11: 2}
 _NO_BACKSLASH_ESCAPES = 1 << 20

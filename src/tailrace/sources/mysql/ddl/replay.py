@@ -121,6 +121,7 @@ class Replay:
         now = self._new.fingerprint
         if now.get("absence", was.get("absence")) != was.get("absence"):
             yield Doubt("its changes were passed over while the task did not want it")
+        # A reading that an earlier release stored has this in place of the engine.
         if "SYSTEM VERSIONED" in (was["engine"], now["engine"]) and was["engine"] != now["engine"]:
             yield Doubt("its system versioning changed")
         for parent in sorted(self._parents_judged_without_their_key()):
