@@ -60,6 +60,19 @@ spool: {{max: 2GB}}
     assert task.spool.max == 2 * 10**9
 
 
+@pytest.mark.parametrize("merges", ["<<: *keyed, <<: *hidden", "<<: [*hidden, *keyed]"])
+def test_no_shared_section_is_dropped(merges):
+    task = parse(f"""{ENDS}
+tables:
+  - &hidden {{name: a, exclude: [ssn], where: x > 1}}
+  - &keyed {{name: b, key: id, where: x > 2}}
+  - {{name: c, {merges}}}
+""")
+    entry = task.tables[2]
+    assert (entry.name, entry.exclude, entry.key, entry.where) == ("c", ["ssn"], ["id"], "x > 1")
+    assert "line 3: tables.0.<<: expected keys" in refusal(f"{ENDS}tables: [{{name: a, <<: b}}]")
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_saved_on_windows(tmp_path, encoding):
     (path := tmp_path / "café (eu).yaml").write_text(ENDS, encoding, newline="\r\n")

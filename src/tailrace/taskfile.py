@@ -204,9 +204,19 @@ class _Document:
             values[name] = self._value(value, (*at, name))
             if values[name] is None and name in ("tables", "where"):
                 raise self._error((*at, name), "this key has no value; give one, or remove the key to take everything")
-            if key.tag.endswith(":merge") and isinstance(values[name], dict):
-                inherited = values.pop(name)
+            if key.tag.endswith(":merge"):
+                inherited |= self._merged(values.pop(name), (*at, name))
         return inherited | values
+
+    def _merged(self, given: Any, at: Location) -> dict[str, Any]:
+        """Returns the keys that `<<` brings in. As YAML has it, the first section of a list wins."""
+        sections = given if isinstance(given, list) else [given]
+        merged: dict[str, Any] = {}
+        for section in sections:
+            if not isinstance(section, dict):
+                raise self._error(at, "expected keys with values here, or a list of them")
+            merged = section | merged
+        return merged
 
     def _substitute(self, match: re.Match[str], at: Location) -> str:
         if match[1]:

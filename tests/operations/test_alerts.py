@@ -3,7 +3,9 @@ import json
 import pytest
 
 import tailrace
+from tailrace.model.source import LogHealth
 from tailrace.operations import commands
+from tailrace.operations.status import conditions
 from tailrace.taskfile import read_task
 from tests.harness.inbox import inbox
 from tests.harness.live import live
@@ -20,8 +22,8 @@ def alerted(source, target, make_task, cleanup):
         sent = json.loads(hook.posts.pop(0)[1])
         return f"{sent['title']}. {sent['message']}"
 
-    def make(*conditions, **keys):
-        alerts = [{"when": when, "notify": f"json://{hook.address}/"} for when in conditions]
+    def make(*whens, **keys):
+        alerts = [{"when": when, "notify": f"json://{hook.address}/"} for when in whens]
         return make_task(source, {"url": target.url, **keys}, alerts=alerts), next_alert
 
     yield make
@@ -36,6 +38,28 @@ def test_lag_fires_once_and_clears_once(alerted, source, target):
             source.sql("DELETE FROM items")
             assert "lag > 3s is firing" in next_alert()
         assert "lag > 3s has cleared" in next_alert()
+
+
+@pytest.mark.heavy
+def test_log_headroom_goes_by_the_slowest_target(alerted, source, target, monkeypatch):
+    task, next_alert = alerted("log_headroom < 6h")
+    monkeypatch.setattr(conditions, "_HEALTH_SECONDS", 0)
+    with live(task) as running:
+        context = running.running.context
+        with target.connect(autocommit=False) as holder:
+            holder.execute("LOCK TABLE items")
+            source.sql("DELETE FROM items")
+            head = context.source.head()
+            wait_until(lambda: context.spool.position >= head, "the change to be captured")
+
+            def kept_by_age(position):
+                return LogHealth(headroom_seconds=60 if position < head else 86400)
+
+            monkeypatch.setattr(context.source, "health", kept_by_age)
+            assert "is firing. The source keeps the task's log for about 60 s more" in next_alert()
+            assert commands.diagnose(read_task(task.path)).log_headroom_seconds == 60
+        running.sync()
+        assert "has cleared" in next_alert()
 
 
 def test_suspended_and_stopped_are_not_repeated_by_a_restart(alerted, source):

@@ -11,12 +11,11 @@ from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from tailrace.engine.context import Context
 from tailrace.model.checkpoint import to_json
 from tailrace.model.errors import TailraceError, UsageError
 from tailrace.operations.metrics import TaskMetrics
 from tailrace.operations.running_task import RunningTask
-from tailrace.operations.status.headroom import Headroom
+from tailrace.operations.status.headroom import Headroom, needed_from
 
 _LOOPBACK = "127.0.0.1"
 _ASK_SECONDS = 10
@@ -59,13 +58,11 @@ class _Collector(Collector):
         task.runtime.wait_for(lambda: task.capture and task.capture.status.connected)
         while True:
             with suppress(TailraceError):
-                self._log = self._read_log(task.context)
+                self._log = self._read_log()
             task.runtime.sleep(_ASK_SECONDS)
 
-    def _read_log(self, context: Context) -> _LogReading:
-        """After a restart the log is needed from the slowest target's position, whatever has been captured."""
-        positions = (applier.status.checkpoint.oldest_position for applier in self._task.appliers.values())
-        health = context.source.health(min(filter(None, positions), default=context.spool.position))
+    def _read_log(self) -> _LogReading:
+        health = self._task.context.source.health(needed_from(self._task))
         retained = health.unread_bytes if health.retained_bytes is None else health.retained_bytes
         return _LogReading(time.monotonic(), retained, self._headroom.seconds(health))
 

@@ -4,6 +4,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import partial
 
 from tailrace.engine.context import Context
 from tailrace.engine.local_files import disk_error
@@ -16,8 +17,10 @@ from tailrace.model.settings import TaskSettings
 from tailrace.operations import command_socket
 from tailrace.operations.status.alerts import Alerts, require_sendable
 from tailrace.operations.status.collect import Reporter
+from tailrace.operations.status.conditions import Conditions
 from tailrace.operations.status.report import Status, at_rest
 
+_ALERT_CHECK_SECONDS = 1
 _FAILURE_ALERT_SECONDS = 15
 _STOP_ALERT_SECONDS = 1
 _SETTINGS_SECONDS = 1
@@ -39,6 +42,7 @@ class RunningTask(Task):
         self._answer = answer
         self._reporter = Reporter(self.home, self.runtime)
         self._alerts = Alerts(self.home)
+        self._conditions = Conditions(self)
 
     def status(self) -> Status:
         capture = self.capture.status if self.capture else None
@@ -62,9 +66,19 @@ class RunningTask(Task):
         self._reporter.save(self.status())
 
     def _on_started(self, context: Context) -> None:
-        self.runtime.spawn("alerts", lambda: self._alerts.watch(context, self.status))
+        self.runtime.spawn("alerts", lambda: self._watch_alerts(context))
         if not self.options.bounded:
             self.runtime.spawn("verify", lambda: self._sweep(context))
+
+    def _watch_alerts(self, context: Context) -> None:
+        while True:
+            self.runtime.sleep(_ALERT_CHECK_SECONDS)
+            if context.watcher.plan.settings.alerts:
+                self._check_alerts(context, self.status())
+
+    def _check_alerts(self, context: Context, status: Status) -> None:
+        self._conditions.observe(status)
+        self._alerts.update(context.watcher.plan.settings, partial(self._conditions.finding, status))
 
     def _sweep(self, context: Context) -> None:
         while not context.watcher.plan.settings.verify:
@@ -72,7 +86,7 @@ class RunningTask(Task):
         # Only a task that verifies pays for these imports.
         from tailrace.operations.verify.sweeps import Sweeper
 
-        Sweeper(self, lambda: self._alerts.check(context, self.status())).run()
+        Sweeper(self, lambda: self._check_alerts(context, self.status())).run()
 
     def _on_tick(self) -> None:
         self._reporter.save_if_due(self.status)
@@ -89,7 +103,7 @@ class RunningTask(Task):
         has_stopped = failure is not None or not self.options.bounded
         if has_stopped:
             reason = f"It failed. {failure_message(failure)}" if failure else "It was asked to stop."
-            self._alerts.update(self.settings, lambda alert: reason if alert.condition == "stopped" else None)
+            self._alerts.send_stopped(self.settings, reason)
         if self._context:
             status = self.status()
-            self._alerts.check(self._context, at_rest(status) if has_stopped else status)
+            self._check_alerts(self._context, at_rest(status) if has_stopped else status)

@@ -14,6 +14,7 @@ from tailrace.fleet.policy import Policy
 from tailrace.fleet.runners.folder import LOG_BYTES, Folder
 from tailrace.model.checkpoint import to_json
 from tailrace.model.errors import Stopped, TailraceError, Transient
+from tailrace.model.row_values import failure_message
 from tailrace.model.secrets import redact
 from tailrace.operations import commands
 from tailrace.operations.status.report import at_rest
@@ -37,7 +38,9 @@ def run(policy: Policy, path: Path, launch: str, started: Callable[[], None]) ->
     handler.setFormatter(_Lines())
     logging.getLogger("tailrace").addHandler(handler)
     logging.getLogger("tailrace").setLevel(logging.INFO)
-    task, error, final = None, "", False
+    task = None
+    error = ""
+    final = False
     try:
         started()
         task = commands.start(policy.parse(path.read_bytes().decode(), path), RunOptions())
@@ -47,10 +50,9 @@ def run(policy: Policy, path: Path, launch: str, started: Callable[[], None]) ->
     except Stopped:
         log.info("Stopped.")
     except Exception as failure:
-        ours = isinstance(failure, TailraceError)
-        error = str(failure) if ours else redact(f"Unexpected {type(failure).__name__}: {failure}")
+        error = redact(failure_message(failure))
         # The engine has already retried whatever may pass, so what it gives up on needs a person.
-        final = ours and not isinstance(failure, Busy | Transient)
+        final = isinstance(failure, TailraceError) and not isinstance(failure, Busy | Transient)
         log.error("%s", error)
     status = json.loads(to_json(at_rest(task.status()))) if task else None
     folder.note(ended={"error": error, "final": final}, status=status)

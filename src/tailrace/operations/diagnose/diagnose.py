@@ -60,7 +60,8 @@ def diagnose_stopped(settings: TaskSettings, status: Status) -> Diagnosis:
                 verdict, blamed = of_error(error, Layer.TARGET), name
         source = stack.enter_context(closing(create_source(settings)))
         if known := list(filter(None, positions)):
-            samples, watching = watch_source(source, lambda: min(known), probe=False)
+            oldest = min(known)
+            samples, watching = watch_source(source, lambda: oldest, lambda: oldest, probe=False)
             wait([watching], PATIENCE_SECONDS)
             if failure := of_failure(watching, Layer.SOURCE, "The source", bool(samples.health)):
                 verdict, blamed = failure, None

@@ -1,7 +1,7 @@
 """Samples a task, its source and its targets for a moment, for `diagnose`."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from threading import Thread
@@ -13,7 +13,7 @@ from tailrace.model.position import Position
 from tailrace.model.source import LogHealth, Source
 from tailrace.model.target import Target
 from tailrace.operations.running_task import RunningTask
-from tailrace.operations.status.headroom import Headroom
+from tailrace.operations.status.headroom import Headroom, needed_from
 
 _WATCH_SECONDS = 2.0
 PATIENCE_SECONDS = 8
@@ -52,13 +52,22 @@ def _watch(sample: Callable[[], object]) -> "Future[None]":
     return future
 
 
-def watch_source(source: Source, position: Callable[[], Position], probe: bool) -> tuple[SourceSamples, "Future[None]"]:
-    samples, headroom = SourceSamples(), Headroom()
+def watch_source(
+    source: Source, captured: Callable[[], Position], needed: Callable[[], Position], probe: bool
+) -> tuple[SourceSamples, "Future[None]"]:
+    """The log has been read through `captured`, and must be kept from `needed`. `probe` also asks where it ends."""
+    samples = SourceSamples()
+    headroom = Headroom()
 
     def sample() -> None:
-        samples.head = samples.head or (source.head().mark if probe else "")
-        samples.health.append(source.health(position()))
-        samples.headroom = headroom.seconds(samples.health[-1])
+        if probe and not samples.head:
+            samples.head = source.head().mark
+        health = source.health(captured())
+        samples.health.append(health)
+        is_kept_by_age = health.headroom_seconds is not None
+        if is_kept_by_age and needed() < captured():
+            health = source.health(needed())
+        samples.headroom = headroom.seconds(health)
         if (seconds := source.round_trip()) is not None:
             samples.round_trips.append(seconds)
 
@@ -82,18 +91,21 @@ class Observation:
         self.task, self.context, self.appliers = task, task.context, dict(task.appliers)
         spool, capture, started = self.context.spool, task.capture, time.monotonic()
         assert capture
-        self.before, cpu = task.status(), capture.status.cpu_seconds
+        self.before, cpu_before = task.status(), capture.status.cpu_seconds
         meters = {name: applier.meter.read() for name, applier in self.appliers.items()}
-        self.source, self.source_watch = watch_source(self.context.source, lambda: spool.position, probe=True)
+        self.source, self.source_watch = watch_source(
+            self.context.source, lambda: spool.position, lambda: needed_from(task), probe=True
+        )
         self.targets = {name: self._watch(applier) for name, applier in self.appliers.items()}
         wait([self.source_watch, *(future for _, future in self.targets.values())], PATIENCE_SECONDS)
         time.sleep(max(started + _WATCH_SECONDS - time.monotonic(), 0))
         self.after, self.seconds = task.status(), time.monotonic() - started
-        self.capture_busy = min((capture.status.cpu_seconds - cpu) / self.seconds, 1)
-        self.shares = {
-            name: {what: (spent - meters[name].get(what, 0)) / self.seconds for what, spent in a.meter.read().items()}
-            for name, a in self.appliers.items()
-        }
+        self.capture_busy = min((capture.status.cpu_seconds - cpu_before) / self.seconds, 1)
+        self.shares = {name: self._shares(applier, meters[name]) for name, applier in self.appliers.items()}
+        """By target, the share of the time that each activity took."""
+
+    def _shares(self, applier: Applier, before: Mapping[str, float]) -> dict[str, float]:
+        return {what: (spent - before.get(what, 0)) / self.seconds for what, spent in applier.meter.read().items()}
 
     @staticmethod
     def _watch(applier: Applier) -> tuple[_TargetSamples, "Future[None]"]:

@@ -3,9 +3,17 @@
 import time
 from collections import deque
 
+from tailrace.engine.task import Task
+from tailrace.model.position import Position
 from tailrace.model.source import LogHealth
 
 _SAMPLES = 120
+
+
+def needed_from(task: Task) -> Position:
+    """A restart empties the spool, so the log is needed from the slowest target's position, whatever is captured."""
+    positions = (applier.status.checkpoint.oldest_position for applier in task.appliers.values())
+    return min(filter(None, positions), default=task.context.spool.position)
 
 
 class Headroom:
@@ -19,7 +27,8 @@ class Headroom:
             self._written.append((time.monotonic(), health.written_bytes))
         if health.headroom_bytes is None or health.headroom_seconds is not None or not self._written:
             return health.headroom_seconds
-        (then, before), (now, after) = self._written[0], self._written[-1]
         if health.headroom_bytes <= 0:
             return 0
+        then, before = self._written[0]
+        now, after = self._written[-1]
         return health.headroom_bytes * (now - then) / (after - before) if after > before else None
