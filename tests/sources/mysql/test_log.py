@@ -176,6 +176,7 @@ def test_without_gtids_positions_are_files_and_offsets(database, follow, open_so
     with closing(follow(first.position)) as second:
         assert replay(table, rows, second.catch_up()) == Counter([("1", "x"), ("2", "x")])
     database.server.purge_log()
+    assert source.health(start).headroom_seconds == 0
     with pytest.raises(Gap, match="purged"):
         source.changes(start)
 

@@ -1,5 +1,6 @@
 """How far behind the binlog a task is, and how long the server will keep what it needs."""
 
+from tailrace.model.errors import Gap
 from tailrace.model.source import LogHealth
 from tailrace.sources.mysql.binlog import Binlog
 from tailrace.sources.mysql.place import Place
@@ -25,6 +26,11 @@ def health(binlog: Binlog, captured: Place | None, lock: str, sizes: dict[str, i
             # A file's age counts from its last write, which is when the next one began.
             age = connection.run("SELECT unix_timestamp()")[0][0] - binlog.start_of(later[0]).created
             headroom = max(headroom - age, 0)
+    elif captured:
+        try:
+            binlog.require(captured, thoroughly=True)
+        except Gap:
+            headroom = 0
     ((holder,),) = connection.run("SELECT IS_USED_LOCK(%s)", [lock])
     query = "SELECT state FROM information_schema.processlist WHERE id = IS_USED_LOCK(%s)"
     states = connection.run(query, [dump_lock(lock, holder)]) if holder else []
