@@ -5,7 +5,7 @@ import re
 import httpx
 import pytest
 
-from tailrace.fleet import catalog
+from tailrace.fleet import catalog_database
 from tailrace.fleet.api.access import MAX_TRIES, Access, Caller, Role
 from tailrace.model.errors import TailraceError
 from tests.fleet.serving import TOKEN
@@ -106,7 +106,7 @@ def test_a_long_url_or_an_odd_name_is_refused(server):
 
 
 def test_a_stored_token_that_the_server_starts_with_keeps_its_name():
-    with catalog.opened(None) as kept:
+    with catalog_database.opened(None) as kept:
         printed = Access(kept, "").issue("first", Role.ADMIN)
         access = Access(kept, printed)
         assert access.identify(printed, "here") == Caller("first", Role.ADMIN)

@@ -11,7 +11,7 @@ import psutil
 import pytest
 import trustme
 
-from tailrace.fleet import catalog
+from tailrace.fleet import catalog_database
 from tailrace.model.errors import TailraceError
 from tests.fleet.serving import FleetServer, held_command, small_task
 from tests.harness.bank import Bank
@@ -79,29 +79,29 @@ def test_with_tls_and_no_token_given(tmp_path):
 
 
 def test_a_catalog_from_a_later_release_or_a_broken_one_is_refused(tailrace_home):
-    with catalog.opened(None) as first:
+    with catalog_database.opened(None) as first:
         assert first.entries() == []
     path = tailrace_home / "fleet" / "catalog.db"
     assert path.stat().st_mode & 0o077 == 0
     with closing(sqlite3.connect(path)) as database, database:
         database.execute("UPDATE tailrace_catalog_version SET version_num = '999'")
-    with pytest.raises(TailraceError, match="Upgrade"), catalog.opened(None):
+    with pytest.raises(TailraceError, match="Upgrade"), catalog_database.opened(None):
         pass
     path.write_text("not a database, " * 100)
-    with pytest.raises(TailraceError, match="Cannot use the catalog"), catalog.opened(None):
+    with pytest.raises(TailraceError, match="Cannot use the catalog"), catalog_database.opened(None):
         pass
 
 
 def test_the_catalogs_lock_is_taken_again_after_its_connection_breaks(target, tmp_path, monkeypatch):
     holders = "SELECT pid FROM pg_locks JOIN pg_database d ON d.oid = database WHERE locktype = 'advisory'"
     holders += " AND datname = current_database()"
-    monkeypatch.setattr(catalog, "_PING_SECONDS", 0.05)
-    with catalog.opened(target.url) as first:
+    monkeypatch.setattr(catalog_database, "_PING_SECONDS", 0.05)
+    with catalog_database.opened(target.url) as first:
         lost = target.value(holders)
         target.sql("SELECT pg_terminate_backend(%s)", [lost])
         wait_until(lambda: target.sql(holders) not in ([], [(lost,)]), "the lock")
         monkeypatch.setenv("TAILRACE_HOME", str(tmp_path / "elsewhere"))
-        with pytest.raises(TailraceError, match="Another server"), catalog.opened(target.url):
+        with pytest.raises(TailraceError, match="Another server"), catalog_database.opened(target.url):
             pass
         assert first.entries() == []
 

@@ -23,11 +23,11 @@ def verdicts(report):
 
 
 def listed(task):
-    return verdicts(commands.quarantined(read_task(task.path), 1000))
+    return verdicts(commands.quarantined(read_task(task.path), Page(1000)))
 
 
 def retried(task):
-    return verdicts(commands.retry_quarantined(read_task(task.path), 1000))
+    return verdicts(commands.retry_quarantined(read_task(task.path), Page(1000)))
 
 
 @pytest.fixture

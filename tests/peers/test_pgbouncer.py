@@ -6,7 +6,7 @@ import psycopg
 import pytest
 
 import tailrace
-from tailrace.fleet.catalog import opened
+from tailrace.fleet.catalog_database import opened
 from tailrace.model.errors import TailraceError, Transient
 from tests.harness.bank import Bank
 from tests.harness.compare import assert_equal

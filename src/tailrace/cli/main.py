@@ -4,7 +4,6 @@ import gc
 import io
 import logging
 import os
-import signal
 import sys
 from importlib import import_module
 from typing import Annotated, NoReturn
@@ -16,6 +15,7 @@ from tailrace.drivers import links
 from tailrace.model.errors import Stopped, TailraceError
 from tailrace.model.row_values import describe_error, describe_traceback
 from tailrace.model.secrets import redact
+from tailrace.model.signals import stop_on_signals
 
 log = logging.getLogger(__name__)
 
@@ -75,18 +75,10 @@ def _options(
     pass
 
 
-def _interrupt(*_: object) -> None:
-    # A second signal must not cut the clean stop short.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
-    raise Stopped
-
-
 def main() -> NoReturn:
     arguments = [argument for argument in sys.argv[1:] if argument != "--debug"]
     debug = "--debug" in sys.argv
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, _interrupt)
+    stop_on_signals()
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name that the locale cannot spell must not end a report.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -104,9 +96,12 @@ def main() -> NoReturn:
     except Exception as error:
         if debug:
             print(redact(describe_traceback(error)), file=sys.stderr)
-        unexpected = f"Unexpected {describe_error(error)}\nRun it again with --debug, and report what it shows."
-        log.error("%s", error if isinstance(error, TailraceError) else unexpected, extra={"final": True})
-        status = error.exit_status if isinstance(error, TailraceError) else 1
+        if isinstance(error, TailraceError):
+            message = str(error)
+            status = error.exit_status
+        else:
+            message = f"Unexpected {describe_error(error)}\nRun it again with --debug, and report what it shows."
+        log.error("%s", message, extra={"final": True})
     try:
         sys.stdout.flush()
     finally:

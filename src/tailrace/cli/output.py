@@ -47,7 +47,8 @@ def grid(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> "Table":
         if isinstance(value, int):
             return Text(f"{value:,}", justify="right")
         text = "" if value is None else safe(value)
-        return Text(text, next((colour for colour, words in _COLOURS.items() if text in words), ""), overflow="fold")
+        style = next((colour for colour, words in _COLOURS.items() if text in words), "")
+        return Text(text, style, overflow="fold")
 
     table = Table(*headers, box=None, pad_edge=False)
     for row in rows:
@@ -68,7 +69,10 @@ def duration(seconds: float | None) -> str:
     if seconds is None:
         return "unknown"
     units = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
-    return next((f"{seconds / size:.1f} {unit}" for unit, size in units if seconds >= size), f"{seconds * 1e3:.0f} ms")
+    for unit, size in units:
+        if seconds >= size:
+            return f"{seconds / size:.1f} {unit}"
+    return f"{seconds * 1e3:.0f} ms"
 
 
 class _Handler(logging.Handler):
@@ -77,7 +81,9 @@ class _Handler(logging.Handler):
         self._as_json = as_json
 
     def emit(self, record: logging.LogRecord) -> None:
-        message, level, moment = safe(self.format(record)), record.levelname.lower(), datetime.now(UTC)
+        message = safe(self.format(record))
+        level = record.levelname.lower()
+        moment = datetime.now(UTC)
         if self._as_json:
             line = json.dumps({"time": moment.isoformat(), "level": level, "message": message})
         elif hasattr(record, "final"):
@@ -92,7 +98,8 @@ class _Handler(logging.Handler):
 
 
 def configure_logging(as_json: bool, debug: bool | None = None) -> None:
-    root, ours = logging.getLogger(), logging.getLogger("tailrace")
+    root = logging.getLogger()
+    ours = logging.getLogger("tailrace")
     root.handlers = [_Handler(as_json)]
     if debug is not None:
         ours.setLevel(logging.DEBUG if debug else logging.INFO)

@@ -36,12 +36,13 @@ def _is_file(name: str) -> bool:
 def _client() -> "httpx.Client":
     import httpx
 
-    url, token = os.environ.get("TAILRACE_URL") or f"http://127.0.0.1:{PORT}", os.environ.get("TAILRACE_TOKEN", "")
-    if not token.strip() or not token.strip().isascii() or not token.strip().isprintable():
+    url = os.environ.get("TAILRACE_URL") or f"http://127.0.0.1:{PORT}"
+    token = os.environ.get("TAILRACE_TOKEN", "").strip()
+    if not token or not token.isascii() or not token.isprintable():
         raise UsageError(
             "Fleet commands need a token.", "Put one in TAILRACE_TOKEN; `tailrace serve` prints the first."
         )
-    conceal(token.strip())
+    conceal(token)
     try:
         if httpx.URL(url).scheme not in ("http", "https"):
             raise httpx.InvalidURL(url)
@@ -49,7 +50,7 @@ def _client() -> "httpx.Client":
         raise UsageError("TAILRACE_URL is not a URL.", f"Write it as http://127.0.0.1:{PORT}.") from None
     return httpx.Client(
         base_url=f"{url.rstrip('/')}/api/v1",
-        headers={"Authorization": f"Bearer {token.strip()}"},
+        headers={"Authorization": f"Bearer {token}"},
         # A verification may take hours.
         timeout=httpx.Timeout(None, connect=10),
         verify=ssl.create_default_context(),
@@ -66,18 +67,21 @@ def segment(name: str) -> str:
 def call(method: str, path: str, content: bytes | None = None, **parameters: Any) -> Any:
     import httpx
 
-    client, given = _client(), {name: value for name, value in parameters.items() if value is not None}
+    client = _client()
+    given = {name: value for name, value in parameters.items() if value is not None}
     try:
         response = client.request(method, path, content=content, params=given)
     except httpx.HTTPError as error:
         fix = "Start it with `tailrace serve`, or correct TAILRACE_URL."
-        fix = "Name its authority's certificate in SSL_CERT_FILE." if "CERTIFICATE" in str(error) else fix
+        if "CERTIFICATE" in str(error):
+            fix = "Name its authority's certificate in SSL_CERT_FILE."
         raise TailraceError(f"Cannot reach the fleet at {client.base_url.join('/')}: {error}", fix) from error
     try:
         answer = response.json() if response.status_code != 204 else None
         if answer is None or response.is_success:
             return answer
-        raise (UsageError if answer["exit_status"] == 2 else TailraceError)(answer["message"], answer["fix"])
+        kind = UsageError if answer["exit_status"] == UsageError.exit_status else TailraceError
+        raise kind(answer["message"], answer["fix"])
     except (ValueError, KeyError, TypeError):
         message = f"{client.base_url.join('/')} answered with status {response.status_code}, and not as Tailrace does."
         raise TailraceError(message, "Check TAILRACE_URL.") from None

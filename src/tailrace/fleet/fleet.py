@@ -45,7 +45,9 @@ class Overloaded(TailraceError):
 
 class Fleet:
     def __init__(self, catalog: Catalog, spawner: Spawner, process: Callable[[str], Process]) -> None:
-        self.catalog, self._spawner, self._process = catalog, spawner, process
+        self.catalog = catalog
+        self._spawner = spawner
+        self._process = process
         self._lock = threading.Lock()
         self._jobs = threading.Semaphore(MAX_JOBS)
         self._previewing = threading.Lock()

@@ -84,23 +84,37 @@ class Keeper:
     def __init__(
         self, entry: Entry, status: dict[str, Any] | None, process: Process, catalog: Catalog, policy: Policy
     ) -> None:
-        self.entry, self.process = entry, process
+        self.entry = entry
+        self.process = process
         self.condition = Condition(State.STARTING if entry.wanted else State.STOPPED, status=_without_lags(status))
         self.samples: deque[Sample] = deque(maxlen=_SAMPLES)
         self.restarts = 0
-        self._catalog, self._policy = catalog, policy
+        self._catalog = catalog
+        self._policy = policy
         self._changed = threading.Condition()
-        self._asked, self._settled = 1, 0
-        self._closing = self._afresh = self._running = False
-        self._stops_asked = self._stops_made = 0
-        self._installed = self._failures = self._rows = 0
-        self._started_at = self._retry_at = 0.0
+        self._asked = 1
+        """This counts the requests, and `_settled` those that have been tried."""
+        self._settled = 0
+        self._closing = False
+        self._afresh = False
+        """A request has come, so earlier failures no longer delay a start."""
+        self._running = False
+        self._stops_asked = 0
+        self._stops_made = 0
+        self._installed = 0
+        """The revision in the task's file."""
+        self._failures = 0
+        self._rows = 0
+        """So many had been read at the last sample."""
+        self._started_at = 0.0
+        self._retry_at = 0.0
         threading.Thread(target=self._keep, name=f"keeper {entry.name}", daemon=True).start()
 
     def want(self, entry: Entry, stop: bool) -> None:
         """Also gives a task that has failed another try. A `stop` ends commands on a stopped task too."""
         with self._changed:
-            self.entry, self._afresh = entry, True
+            self.entry = entry
+            self._afresh = True
             self._asked += 1
             self._stops_asked += stop
             self._changed.notify_all()
@@ -117,20 +131,24 @@ class Keeper:
         if not condition.alive:
             self.condition = replace(condition, status=_without_lags(status))
 
-    def settle(self, deadline: float) -> bool:
+    def settle(self, deadline: float) -> None:
         """Waits until what was asked has been tried."""
         with self._changed:
             asked = self._asked
-            return self._changed.wait_for(lambda: self._settled >= asked, deadline - time.monotonic())
+            self._changed.wait_for(lambda: self._settled >= asked, deadline - time.monotonic())
 
     def _keep(self) -> None:
         while True:
             with self._changed:
-                asked, closing, afresh, self._afresh = self._asked, self._closing, self._afresh, False
+                asked = self._asked
+                closing = self._closing
+                afresh = self._afresh
+                self._afresh = False
                 entry = replace(self.entry, wanted=False) if closing else self.entry
                 stops = self._stops_asked
             if afresh:
-                self._failures, self._retry_at = 0, 0.0
+                self._failures = 0
+                self._retry_at = 0.0
             try:
                 if stops > self._stops_made and not entry.wanted:
                     self.process.stop()
@@ -156,7 +174,8 @@ class Keeper:
         seen = self.process.look()
         if seen.alive and (not entry.wanted or seen.launch not in ("", launch)):
             self.process.stop()
-            seen, self._running = self.process.look(), not entry.wanted
+            seen = self.process.look()
+            self._running = not entry.wanted
         if seen.alive:
             return self._watch(entry, seen)
         if self._running:
@@ -166,7 +185,9 @@ class Keeper:
         elif time.monotonic() >= self._retry_at:
             self.process.install(entry.edition)
             self.process.start(launch)
-            self._running, self._installed, self._started_at = True, entry.revision, time.monotonic()
+            self._running = True
+            self._installed = entry.revision
+            self._started_at = time.monotonic()
             self.condition = Condition(State.STARTING, status=_without_lags(self.condition.status), alive=True)
             return _STARTING_SECONDS
         if self.condition.state is not State.RETRYING:
@@ -179,7 +200,8 @@ class Keeper:
             self._installed = entry.revision
         self._running = True
         if seen.status:
-            state, error = State(seen.status["state"]), seen.status["error"]
+            state = State(seen.status["state"])
+            error = seen.status["error"]
             self.condition = Condition(state, error, seen.status, seen.node, alive=True)
             self._sample()
         elif seen.error:
@@ -190,7 +212,8 @@ class Keeper:
         return _STARTING_SECONDS if new else _LOOK_SECONDS * random.uniform(0.9, 1.1)
 
     def _sample(self) -> None:
-        now, since = time.time(), self.samples[-1].time if self.samples else 0
+        now = time.time()
+        since = self.samples[-1].time if self.samples else 0
         if now - since < _LOOK_SECONDS / 2 or self.condition.state is State.STARTING:
             return
         rows = sum(table["counts"]["read"] + (table["loaded_rows"] or 0) for table in self.condition.tables)
@@ -207,13 +230,15 @@ class Keeper:
             self.condition = Condition(status=status)
         elif seen.final:
             log.error("Task %s has failed. %s", entry.name, seen.error)
-            self.condition, self._retry_at = Condition(State.FAILED, seen.error, status), float("inf")
+            self.condition = Condition(State.FAILED, seen.error, status)
+            self._retry_at = float("inf")
         else:
             self._failures = 1 if time.monotonic() - self._started_at > _HEALTHY_SECONDS else self._failures + 1
             delay = min(2 ** min(self._failures - 1, 20), _LONGEST_DELAY)
             error = f"{seen.error or 'Its process was stopped from outside.'} It starts again in {delay} s."
             log.warning("Task %s: %s", entry.name, error)
-            self.condition, self._retry_at = Condition(State.RETRYING, error, status), time.monotonic() + delay
+            self.condition = Condition(State.RETRYING, error, status)
+            self._retry_at = time.monotonic() + delay
             self.restarts += 1
             if seen.silent:
                 threading.Thread(target=self._notify, args=(entry, seen.error), daemon=True).start()

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
@@ -59,6 +59,12 @@ class _Scalar:
             return _hide(self.value)
         return _hide_in_urls(self.value)
 
+    @property
+    def stands_for_secret(self) -> bool:
+        """It has the mask just where a secret would be hidden, and not as text of the user's own."""
+        filled = replace(self, value=self.value.replace(MASK, "x"))
+        return MASK in self.value and filled.shown == self.value
+
 
 def _hide(secret: str) -> str:
     return secret if not secret or _REFERENCE.fullmatch(secret) else MASK
@@ -105,7 +111,9 @@ def _pieces(text: str, scalars: list[_Scalar], values: dict[int, str]) -> Iterat
     for start, scalar in sorted({scalar.start: scalar for scalar in scalars}.items()):
         spelled = text[start : scalar.end]
         if start in values:
-            spelled = yaml.safe_dump(values[start], default_style='"', width=math.inf).strip() + "\n" * scalar.block
+            spelled = yaml.safe_dump(values[start], default_style='"', width=math.inf).strip()
+            if scalar.block:
+                spelled += "\n"
         yield text[done:start], spelled
         done = scalar.end
     yield text[done:], ""
@@ -132,10 +140,7 @@ def unmasked(text: str, stored: str) -> str:
     secrets = {}
     shown = {scalar.full_path: scalar.shown for scalar in scalars}
     for scalar in scalars:
-        if (
-            MASK not in scalar.value
-            or _Scalar(scalar.at, scalar.value.replace(MASK, "x"), 0, 0, False).shown != scalar.value
-        ):
+        if not scalar.stands_for_secret:
             continue
         old = known.get(scalar.full_path)
         if (

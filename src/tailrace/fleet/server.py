@@ -14,9 +14,10 @@ from pathlib import Path
 
 import uvicorn
 
-from tailrace.fleet import catalog
+from tailrace.fleet import catalog_database
 from tailrace.fleet.api import app
 from tailrace.fleet.api.access import Access, Role
+from tailrace.fleet.catalog import Catalog
 from tailrace.fleet.fleet import Fleet
 from tailrace.fleet.policy import Policy
 from tailrace.fleet.runners.process import LocalProcess, Process
@@ -61,7 +62,7 @@ def _listen(options: Options) -> socket.socket:
     return listener
 
 
-def _access(kept: catalog.Catalog) -> Access:
+def _access(kept: Catalog) -> Access:
     token = os.environ.get("TAILRACE_TOKEN", "").strip()
     if token and len(token) < _SAFE_TOKEN_LENGTH:
         log.warning("TAILRACE_TOKEN is short enough to guess. Use at least %d random characters.", _SAFE_TOKEN_LENGTH)
@@ -92,7 +93,7 @@ def serve(options: Options) -> None:
         listener = stack.enter_context(_listen(options))
         spawner = stack.enter_context(closing(Spawner(options.policy)))
         spawner.warm()
-        kept = stack.enter_context(catalog.opened(options.catalog))
+        kept = stack.enter_context(catalog_database.opened(options.catalog))
         process: Callable[[str], Process] = partial(LocalProcess, spawner=spawner)
         if options.ray:
             from tailrace.fleet.runners import cluster

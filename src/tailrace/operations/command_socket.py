@@ -125,6 +125,7 @@ def ask(home: Home, request: Request, timeout: float | None = None) -> str | Non
     except OSError:
         return None
     if reply.startswith("no "):
-        status, message, fix = json.loads(reply[3:])
-        raise (UsageError if status == UsageError.exit_status else TailraceError)(message, fix)
-    return reply[3:] if reply.endswith("\n") else None
+        status, message, fix = json.loads(reply.removeprefix("no "))
+        kind = UsageError if status == UsageError.exit_status else TailraceError
+        raise kind(message, fix)
+    return reply.removeprefix("ok ") if reply.endswith("\n") else None

@@ -10,22 +10,22 @@ from functools import partial
 from tailrace.engine.after_cycle.queue import MAX_FAILED, describe_failure
 from tailrace.engine.local_files import Busy, Home
 from tailrace.engine.startup import RunOptions
-from tailrace.model.checkpoint import Quarantined, from_json, to_json
+from tailrace.model.checkpoint import from_json, to_json
 from tailrace.model.errors import TailraceError, UsageError
 from tailrace.model.settings import TaskSettings
 from tailrace.model.target import Target
 from tailrace.operations import command_socket, offline
+from tailrace.operations.answers import answer, reloaded
 from tailrace.operations.cutover import (
     Cutover,
     application_targets,
-    cut_over,
     cut_over_without_source,
     why_source_is_gone,
 )
-from tailrace.operations.cycles import CycleLists, CycleRequest, of_running_task, of_stopped_task
+from tailrace.operations.cycles import CycleLists, CycleRequest, of_stopped_task
 from tailrace.operations.diagnose.report import Diagnosis
-from tailrace.operations.purge import PurgeReport, purge_target
-from tailrace.operations.quarantine import Page, QuarantineReport, doubt_unmended, list_rows
+from tailrace.operations.purge import PurgeReport
+from tailrace.operations.quarantine import ExceptionLists, Page, QuarantineReport
 from tailrace.operations.running_task import RunningTask
 from tailrace.operations.status.collect import saved_status
 from tailrace.operations.status.report import Status, TargetStatus, at_rest
@@ -33,8 +33,6 @@ from tailrace.operations.verify.report import Verification
 from tailrace.taskfile import create_target
 
 log = logging.getLogger(__name__)
-
-ExceptionLists = dict[str, list[Quarantined]]
 
 CATCHES_UP = "The task is stopped. It first catches up, so the changes that wait are written to its targets."
 
@@ -44,7 +42,7 @@ _BUSY_SECONDS = 10
 
 def start(settings: TaskSettings, options: RunOptions) -> RunningTask:
     """A task to enter."""
-    return RunningTask(settings, options, _answer)
+    return RunningTask(settings, options, answer)
 
 
 def finish(task: RunningTask, until_caught_up: bool) -> None:
@@ -57,96 +55,19 @@ def finish(task: RunningTask, until_caught_up: bool) -> None:
         task.runtime.wait_until_stopped()
 
 
-def _answer(task: RunningTask, request: command_socket.Request) -> str:
-    if request["command"] == "status":
-        return to_json(task.status())
-    if task.settings.path and request["path"] != str(task.settings.path.resolve()):
-        raise TailraceError(f"A task of this name and source is running from another file, {task.settings.path}.")
-    match request["command"]:
-        case "verify":
-            from tailrace.operations.verify.table import Request
-            from tailrace.operations.verify.verify import verify
-
-            return to_json(verify(task, request["tables"], Request(request["repair"], request.get("where", ""))))
-        case "reload":
-            task.refresh()
-            chosen = task.choose(request["tables"])
-            mark = task.context.source.head().mark
-            for name, labels in chosen.items():
-                applier = task.appliers[name]
-                task.result(applier, applier.reload(labels, mark, request.get("where", "")))
-            return to_json(_reloaded(task, chosen, mark))
-        case "purge":
-            return to_json(_purge(task))
-        case "cutover":
-            return to_json(cut_over(task))
-        case "diagnose":
-            from tailrace.operations.diagnose.diagnose import diagnose
-
-            return to_json(diagnose(task))
-        case "exceptions":
-            limit = request["limit"]
-            return to_json({name: a.target.exceptions(limit) for name, a in task.appliers.items()}, ExceptionLists)
-        case "quarantined":
-            return to_json(_quarantined(task, request))
-        case "retry_quarantined":
-            _retry_quarantined(task, request["target"])
-            return to_json(_quarantined(task, request))
-        case "cycles":
-            return to_json(of_running_task(task, CycleRequest(**request["cycles"])), CycleLists)
-    raise UsageError(f"The running task does not know the command {request['command']}.", "Restart it to upgrade it.")
-
-
-def _reloaded(task: RunningTask, chosen: dict[str, list[str]], mark: str) -> Status:
-    task.catch_up(mark, chosen)
-    status = task.status()
-    for name, target in status.targets.items():
-        status.targets[name] = replace(target, tables={n: t for n, t in target.tables.items() if n in chosen[name]})
-    return status
-
-
-def _quarantined(task: RunningTask, request: command_socket.Request) -> QuarantineReport:
-    names = offline.chosen_targets(task.settings, request["target"])
-    task.wait(lambda: all(name in task.appliers and task.appliers[name].status.connected for name in names))
-    targets = {name: task.appliers[name].target for name in names}
-    checkpoints = {name: task.appliers[name].status.checkpoint for name in names}
-    return list_rows(targets, checkpoints, Page(**request["page"]))
-
-
-def _retry_quarantined(task: RunningTask, target: str | None) -> None:
-    """It first catches up, since the log may mend some rows and bring other bad ones."""
-    task.refresh()
-    names = offline.chosen_targets(task.settings, target)
-    mark = task.context.source.head().mark
-    task.catch_up(mark, {name: tables for name, tables in task.choose(()).items() if name in names})
-    doubted = {}
-    for name in names:
-        applier = task.appliers[name]
-        doubted[name] = task.result(applier, applier.ask(lambda session: doubt_unmended(session.states, mark)))
-    task.catch_up(mark, doubted)
-
-
-def _purge(task: RunningTask) -> PurgeReport:
-    """The task first follows its file, which protects the live rows."""
-    task.refresh()
-    task.catch_up(task.context.source.head().mark)
-    report = PurgeReport(confirmed=True)
-    for name, applier in task.appliers.items():
-        purged = task.result(applier, applier.ask(lambda session: purge_target(session.states)))
-        if purged.columns:
-            report.targets[name] = purged
-    return report
-
-
 def _answer_by_running(settings: TaskSettings, request: command_socket.Request) -> str:
     log.info(CATCHES_UP)
     with start(settings, RunOptions(bounded=True, resume_only=True)) as task:
-        return _answer(task, request)
+        return answer(task, request)
 
 
 def _send(
-    settings: TaskSettings, request: command_socket.Request, when_stopped: Callable[[command_socket.Request], str]
+    settings: TaskSettings,
+    request: command_socket.Request,
+    when_stopped: Callable[[command_socket.Request], str] | None = None,
 ) -> str:
+    """A task that is not running is run for the purpose, unless `when_stopped` has another way to answer."""
+    when_stopped = when_stopped or partial(_answer_by_running, settings)
     request = request | {"path": str(settings.path.resolve()) if settings.path else ""}
     deadline = time.monotonic() + _BUSY_SECONDS
     while (reply := command_socket.ask(Home.of(settings), request)) is None:
@@ -160,11 +81,10 @@ def _send(
 
 
 def verify(settings: TaskSettings, tables: Sequence[str] = (), repair: bool = False, where: str = "") -> Verification:
-    when_stopped = partial(_answer_by_running, settings)
     if where and not tables:
         raise UsageError("A condition needs the name of its table.", "Name the table before --where.")
     request = {"command": "verify", "tables": list(tables), "repair": repair, "where": where}
-    return from_json(Verification, _send(settings, request, when_stopped))
+    return from_json(Verification, _send(settings, request))
 
 
 def reload(settings: TaskSettings, tables: Sequence[str], where: str = "") -> Status:
@@ -172,10 +92,10 @@ def reload(settings: TaskSettings, tables: Sequence[str], where: str = "") -> St
 
     def when_stopped(request: command_socket.Request) -> str:
         if where:
-            with start(settings, RunOptions(bounded=True, resume_only=True)) as task:
-                return to_json(at_rest(from_json(Status, _answer(task, request))))
+            return to_json(at_rest(from_json(Status, _answer_by_running(settings, request))))
+        log.info(CATCHES_UP)
         with start(settings, RunOptions(bounded=True, reload=tuple(tables), reload_all=not tables)) as task:
-            return to_json(at_rest(_reloaded(task, task.choose(tables), task.context.first_mark)))
+            return to_json(at_rest(reloaded(task, task.choose(tables), task.context.first_mark)))
 
     if where and not tables:
         raise UsageError("A condition needs the name of its table.", "Name the table, and leave --all out.")
@@ -185,21 +105,17 @@ def reload(settings: TaskSettings, tables: Sequence[str], where: str = "") -> St
 
 def cutover(settings: TaskSettings) -> Cutover:
     """Raises unless the targets have every row. What it could not do after that is in the report."""
-
-    when_stopped = partial(_answer_by_running, settings)
     application_targets(settings)
     if why := why_source_is_gone(settings):
         return cut_over_without_source(settings, why)
-    return from_json(Cutover, _send(settings, {"command": "cutover"}, when_stopped))
+    return from_json(Cutover, _send(settings, {"command": "cutover"}))
 
 
 def purge(settings: TaskSettings, confirmed: bool) -> PurgeReport:
     """Unless it is confirmed, it only says what it would do."""
     if not confirmed:
         return offline.foresee_purge(settings)
-
-    when_stopped = partial(_answer_by_running, settings)
-    return from_json(PurgeReport, _send(settings, {"command": "purge"}, when_stopped))
+    return from_json(PurgeReport, _send(settings, {"command": "purge"}))
 
 
 def cycles(settings: TaskSettings, request: CycleRequest) -> CycleLists:
@@ -231,41 +147,20 @@ def exceptions(settings: TaskSettings, limit: int) -> ExceptionLists:
     return from_json(ExceptionLists, _send(settings, {"command": "exceptions", "limit": limit}, when_stopped))
 
 
-def quarantined(
-    settings: TaskSettings,
-    limit: int,
-    offset: int = 0,
-    unmended_only: bool = False,
-    target: str | None = None,
-    search: str = "",
-) -> QuarantineReport:
+def quarantined(settings: TaskSettings, page: Page) -> QuarantineReport:
     """Each quarantined row once, with whether it is mended."""
-    page = Page(limit, offset, unmended_only, search)
 
     def when_stopped(_: command_socket.Request) -> str:
-        return to_json(offline.quarantined(settings, page, target))
+        return to_json(offline.quarantined(settings, page))
 
-    request = {"command": "quarantined", "page": vars(page), "target": target}
+    request = {"command": "quarantined", "page": asdict(page)}
     return from_json(QuarantineReport, _send(settings, request, when_stopped))
 
 
-def retry_quarantined(
-    settings: TaskSettings,
-    limit: int,
-    offset: int = 0,
-    unmended_only: bool = False,
-    target: str | None = None,
-    search: str = "",
-) -> QuarantineReport:
-    """Reads all unmended rows from the source again, whatever the page, and then lists as `quarantined` does."""
-
-    when_stopped = partial(_answer_by_running, settings)
-    request = {
-        "command": "retry_quarantined",
-        "page": vars(Page(limit, offset, unmended_only, search)),
-        "target": target,
-    }
-    return from_json(QuarantineReport, _send(settings, request, when_stopped))
+def retry_quarantined(settings: TaskSettings, page: Page) -> QuarantineReport:
+    """Reads all unmended rows from the source again, also those of other pages, and then lists the page."""
+    request = {"command": "retry_quarantined", "page": asdict(page)}
+    return from_json(QuarantineReport, _send(settings, request))
 
 
 def local_status(home: Home) -> Status | None:

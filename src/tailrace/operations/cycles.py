@@ -1,6 +1,5 @@
 """Lists a task's cycles, and replays or dismisses their steps."""
 
-import secrets
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import closing
@@ -14,7 +13,7 @@ from tailrace.model.checkpoint import CycleRecord
 from tailrace.model.errors import TailraceError, UsageError
 from tailrace.model.settings import TaskSettings
 from tailrace.model.target import Target
-from tailrace.operations.offline import chosen_targets
+from tailrace.operations.offline import chosen_targets, take_over
 from tailrace.operations.running_task import RunningTask
 from tailrace.taskfile import create_target
 
@@ -118,7 +117,7 @@ def of_stopped_task(settings: TaskSettings, request: CycleRequest) -> CycleLists
 
 def _act_alone(settings: TaskSettings, name: str, target: Target, request: CycleRequest) -> None:
     runtime = Runtime()
-    checkpoints = Checkpoints(target, target.open(secrets.token_hex(16), False))
+    checkpoints = Checkpoints(target, take_over(target))
     steps = StepQueue(settings, name, checkpoints, runtime, lambda: None, {})
     replay = request.act(steps)
 

@@ -62,7 +62,8 @@ class _Collector(Collector):
             task.runtime.sleep(_ASK_SECONDS)
 
     def _read_log(self) -> _LogReading:
-        health = self._task.context.source.health(needed_from(self._task))
+        context = self._task.context
+        health = context.source.health(needed_from(context.spool, self._task.appliers))
         retained = health.unread_bytes if health.retained_bytes is None else health.retained_bytes
         return _LogReading(time.monotonic(), retained, self._headroom.seconds(health))
 

@@ -11,14 +11,14 @@ from tailrace.engine.plan.building import build_first_plan
 from tailrace.engine.plan.preflight import moved_tables, owned, refusal, require_same_source, target_findings
 from tailrace.engine.two_way.pairing import unpaired
 from tailrace.migration.engines import create_application, create_schema_copy, runs_applications
-from tailrace.model.checkpoint import Checkpoint, Quarantined
+from tailrace.model.checkpoint import Checkpoint
 from tailrace.model.destination import Evolution
 from tailrace.model.errors import TailraceError, UsageError
 from tailrace.model.names import suggest
 from tailrace.model.settings import TaskSettings
 from tailrace.model.target import Target
 from tailrace.operations.purge import PurgeReport, foresee
-from tailrace.operations.quarantine import Page, QuarantineReport, list_rows
+from tailrace.operations.quarantine import ExceptionLists, Page, QuarantineReport, list_rows
 from tailrace.operations.unapplied import never_applied
 from tailrace.taskfile import create_source, create_target
 
@@ -31,7 +31,8 @@ def _targets(settings: TaskSettings) -> Iterator[dict[str, Target]]:
         yield {name: stack.enter_context(closing(create_target(settings, name))) for name in settings.targets}
 
 
-def _take_over(target: Target) -> Checkpoint:
+def take_over(target: Target) -> Checkpoint:
+    """Opens the target as its new owner, which fences any copy of the task that still runs elsewhere."""
     return target.open(secrets.token_hex(16), False)
 
 
@@ -41,14 +42,14 @@ def chosen_targets(settings: TaskSettings, target: str | None) -> list[str]:
     return [target] if target else list(settings.targets)
 
 
-def exceptions(settings: TaskSettings, limit: int) -> dict[str, list[Quarantined]]:
+def exceptions(settings: TaskSettings, limit: int) -> ExceptionLists:
     with _targets(settings) as targets:
         return {name: target.exceptions(limit) for name, target in targets.items()}
 
 
-def quarantined(settings: TaskSettings, page: Page, only: str | None) -> QuarantineReport:
+def quarantined(settings: TaskSettings, page: Page) -> QuarantineReport:
     with _targets(settings) as targets:
-        chosen = {name: targets[name] for name in chosen_targets(settings, only)}
+        chosen = {name: targets[name] for name in chosen_targets(settings, page.target)}
         return list_rows(chosen, {name: target.peek() for name, target in chosen.items()}, page)
 
 
@@ -70,7 +71,7 @@ def create_tables(settings: TaskSettings) -> list[str]:
         if blocking := [problem for problem in problems if not problem.warning]:
             raise refusal(blocking)
         for name, target in targets.items():
-            states = _take_over(target).tables
+            states = take_over(target).tables
             ours = owned(states)
             if settings.targets[name].copy_schema:
                 tables = moved_tables(plan, name, states)
@@ -98,15 +99,7 @@ def drop(settings: TaskSettings) -> dict[str, list[str]]:
             for name, target in targets.items():
                 checkpoint = target.peek()
                 if checkpoint.source == identity:
-                    _take_over(target)
-                    if runs_applications("target", settings.targets[name].url):
-                        with closing(create_application(settings, name)) as application:
-                            application.forget_notes()
-                    target.forget()
-                    for state in checkpoint.tables.values():
-                        if state.destination and state.residues:
-                            columns = ", ".join(residue.column for residue in state.residues)
-                            log.warning("%s on %s was not purged of %s.", state.destination.name, name, columns)
+                    _forget(settings, name, target, checkpoint)
                     removed.append(f"the position on target {name}")
                 elif checkpoint.source:
                     log.warning(
@@ -116,3 +109,15 @@ def drop(settings: TaskSettings) -> dict[str, list[str]]:
     except Busy:
         raise TailraceError("The task is running.", "Stop it first.") from None
     return {"removed": [*removed, "local files"], "never_applied": lacking}
+
+
+def _forget(settings: TaskSettings, name: str, target: Target, checkpoint: Checkpoint) -> None:
+    take_over(target)
+    if runs_applications("target", settings.targets[name].url):
+        with closing(create_application(settings, name)) as application:
+            application.forget_notes()
+    target.forget()
+    for state in checkpoint.tables.values():
+        if state.destination and state.residues:
+            columns = ", ".join(residue.column for residue in state.residues)
+            log.warning("%s on %s was not purged of %s.", state.destination.name, name, columns)

@@ -18,12 +18,15 @@ from tailrace.model.target import Target
 MAX_RECORDS = MAX_STORED_VALUES
 """Only so many of a target's latest records are read."""
 
+ExceptionLists = dict[str, list[Quarantined]]
+
 
 @dataclass(frozen=True)
 class Page:
     limit: int
     offset: int = 0
     unmended_only: bool = False
+    target: str | None = None
     search: str = ""
     """Only the rows that have all these words in their table, key, column or reason."""
 

@@ -78,7 +78,7 @@ class RunningTask(Task):
 
     def _check_alerts(self, context: Context, status: Status) -> None:
         self._conditions.observe(status)
-        self._alerts.update(context.watcher.plan.settings, partial(self._conditions.finding, status))
+        self._alerts.update(context.watcher.plan.settings, partial(self._conditions.finding, context, status))
 
     def _sweep(self, context: Context) -> None:
         while not context.watcher.plan.settings.verify:

@@ -10,6 +10,7 @@ import tailrace
 from tailrace.engine.load import instalments, spans
 from tailrace.model.errors import Transient
 from tailrace.operations import commands
+from tailrace.operations.quarantine import Page
 from tailrace.targets.kafka import cycle
 from tailrace.targets.lake.plain_files import PlainTarget
 from tailrace.taskfile import read_task
@@ -181,5 +182,5 @@ def test_rows_that_earlier_instalments_quarantined_are_not_taken_for_mended(sett
     stop_halfway(task, monkeypatch)
     source.sql(f"UPDATE t SET body = '2' WHERE id = '{second}'")
     tailrace.run(task.path, until_caught_up=True)
-    mended = {row.key["id"]: row.mended for row in commands.quarantined(read_task(task.path), 10).rows}
+    mended = {row.key["id"]: row.mended for row in commands.quarantined(read_task(task.path), Page(10)).rows}
     assert mended == {first: False, second: True}

@@ -8,7 +8,7 @@ import typer
 from tailrace.cli import remote
 from tailrace.cli.arguments import JsonOption
 from tailrace.cli.output import say, say_json
-from tailrace.model.errors import TailraceError, UsageError
+from tailrace.model.errors import UsageError
 
 _MAX_BYTES = 1 << 20
 
@@ -35,8 +35,10 @@ def command(
     if as_json:
         return say_json(results)
     for result in results:
-        same = result["change"] == "unchanged"
-        say(f"{result['name']}: {'would be ' * (dry_run and not same)}{result['change']}")
+        change = result["change"]
+        if dry_run and change != "unchanged":
+            change = f"would be {change}"
+        say(f"{result['name']}: {change}")
     if not dry_run and any(result["change"] == "created" for result in results):
         say("A new task is stopped. Next: tailrace start NAME")
 
@@ -67,10 +69,10 @@ def _name(path: Path, content: bytes) -> str:
 def _send(name: str, path: Path, content: bytes, dry_run: bool, force: bool) -> Any:
     try:
         return remote.call("PUT", f"/tasks/{remote.segment(name)}", content, dry_run=dry_run, force=force)
-    except TailraceError as error:
-        if isinstance(error, UsageError):
-            here = f"{name}.yaml"
-            error.message = (
-                error.message.replace(here, str(path)) if here in error.message else f"{path}: {error.message}"
-            )
+    except UsageError as error:
+        on_server = f"{name}.yaml"
+        if on_server in error.message:
+            error.message = error.message.replace(on_server, str(path))
+        else:
+            error.message = f"{path}: {error.message}"
         raise

@@ -12,5 +12,7 @@ def command(
 ) -> None:
     """List who did what in the fleet, newest first."""
     actions = remote.call("GET", "/audit", limit=limit)
+    if as_json:
+        return say_json(actions)
     columns = ["time", "who", "address", "action", "status", "detail"]
-    return say_json(actions) if as_json else say_grid(columns, ([action[c] for c in columns] for action in actions))
+    say_grid(columns, ([action[column] for column in columns] for action in actions))

@@ -23,4 +23,6 @@ def command(
     if revoke:
         remote.call("DELETE", f"/tokens/{remote.segment(revoke)}")
     tokens = remote.call("GET", "/tokens")
-    return say_json(tokens) if as_json else say_grid(["name", "role", "created"], (list(t.values()) for t in tokens))
+    if as_json:
+        return say_json(tokens)
+    say_grid(["name", "role", "created"], ([token["name"], token["role"], token["created_at"]] for token in tokens))

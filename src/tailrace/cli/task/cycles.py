@@ -65,8 +65,11 @@ def command(
 def _row(target: str, record: "CycleRecord") -> list[object]:
     counts = [sum(getattr(table, name) for table in record.tables.values()) for name in ("read", "filtered", "written")]
     tables = ", ".join(record.tables) if len(record.tables) <= 3 else f"{len(record.tables):,} tables"
-    steps = [f"{result.step} {'ok' if result.ok else f'failed ({result.detail})'}" for result in record.steps]
-    steps += [] if record.pending_step is None else [f"{record.pending_step + 1}: pending"]
+    steps = []
+    for result in record.steps:
+        steps.append(f"{result.step} ok" if result.ok else f"{result.step} failed ({result.detail})")
+    if record.pending_step is not None:
+        steps.append(f"{record.pending_step + 1}: pending")
     return [
         target,
         str(record.id),

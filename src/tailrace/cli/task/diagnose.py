@@ -7,20 +7,23 @@ from tailrace.operations.diagnose.report import Diagnosis
 def command(task: TaskArgument, as_json: JsonOption = False) -> None:
     """Name the layer that causes the lag, and what to do. It is source, capture, network, engine or target."""
     if remote.in_fleet(task):
-        return (say_json if as_json else show)(remote.ask(Diagnosis, "GET", task, "diagnosis"))
-    settings = load_task(task)
-    from tailrace.operations import commands
+        found = remote.ask(Diagnosis, "GET", task, "diagnosis")
+    else:
+        settings = load_task(task)
+        from tailrace.operations import commands
 
-    return (say_json if as_json else show)(commands.diagnose(settings))
+        found = commands.diagnose(settings)
+    if as_json:
+        say_json(found)
+    else:
+        show(found)
 
 
 def show(found: Diagnosis) -> None:
-    say(
-        f"Bottleneck: {found.layer or 'none'}",
-        found.evidence,
-        *[f"Next: {found.next_step}"] * bool(found.next_step),
-        "",
-    )
+    say(f"Bottleneck: {found.layer or 'none'}", found.evidence)
+    if found.next_step:
+        say(f"Next: {found.next_step}")
+    say("")
     catch_up = "not at the present pace" if found.catch_up_seconds is None else duration(found.catch_up_seconds)
     headroom = "no limit in sight" if found.log_headroom_seconds is None else duration(found.log_headroom_seconds)
     say(

@@ -24,18 +24,17 @@ def command(
 ) -> None:
     """List the quarantined rows, and say which are mended."""
     from tailrace.operations import commands
-    from tailrace.operations.quarantine import QuarantineReport
+    from tailrace.operations.quarantine import Page, QuarantineReport
 
-    if remote.in_fleet(task):
-        if retry:
-            remote.warn_of_catching_up(task)
-        method, path = ("POST", "quarantined/retry") if retry else ("GET", "quarantined")
-        report = remote.ask(
-            QuarantineReport, method, task, path, limit=limit, offset=offset, unmended_only=unmended, target=target
-        )
-    else:
+    page = Page(limit, offset, unmended, target)
+    if not remote.in_fleet(task):
         perform = commands.retry_quarantined if retry else commands.quarantined
-        report = perform(load_task(task), limit, offset, unmended, target)
+        report = perform(load_task(task), page)
+    elif retry:
+        remote.warn_of_catching_up(task)
+        report = remote.ask(QuarantineReport, "POST", task, "quarantined/retry", **vars(page))
+    else:
+        report = remote.ask(QuarantineReport, "GET", task, "quarantined", **vars(page))
     if as_json:
         say_json(report)
     else:

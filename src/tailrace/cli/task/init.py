@@ -66,7 +66,8 @@ def command(
         path.write_text(f"version: 1\n\n{text}{'tables:' if tables else '# tables:'}\n{listed}{_ADVICE}", "utf-8")
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}.", "Name another file with --output.") from error
-    say(f"Wrote {path}, with {len(tables):,} table{'s' * (len(tables) != 1)}.")
+    noun = "table" if len(tables) == 1 else "tables"
+    say(f"Wrote {path}, with {len(tables):,} {noun}.")
     say(*(f"It holds no secret: set the variable {name}." for name in secrets))
     say(f"Next: tailrace check {shlex.quote(str(path))}, then tailrace run {shlex.quote(str(path))}")
 
@@ -83,7 +84,8 @@ def without_secrets(url: str, role: str) -> tuple[str, dict[str, str]]:
     secrets = {}
 
     def moved(what: str, secret: str) -> str:
-        secrets[name := f"{role}_{what}".upper().replace(".", "_")] = secret
+        name = f"{role}_{what}".upper().replace(".", "_")
+        secrets[name] = secret
         return f"${{{name}}}"
 
     url = _PARAMETER.sub(lambda match: match[1] + moved(match[2], match[3]), url)
@@ -100,7 +102,8 @@ def _relative_to(folder: Path, url: str) -> str:
 def _entry(table: "Table", problems: list["Problem"]) -> str:
     name = str(table.name).replace("${", "$${")
     facts = [f"key {', '.join(table.key)}" if table.key else "no key"]
-    facts += [f"about {table.estimated_rows:,} rows"] if table.estimated_rows else []
+    if table.estimated_rows:
+        facts.append(f"about {table.estimated_rows:,} rows")
     facts += [problem.message for problem in problems]
     spelled = name if re.fullmatch(r"\w[\w.]*", name) else json.dumps(name, ensure_ascii=False)
     return f"  - {spelled:<26} # {' '.join(safe('; '.join(facts)).split())}\n"

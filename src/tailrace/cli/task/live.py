@@ -34,8 +34,9 @@ class _Display:
 
     def _rate(self, key: object, count: int) -> float:
         samples = self._samples[key]
-        samples.append((time.monotonic(), count))
-        (then, before), (now, _) = samples[0], samples[-1]
+        now = time.monotonic()
+        samples.append((now, count))
+        then, before = samples[0]
         return max(count - before, 0) / (now - then) if now > then else 0
 
     def render(self) -> "RenderableType":
@@ -49,7 +50,7 @@ class _Display:
                 (self._row(target, name, table) for name, table in found.tables.items()),
                 key=lambda row: (row[1] == "streaming", -int(str(row[3]))),
             )
-            more = f", {len(rows) - _MAX_TABLES:,} more tables" * (len(rows) > _MAX_TABLES)
+            more = f", {len(rows) - _MAX_TABLES:,} more tables" if len(rows) > _MAX_TABLES else ""
             parts.append(
                 Text(safe(f"Target {target}: lag {duration(found.lag_seconds)}, cycle {found.cycle_id}{more}"))
             )
@@ -59,7 +60,8 @@ class _Display:
     def _row(self, target: str, name: str, table: "TableStatus") -> list[object]:
         from rich.progress_bar import ProgressBar
 
-        loaded, total = table.loaded_rows, table.estimated_rows
+        loaded = table.loaded_rows
+        total = table.estimated_rows
         count = table.counts.read if loaded is None else loaded
         rate = self._rate((target, name, loaded is None), count)
         if loaded is None:

@@ -38,8 +38,11 @@ def _show(report: "PurgeReport") -> None:
     for name, target in report.targets.items():
         say(f"Target {name}:")
         for each in target.columns:
-            outcome = "Not done" if each.obstacle else "Done" if report.confirmed else "To do"
-            say(f"  {outcome}: {each.table}, column {each.column}: {each.action}.", *filter(None, [each.obstacle]))
+            what = f"{each.table}, column {each.column}: {each.action}."
+            if each.obstacle:
+                say(f"  Not done: {what}", each.obstacle)
+            else:
+                say(f"  Done: {what}" if report.confirmed else f"  To do: {what}")
         say(f"  Cannot be recalled: {target.not_recalled}.")
     if not report.confirmed:
         say("Nothing was changed. Add --yes to purge. That cannot be undone, and deletes a lake table's snapshots.")

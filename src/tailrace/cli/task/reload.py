@@ -1,4 +1,4 @@
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -6,6 +6,9 @@ from tailrace.cli import remote
 from tailrace.cli.arguments import SUSPENDED, JsonOption, TablesArgument, TaskArgument, load_task
 from tailrace.cli.output import say, say_json
 from tailrace.model.errors import UsageError
+
+if TYPE_CHECKING:
+    from tailrace.operations.status.report import Status
 
 
 def command(
@@ -28,8 +31,15 @@ def command(
         status = commands.reload(load_task(task), tables or (), where)
     if as_json:
         say_json(status)
-    for target, found in () if as_json else status.targets.items():
-        for name, table in found.tables.items():
-            suspended = table.state == "suspended"
-            say(f"{name} is suspended on {target}: {table.reason}" if suspended else f"Reloaded {name} into {target}.")
+    else:
+        _show(status)
     raise typer.Exit(SUSPENDED if status.suspended else 0)
+
+
+def _show(status: "Status") -> None:
+    for target, found in status.targets.items():
+        for name, table in found.tables.items():
+            if table.state == "suspended":
+                say(f"{name} is suspended on {target}: {table.reason}")
+            else:
+                say(f"Reloaded {name} into {target}.")

@@ -71,7 +71,10 @@ def show(status: "Status") -> None:
                 label,
                 table.state,
                 (table.loaded_rows or 0) + table.counts.read,
-                *list(vars(table.counts).values())[1:],
+                table.counts.filtered,
+                table.counts.written,
+                table.counts.unmatched,
+                table.counts.quarantined,
                 duration(table.lag_seconds),
                 f"{table.verified_at:%Y-%m-%d %H:%M} UTC" if table.verified_at else "never",
             ]
@@ -84,6 +87,8 @@ def show(status: "Status") -> None:
             )
         say(*(f"\n{label} is {table.state}: {table.reason}" for label, table in target.tables.items() if table.reason))
         for label, table in target.tables.items():
+            if table.doubts:
+                say(f"\n{label} is in doubt until it is mended: {'; '.join(table.doubts)}.")
             if table.unmended:
                 rows_are = "row is" if table.unmended == 1 else "rows are"
                 problem = f"{table.unmended:,} quarantined {rows_are} not mended"

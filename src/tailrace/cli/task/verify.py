@@ -26,7 +26,10 @@ def command(
         verification = remote.ask(Verification, "POST", task, "verify", table=tables, repair=repair, where=where)
     else:
         verification = commands.verify(load_task(task), tables or (), repair, where)
-    (say_json if as_json else show)(verification)
+    if as_json:
+        say_json(verification)
+    else:
+        show(verification)
     raise typer.Exit(verification.exit_status)
 
 
@@ -44,7 +47,8 @@ def show(verification: "Verification") -> None:
             say(f"\n{table.table} was not verified on {table.target}: {table.reason}")
         for row in table.differences:
             key = ", ".join(f"{name}={'NULL' if value is None else value[:80]}" for name, value in row.key.items())
-            say(f"  {row.kind} ({key}){': ' * bool(row.columns)}{', '.join(row.columns)}")
+            columns = f": {', '.join(row.columns)}" if row.columns else ""
+            say(f"  {row.kind} ({key}){columns}")
     partly = any(table.verdict == "not_comparable" for table in verification.tables)
     right = "The tables that can be compared are right." if partly else "The copy is right."
     verdicts = {

@@ -12,10 +12,7 @@ def command(as_json: JsonOption = False) -> None:
     for entry in found:
         extra = f", extra [{entry['extra']}]" if entry["extra"] else ""
         say(f"{entry['title']} as a {entry['role']}: {entry['scheme']}://{extra}")
-        say(
-            *(
-                f"  {fact.replace('_', ' ') + ':':<16}{entry[fact]}"
-                for fact in ("method", "guarantee", "tested_against")
-            ),
-            "",
-        )
+        for fact in ("method", "guarantee", "tested_against"):
+            label = fact.replace("_", " ") + ":"
+            say(f"  {label:<16}{entry[fact]}")
+        say("")

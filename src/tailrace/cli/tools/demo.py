@@ -32,7 +32,8 @@ def command(seconds: Annotated[float, typer.Option(min=0, help="How long to writ
         with commands.start(settings, RunOptions(bounded=True)) as task:
             with showing(task) if sys.stderr.isatty() else nullcontext():
                 task.catch_up(task.context.first_mark)
-                deadline, transactions = time.monotonic() + seconds, 0
+                deadline = time.monotonic() + seconds
+                transactions = 0
                 while not transactions or time.monotonic() < deadline:
                     shop.trade()
                     transactions += 1

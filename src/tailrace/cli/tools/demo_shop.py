@@ -16,7 +16,8 @@ from urllib.parse import quote
 
 import psycopg
 
-_CUSTOMERS, _ORDERS = 5_000, 100_000
+_CUSTOMERS = 5_000
+_ORDERS = 100_000
 _SETUP = f"""
 CREATE TABLE customers (id integer PRIMARY KEY, name text NOT NULL, points integer NOT NULL);
 CREATE TABLE orders (id integer PRIMARY KEY, customer_id integer NOT NULL, status text NOT NULL, cents integer);
@@ -29,7 +30,9 @@ INSERT INTO orders SELECT i, 1 + i % {_CUSTOMERS}, 'new', i * 37 % 50000 FROM n
 
 class Shop:
     def __init__(self, engine: str, url: str, connection: Any) -> None:
-        self.engine, self.url, self._connection = engine, url, connection
+        self.engine = engine
+        self.url = url
+        self._connection = connection
         self._last_order = _ORDERS
         self._commit(_SETUP)
 
@@ -40,7 +43,8 @@ class Shop:
 
     def trade(self) -> None:
         self._last_order += 1
-        customer, cents = random.randint(1, _CUSTOMERS), random.randint(100, 50_000)
+        customer = random.randint(1, _CUSTOMERS)
+        cents = random.randint(100, 50_000)
         self._commit(f"""
             INSERT INTO orders VALUES ({self._last_order}, {customer}, 'new', {cents});
             UPDATE customers SET points = points + {cents // 100} WHERE id = {customer};

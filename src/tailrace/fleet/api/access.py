@@ -12,7 +12,8 @@ from tailrace.fleet.catalog import Catalog
 from tailrace.fleet.fleet import Missing
 from tailrace.model.errors import TailraceError
 
-MAX_TRIES, TRY_SECONDS = 10, 60
+MAX_TRIES = 10
+TRY_SECONDS = 60
 
 _STARTUP_NAME = "$TAILRACE_TOKEN"
 _MAX_ADDRESSES = 10_000
@@ -85,8 +86,10 @@ class Access:
 
     def identify(self, token: str, address: str) -> Caller | None:
         """After too many wrong tries, an address keeps only the tokens that it has already used."""
-        digest, now = _digest(token), time.monotonic()
-        caller, wrong = self._callers.get(digest), self._wrong.get(address, ())
+        digest = _digest(token)
+        now = time.monotonic()
+        caller = self._callers.get(digest)
+        wrong = self._wrong.get(address, ())
         if caller and (address, digest) in self._trusted:
             return caller
         if len(wrong) == MAX_TRIES and now - min(wrong) < TRY_SECONDS:

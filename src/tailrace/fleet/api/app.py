@@ -82,7 +82,8 @@ def create(fleet: Fleet, access: Access) -> FastAPI:
         redirect_slashes=False,
         generate_unique_id_function=lambda route: route.name,
     )
-    app.state.fleet, app.state.access = fleet, access
+    app.state.fleet = fleet
+    app.state.access = access
     app.add_middleware(Gate, access=access, catalog=fleet.catalog)
     for kind in (TailraceError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _refuse)

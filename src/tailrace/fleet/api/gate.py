@@ -40,12 +40,15 @@ def refusal(status: int, message: str, fix: str = "", exit_status: int = 1) -> R
 
 class Gate:
     def __init__(self, app: ASGIApp, access: Access, catalog: Catalog) -> None:
-        self._app, self._access, self._catalog = app, access, catalog
+        self._app = app
+        self._access = access
+        self._catalog = catalog
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        request, audited = Request(scope, receive), None
+        request = Request(scope, receive)
+        audited = None
 
         async def answer(message: Message) -> None:
             if message["type"] == "http.response.start":

@@ -25,6 +25,7 @@ from tailrace.model.checkpoint import Checkpoint, CycleRecord, TableState, from_
 from tailrace.model.errors import Stopped, TailraceError, UsageError
 from tailrace.model.row_values import describe_error
 from tailrace.model.secrets import redact
+from tailrace.model.signals import stop_on_signals
 from tailrace.operations.status.report import Status
 from tailrace.process_setup import make_process_lean
 from tailrace.taskfile import create_source, create_target, parse_task
@@ -48,18 +49,18 @@ def _warm() -> None:
     gc.freeze()
 
 
-def _interrupt(*_: object) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
-    raise Stopped
-
-
 def _end_with(line: socket.socket) -> None:
     with suppress(OSError):
         line.recv(1)
     os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(_GRACE_SECONDS)
     os._exit(1)
+
+
+def _kind_of(error: TailraceError) -> str:
+    if isinstance(error, Forbidden):
+        return "forbidden"
+    return "usage" if isinstance(error, UsageError) else "failed"
 
 
 def _serve(line: socket.socket) -> None:
@@ -69,8 +70,7 @@ def _serve(line: socket.socket) -> None:
 
     os.setsid()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, _interrupt)
+    stop_on_signals()
     # What libraries print is not redacted, and a task outlives the server's terminal.
     nowhere = os.open(os.devnull, os.O_RDWR)
     for stream in (0, 2):
@@ -80,7 +80,8 @@ def _serve(line: socket.socket) -> None:
     request = json.loads(line.makefile("rb").readline())
     if request.get("tied", True):
         threading.Thread(target=_end_with, args=(line,), daemon=True).start()
-    policy, path = Policy(tuple(sys.argv[1:])), Path(request["path"])
+    policy = Policy(tuple(sys.argv[1:]))
+    path = Path(request["path"])
     try:
         with ExitStack() as stack:
             folder = path.parent if path.parent.is_dir() else stack.enter_context(tempfile.TemporaryDirectory())
@@ -94,8 +95,7 @@ def _serve(line: socket.socket) -> None:
             answer = jobs.perform(request["job"], policy, request["text"], path, request["arguments"])
         reply(answer=answer)
     except TailraceError as error:
-        kind = "forbidden" if isinstance(error, Forbidden) else "usage" if isinstance(error, UsageError) else "failed"
-        reply(error=[kind, redact(error.message), redact(error.fix)])
+        reply(error=[_kind_of(error), redact(error.message), redact(error.fix)])
     except Stopped:
         reply(error=["failed", "Stopped before it was done.", ""])
     except Exception as error:

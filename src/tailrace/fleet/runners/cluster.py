@@ -49,7 +49,8 @@ class RayProcess:
     """A stopped task has no actor, except while a command works on it."""
 
     def __init__(self, name: str, policy: Policy) -> None:
-        self._name, self._policy = name, policy
+        self._name = name
+        self._policy = policy
         self._lock = threading.Lock()
         self._calls = 0
         self._actor: Any = None
@@ -83,7 +84,8 @@ class RayProcess:
             if isinstance(error, RayTaskError) and isinstance(error.cause, TailraceError):
                 raise error.cause from None
             # It may be gone for good, so it is looked up again.
-            self._actor, self._inherited = None, True
+            self._actor = None
+            self._inherited = True
             raise Transient(f"Its Ray node does not answer ({type(error).__name__}).", "Ray will move it.") from error
         finally:
             with self._lock:

@@ -71,7 +71,9 @@ class _Sample(Snapshot):
     """The first rows of the shape's own table. Those that it looks up are whole."""
 
     def __init__(self, snapshot: Snapshot, shape: Shape) -> None:
-        self._snapshot, self._shape, self.position = snapshot, shape, snapshot.position
+        self._snapshot = snapshot
+        self._shape = shape
+        self.position = snapshot.position
 
     def parts(self, table: Table, columns: Sequence[str]) -> Sequence[Part]:
         parts = self._snapshot.parts(table, columns)

@@ -18,10 +18,12 @@ from tailrace.model.settings import TaskSettings
 from tailrace.operations import commands, offline
 from tailrace.operations.check.check import check
 from tailrace.operations.cycles import CycleLists, CycleRequest
+from tailrace.operations.quarantine import ExceptionLists, Page
 from tailrace.operations.status import alerts
 from tailrace.operations.status.report import at_rest
 
-_MAX_TAGS, _MAX_TAG_LENGTH = 100, 100
+_MAX_TAGS = 100
+_MAX_TAG_LENGTH = 100
 
 
 def perform(job: str, policy: Policy, text: str, path: Path, arguments: dict[str, Any]) -> Any:
@@ -82,9 +84,9 @@ _JOBS: dict[str, Callable[..., Any]] = {
     "reload": lambda settings, **how: _plain(commands.reload(settings, **how)),
     "cycles": lambda settings, **how: _plain(commands.cycles(settings, CycleRequest(**how)), CycleLists),
     "diagnose": lambda settings: _plain(commands.diagnose(settings)),
-    "exceptions": lambda settings, **how: _plain(commands.exceptions(settings, **how), commands.ExceptionLists),
-    "quarantined": lambda settings, **how: _plain(commands.quarantined(settings, **how)),
-    "retry_quarantined": lambda settings, **how: _plain(commands.retry_quarantined(settings, **how)),
+    "exceptions": lambda settings, **how: _plain(commands.exceptions(settings, **how), ExceptionLists),
+    "quarantined": lambda settings, **how: _plain(commands.quarantined(settings, Page(**how))),
+    "retry_quarantined": lambda settings, **how: _plain(commands.retry_quarantined(settings, Page(**how))),
     "purge": lambda settings, **how: _plain(commands.purge(settings, **how)),
     "catch_up": _catch_up,
     "create_tables": offline.create_tables,

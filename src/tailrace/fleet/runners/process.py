@@ -66,8 +66,11 @@ class LocalProcess:
 
     def __init__(self, name: str, spawner: Spawner, tied: bool = False, node: str = "") -> None:
         self._folder = Folder(task_file(name))
-        self._spawner, self._tied, self._node = spawner, tied, node
-        self._installing, self._installed = threading.Lock(), 0
+        self._spawner = spawner
+        self._tied = tied
+        self._node = node
+        self._installing = threading.Lock()
+        self._installed = 0
         self._line: Line | None = None
         self._commands: set[Line] = set()
         self._forget_the_dead()
@@ -78,11 +81,13 @@ class LocalProcess:
             self._folder.clear()
 
     def look(self) -> Sighting:
-        alive, record = self._folder.claimed, self._folder.record()
+        alive = self._folder.claimed
+        record = self._folder.record()
         if not alive:
             ended = record.get("ended", {"error": "Its process died without a word.", "silent": True})
             return Sighting(False, status=record.get("status"), **ended)
-        reply, error = None, ""
+        reply = None
+        error = ""
         try:
             if "home" in record:
                 reply = command_socket.ask(Home(Path(record["home"])), {"command": "status"}, _STATUS_SECONDS)
@@ -112,13 +117,15 @@ class LocalProcess:
                 self.rest()
 
     def stop(self) -> None:
-        commands, deadline = self._commands.copy(), time.monotonic() + _STOP_SECONDS
+        commands = self._commands.copy()
+        deadline = time.monotonic() + _STOP_SECONDS
         for line in commands:
             line.hang_up()
         while commands & self._commands and time.monotonic() < deadline:
             time.sleep(0.05)
         for number in (signal.SIGTERM, signal.SIGKILL):
-            deadline, sent = time.monotonic() + _STOP_SECONDS, False
+            deadline = time.monotonic() + _STOP_SECONDS
+            sent = False
             while self._folder.claimed:
                 # While the lock is held, the id cannot have passed to another process.
                 if not sent and (pid := self._folder.record().get("pid")):

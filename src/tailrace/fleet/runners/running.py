@@ -24,7 +24,8 @@ log = logging.getLogger(__name__)
 
 class _Lines(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        moment, level = datetime.now(UTC).isoformat(), record.levelname.lower()
+        moment = datetime.now(UTC).isoformat()
+        level = record.levelname.lower()
         return json.dumps({"time": moment, "level": level, "message": redact(record.getMessage())[:10_000]})
 
 

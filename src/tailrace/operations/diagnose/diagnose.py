@@ -30,11 +30,12 @@ from tailrace.taskfile import create_source, create_target
 
 def _report(status: Status, verdict: Verdict, target: str | None, source: SourceSamples) -> Diagnosis:
     health = source.health[-1] if source.health else LogHealth()
+    layer, evidence, next_step = verdict
     return Diagnosis(
         status.name,
-        verdict[0],
-        redact(verdict[1]),
-        redact(verdict[2]),
+        layer,
+        redact(evidence),
+        redact(next_step),
         target,
         log_headroom_seconds=source.headroom,
         log_headroom_bytes=health.headroom_bytes,
@@ -49,7 +50,8 @@ def diagnose_stopped(settings: TaskSettings, status: Status) -> Diagnosis:
         f"The task failed: {status.error}" if status.error else "The task is not running, so nothing reads the log."
     )
     verdict: Verdict = (Layer.CAPTURE, evidence, "Start it with `tailrace run TASK`.")
-    samples, blamed = SourceSamples(), None
+    samples = SourceSamples()
+    blamed = None
     with ExitStack() as stack:
         positions = []
         for name in settings.targets:
@@ -57,14 +59,16 @@ def diagnose_stopped(settings: TaskSettings, status: Status) -> Diagnosis:
                 target = stack.enter_context(closing(create_target(settings, name)))
                 positions.append(target.peek().oldest_position)
             except TailraceError as error:
-                verdict, blamed = of_error(error, Layer.TARGET), name
+                verdict = of_error(error, Layer.TARGET)
+                blamed = name
         source = stack.enter_context(closing(create_source(settings)))
         if known := list(filter(None, positions)):
             oldest = min(known)
             samples, watching = watch_source(source, lambda: oldest, lambda: oldest, probe=False)
             wait([watching], PATIENCE_SECONDS)
             if failure := of_failure(watching, Layer.SOURCE, "The source", bool(samples.health)):
-                verdict, blamed = failure, None
+                verdict = failure
+                blamed = None
             elif reader := source.reader():
                 verdict = None, f"The task is running elsewhere: {reader}.", "Run this command on that machine."
     return _report(status, verdict, blamed, samples)
@@ -79,15 +83,21 @@ def _diagnose_starting(task: RunningTask) -> Diagnosis:
     return _report(status, verdict, None, SourceSamples())
 
 
+def _judge(seen: Observation, slowest: list[str]) -> tuple[Verdict, str | None]:
+    """Also returns the target that the verdict is about, if it is about one."""
+    for name in slowest:
+        if verdict := of_target(seen, name):
+            return verdict, name
+    return of_reading(seen) or of_override(seen, None) or calm(seen), None
+
+
 def diagnose(task: RunningTask) -> Diagnosis:
     if not task.capture:
         return _diagnose_starting(task)
     seen = Observation(task)
     slowest = sorted(seen.appliers, key=lambda name: -known_lag(seen.after.targets[name]))
-    blamed, verdict = next(((name, found) for name in slowest if (found := of_target(seen, name))), (None, None))
-    report = _report(
-        seen.after, verdict or of_reading(seen) or of_override(seen, None) or calm(seen), blamed, seen.source
-    )
+    verdict, blamed = _judge(seen, slowest)
+    report = _report(seen.after, verdict, blamed, seen.source)
     before = seen.before.lag_seconds
     report.lag_seconds = seen.after.lag_seconds
     if report.layer is None and report.lag_seconds is not None and report.lag_seconds < LATE_SECONDS:

@@ -88,18 +88,24 @@ def _watch_target(target: Target, writing: Callable[[], bool]) -> tuple[_TargetS
 
 class Observation:
     def __init__(self, task: RunningTask) -> None:
-        self.task, self.context, self.appliers = task, task.context, dict(task.appliers)
-        spool, capture, started = self.context.spool, task.capture, time.monotonic()
+        self.task = task
+        self.context = task.context
+        self.appliers = dict(task.appliers)
+        spool = self.context.spool
+        capture = task.capture
+        started = time.monotonic()
         assert capture
-        self.before, cpu_before = task.status(), capture.status.cpu_seconds
+        self.before = task.status()
+        cpu_before = capture.status.cpu_seconds
         meters = {name: applier.meter.read() for name, applier in self.appliers.items()}
         self.source, self.source_watch = watch_source(
-            self.context.source, lambda: spool.position, lambda: needed_from(task), probe=True
+            self.context.source, lambda: spool.position, lambda: needed_from(spool, self.appliers), probe=True
         )
         self.targets = {name: self._watch(applier) for name, applier in self.appliers.items()}
         wait([self.source_watch, *(future for _, future in self.targets.values())], PATIENCE_SECONDS)
         time.sleep(max(started + _WATCH_SECONDS - time.monotonic(), 0))
-        self.after, self.seconds = task.status(), time.monotonic() - started
+        self.after = task.status()
+        self.seconds = time.monotonic() - started
         self.capture_busy = min((capture.status.cpu_seconds - cpu_before) / self.seconds, 1)
         self.shares = {name: self._shares(applier, meters[name]) for name, applier in self.appliers.items()}
         """By target, the share of the time that each activity took."""

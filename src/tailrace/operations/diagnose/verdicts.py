@@ -20,6 +20,7 @@ Verdict = tuple[Layer | None, str, str]
 _SLOW_LINK_SECONDS = 0.05
 LATE_SECONDS = 1.0
 _NOTICEABLE_SECONDS = 10
+_BUSY_SHARE = 0.6
 _LAYERS = {Side.SOURCE: Layer.SOURCE, Side.TARGET: Layer.TARGET}
 _LINK_FIX = "Run the task nearer to it, or look for a saturated link, proxy or VPN."
 
@@ -50,7 +51,8 @@ def _blames_network(error: BaseException | None) -> bool:
 
 
 def of_error(error: TailraceError, layer: Layer) -> Verdict:
-    return Layer.NETWORK if _blames_network(error) else layer, error.message, error.fix or "Mend that; nothing is lost."
+    blamed = Layer.NETWORK if _blames_network(error) else layer
+    return blamed, error.message, error.fix or "Mend that; nothing is lost."
 
 
 def of_trouble(trouble: Trouble) -> Verdict:
@@ -94,7 +96,8 @@ def of_target(seen: Observation, name: str) -> Verdict | None:
         return failure
     waiting = spool.first_after(applier.position.mark) if applier.position else None
     late = waiting and time.time() - waiting.due(applier.window) > LATE_SECONDS
-    shaping, writing = seen.shaping(name), seen.shares[name].get(WRITING, 0)
+    shaping = seen.shaping(name)
+    writing = seen.shares[name].get(WRITING, 0)
     if late and applier.waits_for_step:
         fix = "Make the step quicker, or give it `wait: false`. `tailrace cycles TASK` shows it."
         return Layer.TARGET, f"The next cycle of {name} waits for an `after_cycle` step.", fix
@@ -116,7 +119,8 @@ def of_target(seen: Observation, name: str) -> Verdict | None:
 
 
 def of_reading(seen: Observation) -> Verdict | None:
-    samples, health = seen.source, seen.source.health
+    samples = seen.source
+    health = seen.source.health
     if trouble := _trouble(seen, None):
         return of_trouble(trouble)
     if failure := of_failure(seen.source_watch, Layer.SOURCE, "The source", bool(health)):
@@ -129,10 +133,10 @@ def of_reading(seen: Observation) -> Verdict | None:
         return obstacle or (slow_link if trip > 4 * _SLOW_LINK_SECONDS else None)
     if _mostly([sample.reader_stalled for sample in health]) and health[-1].reader_stalled:
         return _of_problem(health[-1].reader_stalled, Layer.CAPTURE)
-    if silent and seen.capture_busy <= 0.6:
+    if silent and seen.capture_busy <= _BUSY_SHARE:
         fix = "Look for a very large transaction on the source, or a firewall that drops connections."
         return obstacle or (Layer.SOURCE, "The source answers, but its log's stream is silent.", fix)
-    if seen.capture_busy > 0.6:
+    if seen.capture_busy > _BUSY_SHARE:
         fix = "Give the machine a faster core, or split the tables among several tasks."
         return Layer.CAPTURE, f"Decoding the log takes {seen.capture_busy:.0%} of the time.", fix
     if _mostly([sample.sender_waits for sample in health]):

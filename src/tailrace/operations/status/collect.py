@@ -88,7 +88,8 @@ class Reporter:
     def save(self, status: Status, final: bool = False) -> None:
         if final:
             failure = self._runtime.failure
-            state, error = (State.FAILED, redact(failure_message(failure))) if failure else (State.STOPPED, "")
+            state = State.FAILED if failure else State.STOPPED
+            error = redact(failure_message(failure)) if failure else ""
             targets = {name: target.with_lags({}) for name, target in status.targets.items()}
             status = replace(status, state=state, error=error, targets=targets)
         # Nothing depends on this file, so a full disk is reported by whatever really needs the space.

@@ -4,6 +4,7 @@ import math
 import time
 from contextlib import suppress
 
+from tailrace.engine.context import Context
 from tailrace.engine.task import Task
 from tailrace.model.errors import TailraceError
 from tailrace.model.settings import Alert
@@ -28,7 +29,7 @@ class Conditions:
         now = time.monotonic()
         self._unknown_since = {key: self._unknown_since.get(key, now) for key in _unknown_lags(status)}
 
-    def finding(self, status: Status, alert: Alert) -> str | None:
+    def finding(self, context: Context, status: Status, alert: Alert) -> str | None:
         """Why the condition holds; empty if it does not; None if that cannot be told now."""
         match alert.condition:
             case "stopped":
@@ -43,13 +44,13 @@ class Conditions:
             case "trigger_failed":
                 return "\n".join(target.step_error for target in status.targets.values() if target.step_error)
             case "log_headroom":
-                left = self._log_headroom()
+                left = self._log_headroom(context)
                 return f"The source keeps the task's log for about {left:,.0f} s more." if left < alert.seconds else ""
-        return self._lag(status, alert.seconds)
+        return self._lag(context, status, alert.seconds)
 
-    def _lag(self, status: Status, limit: float) -> str | None:
+    def _lag(self, context: Context, status: Status, limit: float) -> str | None:
         late = self._late(status, limit)[:_MOST_NAMED]
-        if self._task.context.spool.half_full:
+        if context.spool.half_full:
             late.append("The spool is over half full. Once it is full, every target waits for the slowest.")
         if late:
             return " ".join([*late, status.error]).strip()
@@ -68,12 +69,12 @@ class Conditions:
                 late.append(f"The lag of {what} has not been known for {seconds:,.0f} s.")
         return late
 
-    def _log_headroom(self) -> float:
-        task = self._task
-        if time.monotonic() - self._health_at > _HEALTH_SECONDS and not task.runtime.stopping.is_set():
+    def _log_headroom(self, context: Context) -> float:
+        if time.monotonic() - self._health_at > _HEALTH_SECONDS and not context.runtime.stopping.is_set():
             self._health_at = time.monotonic()
             with suppress(TailraceError):
-                seconds = self._headroom.seconds(task.context.source.health(needed_from(task)))
+                health = context.source.health(needed_from(context.spool, self._task.appliers))
+                seconds = self._headroom.seconds(health)
                 self._headroom_seconds = math.inf if seconds is None else seconds
         return self._headroom_seconds
 

@@ -2,18 +2,20 @@
 
 import time
 from collections import deque
+from collections.abc import Mapping
 
-from tailrace.engine.task import Task
+from tailrace.engine.apply.applier import Applier
+from tailrace.engine.capture.spool import Spool
 from tailrace.model.position import Position
 from tailrace.model.source import LogHealth
 
 _SAMPLES = 120
 
 
-def needed_from(task: Task) -> Position:
+def needed_from(spool: Spool, appliers: Mapping[str, Applier]) -> Position:
     """A restart empties the spool, so the log is needed from the slowest target's position, whatever is captured."""
-    positions = (applier.status.checkpoint.oldest_position for applier in task.appliers.values())
-    return min(filter(None, positions), default=task.context.spool.position)
+    positions = (applier.status.checkpoint.oldest_position for applier in appliers.values())
+    return min(filter(None, positions), default=spool.position)
 
 
 class Headroom:

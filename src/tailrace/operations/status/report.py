@@ -142,5 +142,7 @@ class Status:
 def at_rest(saved: Status) -> Status:
     """Without what holds only while the task runs."""
     targets = {name: replace(target.with_lags({}), error="") for name, target in saved.targets.items()}
-    state, error = (State.FAILED, saved.error) if saved.state is State.FAILED else (State.STOPPED, "")
+    has_failed = saved.state is State.FAILED
+    state = State.FAILED if has_failed else State.STOPPED
+    error = saved.error if has_failed else ""
     return replace(saved, state=state, error=error, pid=None, spool_bytes=0, targets=targets, tuning=[])

@@ -73,5 +73,8 @@ class Verification:
     @property
     def exit_status(self) -> int:
         verdicts = {table.verdict for table in self.tables}
-        ranked = ((Verdict.DIFFERENT, 3), (Verdict.LOADING, 1), (Verdict.SUSPENDED, 4))
-        return next((status for verdict, status in ranked if verdict in verdicts), 0)
+        if Verdict.DIFFERENT in verdicts:
+            return 3
+        if Verdict.LOADING in verdicts:
+            return 1
+        return 4 if Verdict.SUSPENDED in verdicts else 0

@@ -48,7 +48,10 @@ class Sweeper:
                 may_try = self._not_before.get((applier.name, name), 0) <= time.monotonic()
                 if is_due and is_steady and may_try and is_comparable(self._task, applier, name):
                     due.append((checked_at, applier, name))
-        return min(due, key=lambda entry: entry[0])[1:] if due else None
+        if not due:
+            return None
+        _, applier, name = min(due, key=lambda entry: entry[0])
+        return applier, name
 
     def _sweep(self, applier: Applier, name: str, settings: Sweeps) -> None:
         request = Request(repair=settings.repair, scheduled=True)

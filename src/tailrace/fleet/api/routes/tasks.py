@@ -68,8 +68,10 @@ class Saved(BaseModel):
 
 
 def _task(keeper: Keeper) -> Task:
-    entry, condition = keeper.entry, keeper.condition
-    recent, tables = list(keeper.samples)[-_RECENT:] if condition.alive else [], condition.tables
+    entry = keeper.entry
+    condition = keeper.condition
+    recent = list(keeper.samples)[-_RECENT:] if condition.alive else []
+    tables = condition.tables
     return Task(
         name=entry.name,
         tags=entry.tags,
@@ -126,7 +128,8 @@ def save_task(
     An edit that is sent as JSON keeps the comments of the stored text.
     """
     change, entry = fleet.save(name, text, if_match, dry_run, keep_comments=is_json(request), force=force)
-    request.state.detail = f"{'would be ' * dry_run}{change}, revision {entry.revision}"
+    outcome = f"would be {change}" if dry_run else change
+    request.state.detail = f"{outcome}, revision {entry.revision}"
     response.status_code = 201 if change == "created" and not dry_run else 200
     state = State.STOPPED if change == "created" else fleet.keeper(name).condition.state
     return Saved(name=name, tags=entry.tags, state=state, change=change, revision=entry.revision, text=entry.shown)

@@ -73,7 +73,7 @@ export function taskCommands(name, task, openTab) {
   }
 
   async function reloadAll() {
-    const explanation = "Every table is read from the source again. If the log was lost, this accepts that, and the task starts afresh.";
+    const explanation = "Every table is compared with the source, and what differs is written. If the log was lost, this accepts that gap.";
     return (await confirmRun(`Reload all of ${name}?`, explanation, "Reload")) ? runReload({ all: true }, "every table") : null;
   }
 
