@@ -11,7 +11,8 @@ from tailrace.model.batch import Rows, constant
 from tailrace.model.schema import Column, Kind, Type
 
 _NUMBER = r"^-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?$"
-_BACKSLASH, _QUOTE = ord("\\"), ord('"')
+_BACKSLASH = ord("\\")
+_QUOTE = ord('"')
 
 
 def joined(texts: pa.Array) -> pa.Buffer:

@@ -102,7 +102,8 @@ def parse(text: str, name: str, depth: int = 0) -> str:
     if name == "VARCHAR":
         return text
     if type_.element:
-        item, unquoted = f"item{depth}", rf"regexp_replace(item{depth}[2:-2], '(?s)\\(.)', '\1', 'g')"
+        item = f"item{depth}"
+        unquoted = rf"regexp_replace(item{depth}[2:-2], '(?s)\\(.)', '\1', 'g')"
         items = f"regexp_extract_all({text}, '(?s){_ELEMENT}')"
         items = f"""list_transform({items}, lambda {item}: CASE WHEN {item}[1] = '"' THEN {unquoted}
                     WHEN {item} <> 'NULL' THEN {item} END)"""
@@ -133,7 +134,8 @@ def parse(text: str, name: str, depth: int = 0) -> str:
 
 def spell(value: str, name: str, depth: int = 0) -> str:
     """SQL for the canonical text of `value`, which has the type `name`."""
-    type_, text = logical_type(name), f"CAST({value} AS VARCHAR)"
+    type_ = logical_type(name)
+    text = f"CAST({value} AS VARCHAR)"
     if type_.element:
         item = f"item{depth}"
         special = rf"""{item} = '' OR upper({item}) = 'NULL' OR regexp_matches({item}, '[{{}},"\\\s\v]')"""

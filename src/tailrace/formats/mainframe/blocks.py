@@ -38,11 +38,9 @@ def slices(block: Block, starts: Indices | int = 0, ends: Indices | None = None)
         return strings(data, rows)
     # Every second string is wanted; those between are the gaps.
     offsets = np.empty(2 * count + 1, np.int32)
-    offsets[0:-1:2], offsets[1::2], offsets[-1] = (
-        rows[:-1] + starts,
-        rows[1:] if ends is None else rows[:-1] + ends,
-        rows[-1],
-    )
+    offsets[0:-1:2] = rows[:-1] + starts
+    offsets[1::2] = rows[1:] if ends is None else rows[:-1] + ends
+    offsets[-1] = rows[-1]
     return strings(data, offsets).take(np.arange(0, 2 * count, 2, dtype=np.int32))
 
 

@@ -21,7 +21,8 @@ _MIXED = {ccsid: ccsid for ccsid in (930, 933, 935, 937, 939, 1364, 1371, 1388, 
 """Double-byte runs lie between a shift-out and a shift-in. The value is the CCSID whose table serves."""
 _DOUBLE = {300: 930, 4396: 930, 16684: 1390, 834: 933, 835: 937, 837: 935}
 _NAMES = {367: "ASCII", 819: "ISO-8859-1", 923: "ISO-8859-15"}
-_SHIFT_OUT, _SHIFT_IN = 0x0E, 0x0F
+_SHIFT_OUT = 0x0E
+_SHIFT_IN = 0x0F
 _NO_CHARACTER = 0xFFFFFFFF
 _HEX = np.frombuffer(bytes(range(256)).hex().encode(), "u2")
 
@@ -130,7 +131,8 @@ def _gather(points: Points, kept: Mask) -> Decoded:
     invalid = np.zeros(len(points), np.bool_)
     if points.max(initial=0) == _NO_CHARACTER:
         wrong = points == _NO_CHARACTER
-        invalid, kept = np.asarray((wrong & kept).any(axis=1)), kept & ~wrong
+        invalid = np.asarray((wrong & kept).any(axis=1))
+        kept = kept & ~wrong
     sizes = 1 + (points > 0x7F).view(np.uint8) + (points > 0x7FF).view(np.uint8) + (points > 0xFFFF).view(np.uint8)
     offsets = np.concatenate([[0], np.cumsum((sizes * kept).sum(axis=1, dtype=np.int32))])
     flat = points if kept.all() else points[kept]

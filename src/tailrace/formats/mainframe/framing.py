@@ -14,7 +14,9 @@ from tailrace.model.batch import Indices, Mask
 from tailrace.model.errors import TableError
 
 PIECE_BYTES = 2 << 20
-_WHOLE, _FIRST, _LAST = 0, 1, 2
+_WHOLE = 0
+_FIRST = 1
+_LAST = 2
 _IMS_NAME = slice(6, 14)
 _RDW_FIX = (
     "Transfer the file in binary with its RDWs (FTP: `quote site rdw`), and check `recfm`. "
@@ -48,7 +50,10 @@ class _Input:
     """The file without its header and trailer bytes."""
 
     def __init__(self, file: Readable, options: RecordOptions) -> None:
-        self._file, self._reserve, self._buffer, self._at = file, options.trailer_bytes, b"", 0
+        self._file = file
+        self._reserve = options.trailer_bytes
+        self._buffer = b""
+        self._at = 0
         self.offset = 0
         while self.offset < options.header_bytes:
             if not self.read(min(options.header_bytes - self.offset, PIECE_BYTES)):
@@ -63,7 +68,8 @@ class _Input:
     def read(self, size: int) -> bytes:
         """Fewer only at the end."""
         while len(self._buffer) - self._at < size + self._reserve and (more := self._file.read(max(size, 1 << 18))):
-            self._buffer, self._at = self._buffer[self._at :] + more, 0
+            self._buffer = self._buffer[self._at :] + more
+            self._at = 0
         if len(self._buffer) - self._at < self._reserve:
             raise TableError("The file is shorter than its `trailer_bytes`.")
         data = self._buffer[self._at : min(self._at + size, len(self._buffer) - self._reserve)]
@@ -79,7 +85,9 @@ def read_records(file: Readable, options: RecordOptions, size: int) -> Iterator[
 
 
 def _fixed(source: _Input, options: RecordOptions, size: int) -> Iterator[Records]:
-    length, done, held = options.lrecl or size, 0, b""
+    length = options.lrecl or size
+    done = 0
+    held = b""
     sample_size = max(8 * length, 1 << 16)
     sample = source.peek(sample_size)
     refuse_lines(sample, len(sample) < sample_size, options, length)
@@ -98,7 +106,8 @@ def _fixed(source: _Input, options: RecordOptions, size: int) -> Iterator[Record
             yield Records(
                 np.frombuffer(data + bytes(size), np.uint8), places * length, (places + 1) * length, places + done + 1
             )
-        done, held = done + count, data[count * length :]
+        done = done + count
+        held = data[count * length :]
     _require_frame(done + len(held) // length, options)
 
 
@@ -111,9 +120,12 @@ def _is_blocked(start: bytes) -> bool:
     """Whether RDWs fill what would be the first block. Most transfers of a VB data set leave its BDWs out."""
     if start[:1] >= b"\x80":
         return True
-    at, end = 4, int.from_bytes(start[:2])
+    at = 4
+    end = int.from_bytes(start[:2])
     while at + 4 <= min(end, len(start)):
-        length, part, spare = int.from_bytes(start[at : at + 2]), start[at + 2], start[at + 3]
+        length = int.from_bytes(start[at : at + 2])
+        part = start[at + 2]
+        spare = start[at + 3]
         if length < 4 or part > 3 or spare:
             return False
         at += length
@@ -122,7 +134,8 @@ def _is_blocked(start: bytes) -> bool:
 
 def _segments(source: _Input, options: RecordOptions) -> Iterator[tuple[int, bytes]]:
     """Each with its place in a spanned record."""
-    little, own = options.rdw.startswith("little"), 0 if options.rdw.endswith("exclusive") else 4
+    little = options.rdw.startswith("little")
+    own = 0 if options.rdw.endswith("exclusive") else 4
     blocked = options.recfm != "v" and (options.rdw != "ibm" or _is_blocked(source.peek(1 << 15)))
     block_end = 0
     while word := source.read(4):
@@ -174,12 +187,14 @@ def _whole(source: _Input, options: RecordOptions) -> Iterator[bytes]:
 
 def _unloaded(records: Iterator[bytes]) -> Iterator[bytes]:
     """An IMS unload's segments, each after its name. The header and the trailer have segment code 0."""
-    controls, ended = 0, False
+    controls = 0
+    ended = False
     for number, record in enumerate(records, 1):
         ended = record[:1] == b"\0"
         controls += ended
         if not ended:
-            prefix, length = int.from_bytes(record[2:4]), int.from_bytes(record[4:6])
+            prefix = int.from_bytes(record[2:4])
+            length = int.from_bytes(record[4:6])
             if not controls or prefix < _IMS_NAME.stop or not 0 <= len(record) - prefix - length <= 1:
                 message = f"Record {number:,} does not start as those of an HD unload do."
                 raise TableError(message, "For another unload format, describe its prefix in the copybook.")
@@ -200,7 +215,8 @@ def _variable(source: _Input, options: RecordOptions, size: int) -> Iterator[Rec
         skipped = max(min(options.header_records - done, count), 0)
         if kept := waiting[skipped:count]:
             lengths = np.fromiter(map(len, kept), np.int64, len(kept))
-            ends, data = np.cumsum(lengths), np.frombuffer(b"".join([*kept, bytes(size)]), np.uint8)
+            ends = np.cumsum(lengths)
+            data = np.frombuffer(b"".join([*kept, bytes(size)]), np.uint8)
             names = data[(ends - lengths)[:, None] + np.arange(8)] if named else None
             yield Records(data, ends - lengths + 8 * named, ends, np.arange(skipped, count) + done + 1, names)
         done += count

@@ -20,19 +20,22 @@ DATE_FORMATS = {
 }
 """Any separator will do. A year of two digits lies between 1940 and 2039."""
 
-_A, _P = 0xC1, 0xD7
+_A = 0xC1
+_P = 0xD7
 
 Numbers = NDArray[np.int64]
 
 
 def _numbers(block: Block, pattern: str, letters: str) -> tuple[list[Numbers], Mask]:
     """The number under each of the pattern's letters, and the rows where one has something other than digits."""
-    numbers, invalid = [], np.zeros(len(block), np.bool_)
+    numbers = []
+    invalid = np.zeros(len(block), np.bool_)
     for letter in letters:
         number = np.zeros(len(block), np.int64)
         for place in (place for place, found in enumerate(pattern) if found == letter):
             digit = block[:, place] ^ 0xF0
-            number, invalid = number * 10 + digit, invalid | (digit > 9)
+            number = number * 10 + digit
+            invalid = invalid | (digit > 9)
         numbers.append(number)
     return numbers, invalid
 
@@ -57,7 +60,8 @@ def _spell_days(days: Numbers) -> pa.Array:
 def _clock(hour: Numbers, minute: Numbers, second: Numbers) -> Decoded:
     text = np.full((len(hour), 8), ord(":"), np.uint8)
     for place, number in ((0, hour), (3, minute), (6, second)):
-        text[:, place], text[:, place + 1] = number // 10 % 10 + 48, number % 10 + 48
+        text[:, place] = number // 10 % 10 + 48
+        text[:, place + 1] = number % 10 + 48
     return Decoded(slices(text), (minute > 59) | (second > 59) | (hour * 3600 + minute * 60 + second > 86400))
 
 
@@ -82,7 +86,8 @@ def timestamps(block: Block) -> Decoded:
     """With all of up to twelve digits of a second. The end of a day becomes the start of the next."""
     days, invalid = _days(block, DATE_FORMATS["ISO"])
     (hour, minute, second), odd = _numbers(block[:, 11:], "hh.mm.ss", "hms")
-    digits, ending = block[:, 20:] ^ 0xF0, (hour == 24) & (minute == 0) & (second == 0)
+    digits = block[:, 20:] ^ 0xF0
+    ending = (hour == 24) & (minute == 0) & (second == 0)
     clock, impossible = _clock(np.where(ending, 0, hour), minute, second)
     invalid |= odd | impossible | (digits > 9).any(axis=1) | (ending & digits.any(axis=1))
     fraction = np.column_stack([np.full(len(block), ord("."), np.uint8), (digits & 15) + 48])

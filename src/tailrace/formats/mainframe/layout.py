@@ -48,7 +48,8 @@ def _require_text(root: Item, options: RecordOptions) -> None:
 
 class Layout:
     def __init__(self, root: Item, options: RecordOptions) -> None:
-        self.root, self.options = root, options
+        self.root = root
+        self.options = options
         self.short = options.odo == "short" if options.odo else options.recfm != "f"
         self.counters = {item.counter for item in root.walk() if item.counter}
         self._ccsids = {root.find(name, "ccsids"): ccsid for name, ccsid in options.ccsids.items()}
@@ -142,7 +143,8 @@ class Layout:
         if item.picture:
             return Member(item, name, self._type(item), (), choice, doubtful)
         taken = {child.name for child in item.children}
-        members, fillers = [], (filler for number in count(1) if (filler := f"FILLER_{number}") not in taken)
+        members = []
+        fillers = (filler for number in count(1) if (filler := f"FILLER_{number}") not in taken)
         for child in item.children:
             if child.overlaid and child not in self._chosen and (child.redefines or child) in self._decided:
                 continue
@@ -158,7 +160,8 @@ class Layout:
             return Type(Kind.BINARY) if self.ccsid(item) == ebcdic.BINARY else TEXT
         if picture.form == "float":
             return Type(Kind.FLOAT, 64 if self.options.floats == "hex" else 8 * picture.size)
-        digits, scale = picture.digits, picture.scale
+        digits = picture.digits
+        scale = picture.scale
         if picture.form == "binary":
             bits = 8 * picture.size * (1 if picture.signed else 2)
             if not scale and bits <= 64:

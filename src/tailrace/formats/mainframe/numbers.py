@@ -17,20 +17,24 @@ from tailrace.model.schema import Column, Kind, Type
 Policy = Literal["fail", "null", "zero"]
 """What becomes of a number that is blank or has an invalid digit or sign."""
 
-_PLUS, _MINUS = 0x4E, 0x60
+_PLUS = 0x4E
+_MINUS = 0x60
 _FROM_ASCII = np.frombuffer(bytes(range(256)).decode("latin-1").encode("cp037"), np.uint8).copy()
 _FROM_ASCII[0x70:0x7A] = range(0xD0, 0xDA)  # How ASCII compilers mark a negative digit.
 
 
 def _spell(digits: Block, negative: Mask, scale: int) -> pa.Array:
     count = digits.shape[1]
-    before, after = max(scale + 1 - len(digits), 0), max(-scale, 0)
+    before = max(scale + 1 - len(digits), 0)
+    after = max(-scale, 0)
     if before or after:
         digits = np.concatenate([np.zeros((before, count), np.uint8), digits, np.zeros((after, count), np.uint8)])
     whole = len(digits) - max(scale, 0)
     text = np.full((1 + len(digits) + (scale > 0), count), ord("."), np.uint8)
-    text[1 : 1 + whole], text[2 + whole :] = (digits[:whole] & 15) + 48, (digits[whole:] & 15) + 48
-    starts, leading = np.ones(count, np.uint8), np.ones(count, np.bool_)
+    text[1 : 1 + whole] = (digits[:whole] & 15) + 48
+    text[2 + whole :] = (digits[whole:] & 15) + 48
+    starts = np.ones(count, np.uint8)
+    leading = np.ones(count, np.bool_)
     for place in digits[: whole - 1]:
         leading &= place == 0
         starts += leading
@@ -50,8 +54,10 @@ def packed(block: Block, digits: int, scale: int, signed: bool = True) -> Decode
     """A, C, E and F are plus, and B and D minus."""
     places = np.ascontiguousarray(block.T)
     nibbles = np.empty((2 * len(places), len(block)), np.uint8)
-    nibbles[0::2], nibbles[1::2] = places >> 4, places & 15
-    sign, spare = nibbles[-1], len(nibbles) - 1 - digits
+    nibbles[0::2] = places >> 4
+    nibbles[1::2] = places & 15
+    sign = nibbles[-1]
+    spare = len(nibbles) - 1 - digits
     negative = _is_minus(sign)
     invalid = (nibbles[:-1].max(axis=0) > 9) | (sign < 10) | nibbles[:spare].any(axis=0) | (negative & (not signed))
     return Decoded(_spell(nibbles[spare:-1], negative, scale), invalid)
@@ -65,7 +71,8 @@ def zoned(
     at = 0 if leading else -1
     if separate:
         negative = places[at] == _MINUS
-        invalid, places = ~negative & (places[at] != _PLUS), places[1:] if leading else places[:-1]
+        invalid = ~negative & (places[at] != _PLUS)
+        places = places[1:] if leading else places[:-1]
     else:
         negative = _is_minus(places[at] >> 4)
         invalid = (places[at] < 0xA0) | (negative & (not signed))

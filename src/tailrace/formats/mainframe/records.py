@@ -53,13 +53,15 @@ class Piece:
 
 class RecordReader:
     def __init__(self, layout: Layout) -> None:
-        self._layout, self._options = layout, layout.options
+        self._layout = layout
+        self._options = layout.options
         self._ebcdic = ebcdic.is_ebcdic(self._options.ccsid)
         self._blank = 0x40 if self._ebcdic else 0x20
         self._replaced = Counter[tuple[str, str]]()
 
     def read(self, file: Readable) -> Iterator[Piece]:
-        layout, tally = self._layout, _Tally(self._options)
+        layout = self._layout
+        tally = _Tally(self._options)
         if table := layout.doubtful_table():
             message = "Fields follow %s, which has DEPENDING ON. It is read as `odo` full; IBM's compilers write short."
             log.warning(message, table.name or "a table")
@@ -97,7 +99,8 @@ class RecordReader:
         known = [value for value in layout.by_value if value != "*"]
         found = pc.index_in(values, pa.array(known, pa.string())).fill_null(len(known)).to_numpy()
         if "*" not in layout.by_value and (unknown := np.flatnonzero(found == len(known))).size:
-            value, row = values[int(unknown[0])].as_py(), unknown[0]
+            value = values[int(unknown[0])].as_py()
+            row = unknown[0]
             message = f"Record {records.numbers[row]:,}: `layouts` has nothing for {value!r}."
             raise BadRow(message, f"Name its group there, or `{SKIP}`.")
         choices: Indices = np.array([layout.by_value.get(value, -1) for value in (*known, "*")])[found]
@@ -114,7 +117,8 @@ class RecordReader:
         if len(longer) and self._options.recfm != "f":
             content = np.concatenate([[0], np.cumsum((records.data != self._blank) & (records.data != 0))])
             for row in longer[content[records.ends[longer]] > content[ends[longer]]][:1]:
-                has, described = records.ends[row] - records.starts[row], ends[row] - records.starts[row]
+                has = records.ends[row] - records.starts[row]
+                described = ends[row] - records.starts[row]
                 raise BadRow(
                     f"Record {records.numbers[row]:,} has {has:,} bytes, and the copybook describes {described:,}.",
                     "Check `recfm` (vb if it has block descriptors) and `odo`, or end the copybook with a FILLER.",
@@ -133,13 +137,17 @@ class RecordReader:
         return values.take(pa.array(np.cumsum(chosen) - 1, mask=~chosen)), ends
 
     def _one(self, member: Member, scope: _Scope) -> tuple[pa.Array, Indices]:
-        item, starts = member.item, scope.records.starts
+        item = member.item
+        starts = scope.records.starts
         if item.picture:
             return self._field(item, scope), starts + item.size
         sliding = item.varies and self._layout.short
-        members, values = {inner.item: inner for inner in member.members}, []
+        members = {inner.item: inner for inner in member.members}
+        values = []
         # `here` is where the present set of REDEFINES starts, `end` where it ends, and `passed` its end when full.
-        here, end, passed = starts, starts, item.offset
+        here = starts
+        end = starts
+        passed = item.offset
         for child in item.children:
             if not child.redefines:
                 here = end + (child.offset - passed)
@@ -156,7 +164,8 @@ class RecordReader:
         return struct, end + (item.offset + item.size - passed)
 
     def _table(self, member: Member, scope: _Scope) -> tuple[pa.Array, Indices]:
-        item, records = member.item, scope.records
+        item = member.item
+        records = scope.records
         counts = np.full(len(records), item.occurs)
         if item.counter:
             counts = scope.counts.get(item.counter, np.full(len(records), -1))
@@ -188,7 +197,9 @@ class RecordReader:
 
     def _uneven(self, member: Member, scope: _Scope, counts: Indices, offsets: Indices) -> tuple[pa.Array, Indices]:
         """Occurrences that differ in length, so that each starts where the last turned out to end."""
-        ends, parts, places = scope.records.starts.copy(), [], []
+        ends = scope.records.starts.copy()
+        parts = []
+        places = []
         for nth in range(max(int(counts.max(initial=0)), 1)):
             rows = np.flatnonzero(counts > nth)
             values, ends[rows] = self._one(member, scope.take(rows).at(ends[rows]))
@@ -202,16 +213,19 @@ class RecordReader:
 
     def _field(self, item: Item, scope: _Scope) -> pa.Array:
         """A field past the end of a short record is NULL, and text that the record cuts is what there is of it."""
-        records, picture = scope.records, item.picture
+        records = scope.records
+        picture = item.picture
         assert picture
         if not len(records):
             return pa.array([], pa.string())
-        block, room = self._block(records, item.size), records.ends - records.starts
+        block = self._block(records, item.size)
+        room = records.ends - records.starts
         lengths = np.clip(room, 0, item.size) if room.min() < item.size else None
         values, invalid = self._decode(item, block, lengths)
         if picture.blank_is_zero and invalid.any():
             blank = invalid & (block == self._blank).all(axis=1)
-            values, invalid = numbers.replaced(values, blank, "zero", picture.scale), invalid & ~blank
+            values = numbers.replaced(values, blank, "zero", picture.scale)
+            invalid = invalid & ~blank
         if self._options.bad_numbers == "trim" and picture.numeric and invalid.any():
             values, invalid = self._trimmed(picture, block, Decoded(values, invalid))
         if lengths is not None:
@@ -240,7 +254,8 @@ class RecordReader:
         values, invalid = strict
         if picture.form == "zoned":
             loose = numbers.edited(block, picture.digits, picture.scale, False, picture.signed, self._ebcdic)
-            values, invalid = pc.if_else(invalid, loose.values, values), invalid & loose.invalid
+            values = pc.if_else(invalid, loose.values, values)
+            invalid = invalid & loose.invalid
         blank = invalid & ((block == self._blank) | (block == 0)).all(axis=1)
         return Decoded(nulled(values, blank), invalid & ~blank)
 
@@ -265,7 +280,8 @@ class _Tally:
     """Compares the number of records with what the header or trailer says."""
 
     def __init__(self, options: RecordOptions) -> None:
-        self._all, self._data = options.header_records + options.trailer_records, 0
+        self._all = options.header_records + options.trailer_records
+        self._data = 0
         self._count_all = options.count_all
         self._stated: str | None = None
 

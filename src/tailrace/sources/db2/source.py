@@ -57,7 +57,8 @@ class Db2Source(ChangeTableSource):
         return [problem for problem in (general, history, *found) if problem]
 
     def _table_problem(self, need: Need, tracked: Tracked) -> Problem | None:
-        table, name = tracked.table, str(tracked.table.name)
+        table = tracked.table
+        name = str(tracked.table.name)
         for column in (column for column in need.columns if column in tracked.unlogged):
             message = f"Column {column} of {name} {tracked.unlogged[column]}."
             return Problem(message, "List the column under the table's `exclude`.", table=name)
@@ -121,7 +122,8 @@ class Db2Source(ChangeTableSource):
 
     def watch_capture(self) -> Callable[[], bool]:
         """It has passed once it has read a signal of ours from the log. SYNCHTIME may stand still on an idle log."""
-        token, lsn = self._subscription.signal(), None
+        token = self._subscription.signal()
+        lsn = None
 
         def passed() -> bool:
             nonlocal lsn
@@ -198,7 +200,8 @@ class _Images:
     """
 
     def __init__(self, width: int, key: Sequence[int]) -> None:
-        self._width, self._key = width, key
+        self._width = width
+        self._key = key
         self._lsn = b""
         self._taken: set[Record | None] = set()
         self._deleted: Record | None = None
@@ -208,9 +211,12 @@ class _Images:
         return tuple(values[at] for at in self._key) or None
 
     def of(self, record: Record) -> Iterator[Record]:
-        values, (operation, lsn) = record[: self._width], record[-2:]
+        values = record[: self._width]
+        operation, lsn = record[-2:]
         if lsn != self._lsn:
-            self._lsn, self._taken, self._deleted = lsn, set(), None
+            self._lsn = lsn
+            self._taken = set()
+            self._deleted = None
         key = self._key_of(values)
         old = self._deleted
         self._deleted = None

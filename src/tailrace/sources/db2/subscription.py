@@ -31,7 +31,8 @@ class Subscription:
 
     def floors(self) -> dict[str, bytes]:
         """Changes count from when the program answered our signal, and until we or the retention limit free them."""
-        released, members = self._released() or b"", self._members()
+        released = self._released() or b""
+        members = self._members()
         query = f"SELECT SOURCE_OWNER, SOURCE_TABLE, CD_OLD_SYNCHPOINT FROM {self.register} WHERE STATE = 'A'"
         floors = {}
         for owner, bare, oldest in self._server.rows(query + " AND SOURCE_VIEW_QUAL = 0 AND GLOBAL_RECORD = 'N'"):
@@ -43,7 +44,9 @@ class Subscription:
 
     def follow(self, tables: Collection[TableName], width: int) -> None:
         """Subscribes to exactly these. `width` is that of an LSN."""
-        server, members, zero = self._server, self._members(), bytes(width)
+        server = self._server
+        members = self._members()
+        zero = bytes(width)
         if tables and self._released() is None:
             server.run(
                 f"INSERT INTO {self.sets} (TARGET_SERVER, APPLY_QUAL, SET_NAME, SYNCHPOINT) "
@@ -74,7 +77,8 @@ class Subscription:
 
     def answer(self, token: str) -> bytes | None:
         """The LSN of that mark, once the program has read it. It is given once."""
-        where, values = f"{self.signals} WHERE {_OUR_SIGNALS} AND SIGNAL_INPUT_IN = ?", [self.qualifier, token]
+        where = f"{self.signals} WHERE {_OUR_SIGNALS} AND SIGNAL_INPUT_IN = ?"
+        values = [self.qualifier, token]
         lsn: bytes | None = self._server.value(f"SELECT SIGNAL_LSN FROM {where} AND SIGNAL_STATE <> 'P'", values)
         if lsn:
             self._server.run(f"DELETE FROM {where}", values)

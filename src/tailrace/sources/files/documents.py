@@ -37,7 +37,10 @@ class _Json:
     """Reads one value at a time, so that a long list needs no memory."""
 
     def __init__(self, text: TextIO) -> None:
-        self._file, self._text, self._at, self._lines = text, "", 0, 1
+        self._file = text
+        self._text = ""
+        self._at = 0
+        self._lines = 1
         self._decoder = json.JSONDecoder(
             object_pairs_hook=_object, parse_float=_Number, parse_int=_Number, parse_constant=str
         )
@@ -45,7 +48,8 @@ class _Json:
     def _more(self) -> bool:
         if more := self._file.read(_READ):
             self._lines += self._text.count("\n", 0, self._at)
-            self._text, self._at = self._text[self._at :] + more, 0
+            self._text = self._text[self._at :] + more
+            self._at = 0
         return bool(more)
 
     def peek(self) -> str:
@@ -96,7 +100,8 @@ class _Json:
     def items_of(self, member: str) -> Iterator[Any]:
         """`member` may lie in others, as in data.items."""
         self.expect("{")
-        more, found = True, False
+        more = True
+        found = False
         while more:
             name = self.value()
             self.expect(":")
@@ -133,7 +138,8 @@ def _refuse_wrapper(only: Document, what: str, fix: str) -> None:
 
 def _json_documents(content: Content) -> Iterator[Document]:
     with content.text() as text:
-        source, member = _Json(text), content.reading.record
+        source = _Json(text)
+        member = content.reading.record
         if not source.peek():
             raise TableError("It is empty.")
         first = not _BY_LINE.search(content.path)
@@ -185,7 +191,8 @@ class _Seen:
             self.kinds |= {type(value)}
         if isinstance(value, _Number):
             whole, _, fraction = (format(Decimal(value), "f") if _PLAIN.fullmatch(value) else "9" * 99).partition(".")
-            self.whole, self.scale = max(self.whole, len(whole.lstrip("-"))), max(self.scale, len(fraction))
+            self.whole = max(self.whole, len(whole.lstrip("-")))
+            self.scale = max(self.scale, len(fraction))
 
     @property
     def type(self) -> Type:
@@ -225,11 +232,14 @@ def outlines(content: Content) -> dict[str, Outline]:
 
 
 def read(content: Content, part: str, columns: tuple[Column, ...]) -> Iterator[Rows]:
-    names, rows, size = [column.name for column in columns], [], 0
+    names = [column.name for column in columns]
+    rows = []
+    size = 0
     for document in _documents(content):
         rows.append([_spell(document.get(column.name), column.type) for column in columns])
         size += sum(map(len, filter(None, rows[-1]))) + 8 * len(names)
         if len(rows) >= _PIECE_ROWS or size > 4 * _READ:
             yield Rows.from_tuples(names, rows)
-            rows, size = [], 0
+            rows = []
+            size = 0
     yield Rows.from_tuples(names, rows)

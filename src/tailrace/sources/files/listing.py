@@ -78,7 +78,8 @@ def list_files(storage: Storage, options: FilesOptions) -> dict[str, Found]:
             return {re.sub(r"[\W_]*[*?].*", "", stem) or "file": found}
         tables: dict[str, Found] = {}
         for info in sorted(_files_in(storage, storage.path()), key=lambda info: info.path):
-            name, found = _split(info.base_name)[0], _found(info.path, shared, stamp_of(info))
+            name = _split(info.base_name)[0]
+            found = _found(info.path, shared, stamp_of(info))
             if found.reading.format or found.reading.copybook:
                 rival = tables[name].path if name in tables else ""
                 tables[name] = Found(found.path, found.reading, found.stamp, rival)

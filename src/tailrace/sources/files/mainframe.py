@@ -93,7 +93,8 @@ class _Tables:
 
 
 def outlines(content: Content) -> dict[str, Outline]:
-    tables, found = _Tables(content), {}
+    tables = _Tables(content)
+    found = {}
     for choice, part in enumerate(tables.parts):
         fields, key = tables.describe(choice)
         found[part] = Outline(tuple(Column(name, field.type) for name, field in fields.items()), key)
@@ -109,9 +110,11 @@ def read(content: Content, part: str, columns: tuple[Column, ...]) -> Iterator[R
     latest: dict[str, pa.Array] = {}
     with content.stream() as stream:
         for piece in RecordReader(tables.layout).read(stream):
-            rows, cells = np.flatnonzero(piece.choice == choice), {}
+            rows = np.flatnonzero(piece.choice == choice)
+            cells = {}
             for name, field in ((column.name, fields[column.name]) for column in columns):
-                values, places = field.values(piece), rows
+                values = field.values(piece)
+                places = rows
                 if field.choice != choice:
                     carried = latest.get(name, values.slice(0, 0))
                     values = pa.concat_arrays([carried, values.filter(piece.choice == field.choice)])

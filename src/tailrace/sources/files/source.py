@@ -93,7 +93,8 @@ class FileSource(CopySource):
         return [_table(name, file.outlines[part]) for name, (file, part) in parts.items()]
 
     def _examine(self, name: str, found: Found) -> _File:
-        last, copybook = self._files.get(name), b""
+        last = self._files.get(name)
+        copybook = b""
         if found.reading.copybook and (path := self._folder / found.reading.copybook).is_file():
             with self._storage.errors(), path.open("rb") as file:
                 copybook = file.read(MAX_BYTES)
@@ -147,7 +148,8 @@ class FileSource(CopySource):
 
     def _content(self, found: Found) -> Content:
         files = self._storage.files
-        stream, seekable = partial(files.open_input_stream, found.path), partial(files.open_input_file, found.path)
+        stream = partial(files.open_input_stream, found.path)
+        seekable = partial(files.open_input_file, found.path)
         return Content(found.path, found.reading, stream, seekable, self._folder)
 
     @contextmanager

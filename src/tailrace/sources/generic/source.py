@@ -20,7 +20,8 @@ from tailrace.sources.shared.copy_diff.source import CopySource
 from tailrace.sources.shared.polling import Cursor, Found, PollingSource
 
 _TIMES = (Kind.TIMESTAMP, Kind.TIMESTAMPTZ, Kind.DATE)
-_TIME_OVERLAP, _COUNT_OVERLAP = timedelta(minutes=5), 1000
+_TIME_OVERLAP = timedelta(minutes=5)
+_COUNT_OVERLAP = 1000
 
 
 def create(endpoint: Endpoint) -> Source:
@@ -87,7 +88,8 @@ class CursorSource(PollingSource):
         found = (known.get(name) or known.get(name.casefold()) for name in self._options.cursor)
         if not (column := next(filter(None, found), None)):
             raise TableError(f"{table.name} has no column {' or '.join(self._options.cursor)}.", fix)
-        timed, overlap = column.type.kind in _TIMES, self._options.overlap
+        timed = column.type.kind in _TIMES
+        overlap = self._options.overlap
         if not timed and not (column.type.kind is Kind.INT or column.type.scale == 0):
             raise TableError(f"The cursor {column.name} of {table.name} is not a time, a date or an integer.", fix)
         if overlap is not None and timed != isinstance(overlap, timedelta):
@@ -110,7 +112,9 @@ class CursorSource(PollingSource):
         return [column.name, min(greatest, now).isoformat()]
 
     def poll(self, table: Table, columns: Sequence[str], cursor: Cursor) -> Generator[Found, None, Cursor]:
-        column, following, where = self._column(table), self.cursor(table), None
+        column = self._column(table)
+        following = self.cursor(table)
+        where = None
         name, last = cursor
         if name == column.name and last is not None:
             polled: sa.ColumnClause[Any] = sa.column(column_name(table, name))

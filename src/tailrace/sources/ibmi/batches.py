@@ -41,7 +41,8 @@ class Captured:
         exact = all(found.readable for found in self.file.fields)
         odd = [bool(e and (e.minimized or e.length < length or (exact and e.length > length))) for e in entries]
         decoder.refuse(np.array(odd, np.bool_), "its journal entry is minimized, lacks its image or has another layout")
-        data, nulls = [e.data if e else b"" for e in entries], [e.nulls if e else "" for e in entries]
+        data = [e.data if e else b"" for e in entries]
+        nulls = [e.nulls if e else "" for e in entries]
         return decoder.images(self.fields, data, nulls)
 
 
@@ -60,9 +61,12 @@ class Gatherer:
     def flush(self) -> list[Batch]:
         if not self._waiting:
             return []
-        (changes, marks, times), self._waiting = zip(*self._waiting, strict=True), []
-        captured, table = self.captured, self.captured.file.table
-        ops, numbers = np.array([change.op for change in changes], np.uint8), [change.entry.rrn for change in changes]
+        changes, marks, times = zip(*self._waiting, strict=True)
+        self._waiting = []
+        captured = self.captured
+        table = self.captured.file.table
+        ops = np.array([change.op for change in changes], np.uint8)
+        numbers = [change.entry.rrn for change in changes]
         decoder = captured.decoder(numbers)
         members = {}
         if captured.file.by_member:
@@ -93,12 +97,14 @@ class Gatherer:
 
     def _collisions(self, ops: np.ndarray, old: Rows, new: Rows, marks: Sequence[str], numbers: Sequence[int]) -> Mask:
         """Db2 checks keys at the end of a statement, so in `SET id = id + 1` two rows share one for a while."""
-        key, found = self.captured.file.table.key, np.zeros(len(ops), np.bool_)
+        key = self.captured.file.table.key
+        found = np.zeros(len(ops), np.bool_)
         moves = np.flatnonzero((ops == Op.UPDATE) & old.differs(new, key))
         pairs = zip(moves.tolist(), *(rows.encode(key).take(moves).to_pylist() for rows in (old, new)), strict=True)
         for row, was, now in pairs:
             if marks[row] != self._moved_in:
-                self._moved, self._moved_in = {}, marks[row]
+                self._moved = {}
+                self._moved_in = marks[row]
             found[row] = self._moved.pop(was, numbers[row]) != numbers[row]
             self._moved[now] = numbers[row]
         return found

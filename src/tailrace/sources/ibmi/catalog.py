@@ -84,7 +84,8 @@ class File:
             key = (*key, MEMBER) if key else ()
         sound = self.settings and [self.settings.active, self.settings.minimized, self.settings.cached]
         layout = [(f.name, f.data_type, f.offset, f.size, f.digits, f.scale, f.ccsid, f.format) for f in self.fields]
-        policies, hidden = [f.policy for f in self.fields], [self.filtered, *(f.name for f in self.fields if f.masked)]
+        policies = [f.policy for f in self.fields]
+        hidden = [self.filtered, *(f.name for f in self.fields if f.masked)]
         return Table(
             id=str(self.system),
             name=self.name,
@@ -159,15 +160,14 @@ def read_files(
     session: Session, libraries: Sequence[str], options: IbmiOptions, only: TableName | None = None
 ) -> list[File]:
     names = [only.schema] if only else list(dict.fromkeys([*libraries, *map(str.upper, libraries)]))
-    where, values = (
-        f"TABLE_SCHEMA IN ({marks(names)})" + " AND TABLE_NAME = ?" * bool(only),
-        [*names, *(only or ())[1:]],
-    )
+    where = f"TABLE_SCHEMA IN ({marks(names)})" + " AND TABLE_NAME = ?" * bool(only)
+    values = [*names, *(only or ())[1:]]
 
     def rows(statement: str) -> Iterator[tuple[Any, ...]]:
         return _clean(session.query(statement.format(where), *values))
 
-    fields, keys = defaultdict(list), defaultdict(list)
+    fields = defaultdict(list)
+    keys = defaultdict(list)
     tables = list(
         rows(
             "SELECT TABLE_SCHEMA, TABLE_NAME, SYSTEM_TABLE_SCHEMA, SYSTEM_TABLE_NAME, LAST_ALTERED_TIMESTAMP"
@@ -191,7 +191,8 @@ def read_files(
         f"SELECT TABLE_SCHEMA, TABLE_NAME, {', '.join(COLUMN_FACTS)} FROM QSYS2.SYSCOLUMNS2"
         " WHERE {} ORDER BY ORDINAL_POSITION"
     ):
-        table, field = TableName(schema, name), field_of(dict(zip(COLUMN_FACTS, facts, strict=True)))
+        table = TableName(schema, name)
+        field = field_of(dict(zip(COLUMN_FACTS, facts, strict=True)))
         ccsid = next((ccsid for text, ccsid in options.ccsids.items() if is_meant(text, table, field)), field.ccsid)
         is_masked = (*table, field.name) in controls
         fields[table].append(replace(field, ccsid=ccsid, recoded=ccsid != field.ccsid, masked=is_masked))
@@ -201,7 +202,8 @@ def read_files(
     dds_keys = {library: unique_keys(session, library) for library in sorted(keyless)}
     files = []
     for schema, name, library, system_name, altered in tables:
-        table, system = TableName(schema, name), Name(library, system_name)
+        table = TableName(schema, name)
+        system = Name(library, system_name)
         journal, both = journaled.get(system, (None, True))
         file = File(table, system, tuple(fields[table]), tuple(keys[table]), str(altered), journal, both)
         file = replace(

@@ -137,7 +137,9 @@ class Decoder:
 
     def __init__(self, table: str, replaced: Counter[str], numbered: Sequence[int]) -> None:
         """`numbered` has the rows' record numbers; `replaced` counts by column."""
-        self._table, self._replaced, self._numbered = table, replaced, numbered
+        self._table = table
+        self._replaced = replaced
+        self._numbered = numbered
         self.bad: Mask = np.zeros(len(numbered), np.bool_)
         self.reason = ""
         self._bad_in: dict[str | None, Mask] = {}
@@ -160,9 +162,11 @@ class Decoder:
         """From journal entries. An empty image gives NULLs."""
         records = block_of(data, max((field.offset + field.size for field in fields), default=1))
         flags = block_of([text.encode() for text in nulls], max((field.ordinal + 1 for field in fields), default=1))
-        absent, cells = np.fromiter((not image for image in data), np.bool_, len(data)), {}
+        absent = np.fromiter((not image for image in data), np.bool_, len(data))
+        cells = {}
         for field in fields:
-            block, lengths = records[:, field.offset : field.offset + field.size], None
+            block = records[:, field.offset : field.offset + field.size]
+            lengths = None
             null = absent | (flags[:, field.ordinal] == _NULL)
             if field.data_type in VARYING_STRINGS:
                 lengths = (block[:, 0].astype(np.int64) << 8 | block[:, 1]) * (2 if field.data_type == "VARG" else 1)

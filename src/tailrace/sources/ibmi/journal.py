@@ -94,7 +94,8 @@ class Wanted:
 
 class Journal:
     def __init__(self, session: Session, name: Name) -> None:
-        self._session, self.name = session, name
+        self._session = session
+        self.name = name
         self._label = quote(str(name))
         self._receivers: dict[Name, Receiver] = {}
 
@@ -114,7 +115,8 @@ class Journal:
             name, previous, next_ = (_name(row[at : at + 2]) for at in (0, 2, 4))
             status, first, last, attached_at, detached_at, pending = row[6:]
             if name and attached_at:
-                numbers, times = (int(first or 1), int(last or 0)), (attached_at, detached_at)
+                numbers = (int(first or 1), int(last or 0))
+                times = (attached_at, detached_at)
                 found[name] = Receiver(name, status.strip(), *numbers, *times, previous, next_, pending == "YES")
         self._receivers = found
         return found
@@ -151,7 +153,8 @@ class Journal:
 
     def chain(self, start: Receiver) -> Iterator[Receiver]:
         """Through the one that is attached now."""
-        attached, seen = self.attached(), set()
+        attached = self.attached()
+        seen = set()
         while start.name != attached.name:
             if start.name in seen:
                 raise Gap(f"The chain of {self.name}'s receivers does not lead to {attached.name}.")
@@ -163,7 +166,8 @@ class Journal:
 
     def kept(self) -> list[Receiver]:
         """The unbroken chain that ends at the attached receiver, oldest first."""
-        found, listed = [self.attached()], self.receivers()
+        found = [self.attached()]
+        listed = self.receivers()
         found = [listed.get(found[0].name, found[0])]
         while (before := found[0].previous and listed.get(found[0].previous)) and before.status in _READABLE:
             if before in found or before.next != found[0].name:
@@ -240,7 +244,8 @@ class Journal:
         """Pages of the entries after `start` and through `end`, or to the last. The points have no true clock."""
         after = start.sequence
         for nth, receiver in enumerate(self.chain(self.receiver(start.receiver, start.attached_at))):
-            after, final = receiver.first - 1 if nth else after, bool(end and receiver.name == end.receiver)
+            after = receiver.first - 1 if nth else after
+            final = bool(end and receiver.name == end.receiver)
             last = end.sequence if end and final else self.last(receiver, after)
             while after < last:
                 through = min(after + (_SPARSE_PAGE if sparse else wanted.page), last)
@@ -282,7 +287,8 @@ class Journal:
                 return point or known
             except Gap:
                 pass
-        point, kept = None, self.kept()
+        point = None
+        kept = self.kept()
         for receiver in (r for r in kept[:-1] if r.detached_at and r.detached_at >= now - _LOOK_BACK):
             point = self._reach(point, receiver, {"STARTING_TIMESTAMP": now - _LOOK_BACK})
         point = self._reach(point, kept[-1], {"STARTING_TIMESTAMP": now - _LOOK_BACK})
@@ -301,7 +307,8 @@ class Journal:
 
     def before(self, moment: datetime) -> Point | None:
         """Some point before that local time, if the journal reaches back so far."""
-        kept, early = self.kept(), moment - _LOOK_BACK
+        kept = self.kept()
+        early = moment - _LOOK_BACK
         if kept[0].attached_at > moment:
             return None
         receiver = next((found for found in reversed(kept) if found.attached_at <= early), kept[0])
@@ -318,7 +325,8 @@ class Journal:
         rest = "WHERE JOURNAL_CODE = 'C' AND JOURNAL_ENTRY_TYPE IN ('SC', 'CM', 'RB', 'CN')"
         rest += f" GROUP BY COMMIT_CYCLE HAVING {balance} <> 0"
         for nth, receiver in enumerate(self.chain(self.receiver(start.receiver, start.attached_at))):
-            first, final = receiver.first if nth else start.sequence + 1, receiver.name == end.receiver
+            first = receiver.first if nth else start.sequence + 1
+            final = receiver.name == end.receiver
             last = end.sequence if final else self.last(receiver, first - 1)
             if first <= last:
                 bounds = {"STARTING_SEQUENCE": first, "ENDING_SEQUENCE": last, "JOURNAL_CODES": "C"}

@@ -18,7 +18,8 @@ _HARMLESS = {
     "D": {"DH", "DW", "GC", "GO", "GT", "GV", "RV", "AC", "DC", "TC", "TD", "TG", "ID", "DJ", "LF", "ZB"},
 }
 _RENUMBERING = ("RG", "RM")
-_CLEAR_AT, _CLEARS = 108, (b"\xf8", b"\xf3")
+_CLEAR_AT = 108
+_CLEARS = (b"\xf8", b"\xf3")
 
 
 class Change(NamedTuple):
@@ -74,7 +75,8 @@ def changes(entries: Iterable[Entry], before: dict[tuple[str, str, int], Entry])
 
 def transaction(journal: Journal, cycle: int, end: Point, wanted: Wanted) -> Iterator[Entry]:
     """Reads a transaction again, a page at a time, without what it rolled back to savepoints."""
-    start, ours = journal.start_of(cycle, end), f"COMMIT_CYCLE = {cycle}"
+    start = journal.start_of(cycle, end)
+    ours = f"COMMIT_CYCLE = {cycle}"
     rollbacks = journal.scan(start, end, Wanted(), f"{ours} AND JOURNAL_ENTRY_TYPE = 'SU'", sparse=True)
     undone = sorted(((savepoint_of(entry), entry.sequence) for _, page in rollbacks for entry in page), reverse=True)
     for _, page in journal.scan(start, end, wanted, ours):

@@ -22,7 +22,9 @@ def _making(journal: Name) -> tuple[str, ...]:
 
 def journal_problems(need: Need, file: File, usual: Name | None, is_only_journal: bool) -> Iterator[Problem]:
     """`usual` is a journal that other files of its library use."""
-    name, journal, settings = str(file.name), file.journal, file.settings
+    name = str(file.name)
+    journal = file.journal
+    settings = file.settings
     if not journal:
         journal = usual or Name(file.system.library, OWN_JOURNAL)
         start = f"STRJRNPF FILE({file.system}) JRN({journal}) IMAGES(*BOTH) OMTJRNE(*OPNCLO)"

@@ -29,7 +29,10 @@ class _Undo:
     """By record number, what each record that has been touched since held at the position. None is nothing."""
 
     def __init__(self, journal: Journal, file: File, member: str, point: Point, open_cycles: set[int]) -> None:
-        self._journal, self._file, self._point, self._wanted = journal, file, point, Wanted([file])
+        self._journal = journal
+        self._file = file
+        self._point = point
+        self._wanted = Wanted([file])
         self._member = member
         self.images: dict[int, Entry | None] = {}
         self._unknown: set[int] = set()
@@ -72,7 +75,10 @@ class JournalSnapshot(Snapshot):
         describe: Callable[[Session, Table, Sequence[str]], Captured],
     ) -> None:
         """`starts` has each journal's point, and the transactions open there."""
-        self.position, self._starts, self._session, self._describe = position, starts, session, describe
+        self.position = position
+        self._starts = starts
+        self._session = session
+        self._describe = describe
 
     def parts(self, table: Table, columns: Sequence[str]) -> Sequence[Part]:
         return [partial(self._part, table, columns, Scope())]

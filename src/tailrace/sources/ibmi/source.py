@@ -39,7 +39,8 @@ class IbmiSource(Source):
         self._session = Session(endpoint.url)
         self._libraries = [library_of(endpoint.url), *self._options.libraries]
         self._clock = Clock(self._options.time_zone, self._options.poll)
-        self._interest, self._prepared = Interest(), False
+        self._interest = Interest()
+        self._prepared = False
         self._replaced = Counter[str]()
         self._journals: dict[Name, Journal] = {}
         self._cached: set[Name | None] = set()
@@ -86,7 +87,8 @@ class IbmiSource(Source):
         for text in self._options.ccsids:
             if not any(is_meant(text, file.name, field) for file in files.values() for field in file.fields):
                 problems.append(Problem(f"`ccsids`: no character column matches {text}.", "Write TABLE.COLUMN."))
-        now, zone = self._clock.now(self._session), self._clock.zone
+        now = self._clock.now(self._session)
+        zone = self._clock.zone
         if self._clock.offset not in (zone.utcoffset(now), zone.utcoffset(now.replace(fold=1))):
             hours = self._clock.offset / timedelta(hours=1)
             problems.append(Problem(f"The system is at UTC{hours:+g}, and {zone} is not.", "Correct `time_zone`."))
@@ -120,7 +122,8 @@ class IbmiSource(Source):
 
     def _want(self, captured: Sequence[Captured], points: dict[Name, Point] | None = None) -> None:
         with self._lock:
-            interest, known = self._interest, points or self._interest.joined
+            interest = self._interest
+            known = points or self._interest.joined
             names = {found.file.journal for found in captured if found.file.journal}
             self._cached = {found.file.journal for found in captured if found.file.is_cached}
             interest.joined = {name: known.get(name) or self._tail(name) for name in sorted(names)}
@@ -227,7 +230,9 @@ class IbmiSource(Source):
         raise UsageError(f"{text} is not a position in these tables' journals.", _FROM_FIX)
 
     def health(self, captured: Position) -> LogHealth:
-        facts, margins, obstacle = {}, [], None
+        facts = {}
+        margins = []
+        obstacle = None
         now = self._clock.now(self._session)
         points: dict[Name, Point] = {}
         with suppress(Gap):

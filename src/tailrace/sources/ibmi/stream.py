@@ -43,9 +43,11 @@ class Interest:
 
 class _Cursor:
     def __init__(self, journal: Journal, point: Point) -> None:
-        self.journal, self.wanted = journal, Wanted()
+        self.journal = journal
+        self.wanted = Wanted()
         self.receiver = self._delivered = journal.receiver(point.receiver, point.attached_at)
-        self.sequence, self.clock = point.sequence, point.clock
+        self.sequence = point.sequence
+        self.clock = point.clock
         self.queue: deque[Entry] = deque()
         self.complete = datetime.min
         """All entries stamped up to here have been fetched."""
@@ -61,8 +63,14 @@ class _Cursor:
 
     def want(self, wanted: Wanted) -> None:
         """What was fetched for other files is fetched again."""
-        self.wanted, self.receiver, self._fetched, self._last = wanted, self._delivered, self.sequence, self.sequence
-        self.open, self.held, self.complete, self.due_at = {}, 0, datetime.min, 0
+        self.wanted = wanted
+        self.receiver = self._delivered
+        self._fetched = self.sequence
+        self._last = self.sequence
+        self.open = {}
+        self.held = 0
+        self.complete = datetime.min
+        self.due_at = 0
         self.queue.clear()
 
     def fetch(self) -> bool:
@@ -84,7 +92,9 @@ class _Cursor:
 
     def take(self) -> Entry:
         entry = self.queue.popleft()
-        self._delivered, self.sequence, self.clock = self.receiver, entry.sequence, max(self.clock, entry.time)
+        self._delivered = self.receiver
+        self.sequence = entry.sequence
+        self.clock = max(self.clock, entry.time)
         return entry
 
     def hold(self, entry: Entry) -> None:
@@ -102,12 +112,16 @@ class _Cursor:
 
 class JournalStream(Stream):
     def __init__(self, session: Session, after: Position, interest: Interest, clock: Clock, poll: float) -> None:
-        self._session, self._interest, self._clock, self._poll = session, interest, clock, poll
+        self._session = session
+        self._interest = interest
+        self._clock = clock
+        self._poll = poll
         self._after = after.mark
         self._mark, points = points_of(after)
         self._captured: dict[str, Captured] | None = None
         self._gatherers: dict[str, Gatherer] = {}
-        self._size, self._deadline = 0, 0.0
+        self._size = 0
+        self._deadline = 0.0
         try:
             clock.now(session)
             self._cursors = {
@@ -132,7 +146,8 @@ class JournalStream(Stream):
         self._session.close()
 
     def _flush(self, whole: bool) -> Chunk:
-        batches, self._size = [batch for gatherer in self._gatherers.values() for batch in gatherer.flush()], 0
+        batches = [batch for gatherer in self._gatherers.values() for batch in gatherer.flush()]
+        self._size = 0
         points = {name: cursor.point for name, cursor in self._cursors.items()}
         return Chunk(batches, position_of(self._mark, points) if whole else None)
 
@@ -154,13 +169,13 @@ class JournalStream(Stream):
                 yield self._flush(True)
 
     def _adopt(self) -> None:
-        captured, joined = self._interest.captured, dict(self._interest.joined)
+        captured = self._interest.captured
+        joined = dict(self._interest.joined)
         kept = {name: old for name, old in self._gatherers.items() if old.captured == captured.get(name)}
-        self._captured, self._gatherers = (
-            captured,
-            {name: kept.get(name) or Gatherer(captured[name]) for name in captured},
-        )
-        cursors, self._cursors = self._cursors, {}
+        self._captured = captured
+        self._gatherers = {name: kept.get(name) or Gatherer(captured[name]) for name in captured}
+        cursors = self._cursors
+        self._cursors = {}
         for name, point in joined.items():
             self._cursors[name] = cursor = cursors.get(name) or _Cursor(Journal(self._session, name), point)
             cursor.want(Wanted([found.file for found in captured.values() if found.file.journal == name]))
@@ -171,14 +186,18 @@ class JournalStream(Stream):
 
     def _fill(self) -> bool:
         """Fetches for the journals that have nothing queued. Returns whether any had more."""
-        hurry, self._interest.hurry, moved = self._interest.hurry, False, False
+        hurry = self._interest.hurry
+        self._interest.hurry = False
+        moved = False
         for cursor in self._cursors.values():
             if not cursor.queue and (hurry or time.monotonic() >= cursor.due_at):
                 settled = self._clock.settled(self._session)
                 if cursor.fetch():
-                    cursor.complete, cursor.due_at = settled, time.monotonic() + self._poll
+                    cursor.complete = settled
+                    cursor.due_at = time.monotonic() + self._poll
                 else:
-                    moved, cursor.due_at = True, 0
+                    moved = True
+                    cursor.due_at = 0
         return moved
 
     def _next(self) -> _Cursor | None:
@@ -208,7 +227,8 @@ class JournalStream(Stream):
             held = cursor.open.get(ahead.cycle)
             if held is None or self._size + len(held) * (cursor.wanted.width + _OVERHEAD) >= CHUNK_BYTES // 2:
                 yield self._flush(True)
-        entry, committed = cursor.take(), None
+        entry = cursor.take()
+        committed = None
         mark = cursor.journal.mark(cursor.clock, entry.sequence)
         if commits and entry.cycle:
             held = cursor.close(entry.cycle)

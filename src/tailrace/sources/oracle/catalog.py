@@ -92,7 +92,8 @@ def _describe(
     name: TableName, facts: Record, described: Sequence[Record], keyed: Sequence[Record], logged: bool
 ) -> Described:
     object_id, segment, rows, logging = facts
-    columns, unlogged = [], {}
+    columns = []
+    unlogged = {}
     for column, type_name, characters, size, precision, scale, nullable, virtual, number in described:
         sizes = (None if value is None else int(value) for value in (characters or size, precision, scale))
         # A string of more than 4,000 bytes is stored, and logged, as a LOB.

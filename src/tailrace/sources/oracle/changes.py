@@ -36,7 +36,8 @@ _Key = tuple[str, tuple[Value, ...]]
 
 class Wanted:
     def __init__(self, table: Table, names: Iterable[str], defaulted: Collection[str] = ()) -> None:
-        self.table, taken = table, {*names, *table.key}
+        self.table = table
+        taken = {*names, *table.key}
         self.columns = [column for column in table.columns if column.name in taken]
         self.large = [column for column in self.columns if column.may_be_missing]
         self.has_xml = any(str(column.type) == XML for column in self.large)
@@ -69,7 +70,10 @@ class Decoder:
     """For one transaction. The redo has large values only in pieces, so they are read as of its commit."""
 
     def __init__(self, server: DbapiServer, wanted: Mapping[str, Wanted], scn: int, time: int) -> None:
-        self._server, self._wanted, self._scn, self._time = server, wanted, scn, time
+        self._server = server
+        self._wanted = wanted
+        self._scn = scn
+        self._time = time
         self._moved: dict[_Key, str] = {}
         self._last_deleted: _Key | None = None
         self._last_read: _Key | None = None
@@ -116,9 +120,11 @@ class Decoder:
         unknown = {name for name in wanted.doubtful_nulls if old.get(name, "") is None}
         for name in unknown:
             del old[name]
-        op, new = _OPS.get(Code(row.code), Op.UPDATE), old | assigned
+        op = _OPS.get(Code(row.code), Op.UPDATE)
+        new = old | assigned
         change = Change(row.table, op, self._scn, self._time, 2 * len(row.sql), old, new)
-        left, taken = (row.table, wanted.key_of(old)), (row.table, wanted.key_of(new))
+        left = (row.table, wanted.key_of(old))
+        taken = (row.table, wanted.key_of(new))
         moves = op is Op.UPDATE and left != taken
         found = [change]
         if wanted.table.key and self._leaves_shared_key(op, left, taken, row.row_id):
@@ -153,7 +159,8 @@ class Decoder:
 
         A row that moves to another partition, or within an index-organized table, is deleted and then inserted.
         """
-        deleted, self._last_deleted = self._last_deleted, left if op is Op.DELETE else None
+        deleted = self._last_deleted
+        self._last_deleted = left if op is Op.DELETE else None
         moves = op is Op.UPDATE and left != taken
         holder = self._moved.pop(left, None) if moves or op is Op.DELETE else None
         if moves or (op is Op.INSERT and deleted and deleted[0] == taken[0] and deleted != taken):
@@ -163,7 +170,8 @@ class Decoder:
         return holder is not None and (holder != row_id or row_id.endswith(_NO_PLACE))
 
     def _completed(self, held: list[Change]) -> list[Change]:
-        unread, self._unread = self._unread, []
+        unread = self._unread
+        self._unread = []
         for table in {change.table for change in unread}:
             wanted = self._wanted[table]
             own = [change for change in unread if change.table == table]
@@ -206,7 +214,8 @@ def batches(wanted: Mapping[str, Wanted], changes: Iterable[Change]) -> list[Bat
 
 
 def _batch(wanted: Wanted, changes: Sequence[Change]) -> Batch:
-    table, ops = wanted.table, np.array([change.op for change in changes], np.uint8)
+    table = wanted.table
+    ops = np.array([change.op for change in changes], np.uint8)
     spell_whole = partial(_rows, wanted.columns)
     spell_key = partial(_rows, [column for column in wanted.columns if column.name in table.key])
     old, bad_old = spell_apart([change.old for change in changes], spell_whole, spell_key)
@@ -219,7 +228,8 @@ def _batch(wanted: Wanted, changes: Sequence[Change]) -> Batch:
 
 
 def _rows(columns: Sequence[Column], images: Sequence[Image]) -> Rows:
-    cells, missing = {}, {}
+    cells = {}
+    missing = {}
     for column in columns:
         name = column.name
         values = [image.get(name) for image in images]

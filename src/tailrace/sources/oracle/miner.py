@@ -50,7 +50,8 @@ class Commit(NamedTuple):
 class Miner:
     def __init__(self, container: str, tables: Mapping[TableName, str]) -> None:
         """`tables` gives the id of each that is wanted."""
-        self.tables, self.transactions = tables, Transactions()
+        self.tables = tables
+        self.transactions = Transactions()
         self.commits: list[Commit] = []
         self.last_unbegun = 0
         """The SCN of the last commit of a transaction that began before mining did."""
@@ -84,14 +85,17 @@ class Miner:
 
     def _take(self, record: Record) -> None:
         scn, time, xid, code, owner, name, row_id, undoes, continued, status, info, sql = record
-        scn, code, transactions = int(scn), int(code), self.transactions
+        scn = int(scn)
+        code = int(code)
+        transactions = self.transactions
         if code == Code.MISSING_SCN or status == _CORRUPT:
             raise Gap(f"LogMiner reports missing or corrupt redo at SCN {scn}.")
         if continued or self._pieces:
             self._pieces.append(sql or "")
             if continued:
                 return
-            sql, self._pieces = "".join(self._pieces), []
+            sql = "".join(self._pieces)
+            self._pieces = []
         if code == Code.START:
             transactions.begin(xid, scn)
         elif code in (Code.COMMIT, Code.ROLLBACK):

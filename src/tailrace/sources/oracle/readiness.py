@@ -83,7 +83,9 @@ def _rds_problems(session: Session, is_archived: bool, is_supplemented: bool) ->
 
 
 def table_problems(session: Session, need: Need, described: Described, forced: bool) -> Iterator[Problem]:
-    table, name, relation = described.table, str(described.table.name), quote(*described.table.name)
+    table = described.table
+    name = str(described.table.name)
+    relation = quote(*described.table.name)
     large = [column.name for column in table.columns if column.may_be_missing and column.name in need.columns]
     whole = need.whole_before or ("" if table.key else "it has no key")
     if long := [text for text in (table.name.name, *table.layout) if len(text) > _LONGEST_NAME]:

@@ -53,7 +53,8 @@ def parse(sql: str) -> Redo:
         return Redo(_conditions(sql, found.end()), {found[1]: None})
     if found := _UPDATE(sql):
         assigned: Image = {}
-        at, follows = found.end(), ","
+        at = found.end()
+        follows = ","
         while follows.startswith(","):
             if not (found := _ASSIGNMENT(sql, at)) or not found[1]:
                 raise _unreadable(at)

@@ -17,7 +17,8 @@ from tailrace.sources.oracle.catalog import read_catalog
 from tailrace.sources.oracle.stream import present
 from tailrace.sources.shared.scopes import NUMBERS, Search, cut_by_number, plain_constant, skipping
 
-_ALTERED, _UNDO_GONE = (1466, 8103, 904, 942), 1555
+_ALTERED = (1466, 8103, 904, 942)
+_UNDO_GONE = 1555
 
 
 class OracleSnapshot(Snapshot):

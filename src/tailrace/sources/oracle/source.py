@@ -26,7 +26,8 @@ from tailrace.sources.oracle.stream import LONG_OPEN, OracleStream, present
 from tailrace.sources.shared.scopes import is_keyed_by_numbers
 
 _ROOT = "CDB$ROOT"
-_BUSY, _ALREADY_LOGGED = 54, 32588
+_BUSY = 54
+_ALREADY_LOGGED = 32588
 _OLDEST_OPEN = "SELECT START_DATE, SYSDATE, RAWTOHEX(XID) FROM GV$TRANSACTION ORDER BY START_DATE"
 
 

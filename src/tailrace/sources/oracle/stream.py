@@ -62,7 +62,10 @@ class OracleStream(Stream):
         wanted: Callable[[], Mapping[str, Wanted]],
         after: Position,
     ) -> None:
-        self._server, self._root, self._container, self._wanted = server, root, container, wanted
+        self._server = server
+        self._root = root
+        self._container = container
+        self._wanted = wanted
         self._delivered = int(after.mark)
         self._resume = Resume.of(after)
         tables = wanted()
@@ -127,7 +130,8 @@ class OracleStream(Stream):
             tables = _names(wanted)
             if not tables.items() <= self._miner.tables.items():
                 self._mine_again(Miner(self._container, tables))
-            miner, through = self._miner, self._mined
+            miner = self._miner
+            through = self._mined
             if limit > self._mined:
                 start = min([self._mined, *(each.needed_from - 1 for each in self._open())])
                 logs = logs_after(session, start)
@@ -141,7 +145,9 @@ class OracleStream(Stream):
                 self._guess_earlier(session)
                 return True
             offset = clock_offset(session.value("SELECT SYSDATE FROM DUAL")) if miner.commits else None
-        commits, miner.commits, self._mined = sorted(miner.commits, key=lambda commit: commit.scn), [], through
+        commits = sorted(miner.commits, key=lambda commit: commit.scn)
+        miner.commits = []
+        self._mined = through
         whole: list[Change] = []
         size = 0
         for scn, group in groupby(commits, lambda commit: commit.scn):
@@ -157,7 +163,9 @@ class OracleStream(Stream):
                     size += change.size + 200
                     if size >= CHUNK_BYTES:
                         yield from self._overflow(wanted, whole, part, scn)
-                        whole, part, size = [], [], 0
+                        whole = []
+                        part = []
+                        size = 0
                 miner.transactions.forget(transaction)
             whole += part
         self._advance(through, wanted)

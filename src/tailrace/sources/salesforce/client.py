@@ -62,7 +62,8 @@ class Client:
         for secret in (self._options.client_secret, self._options.refresh_token, self._options.private_key):
             conceal(secret)
         self._login: Login | None = None
-        self._lock, self._closed = threading.Lock(), threading.Event()
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
         self._called_at = 0.0
         self._clock: tuple[datetime, float] | None = None
         self.usage: tuple[int, int] | None = None
@@ -136,7 +137,8 @@ class Client:
             raise spent
         login = None
         for _ in range(2):  # A token does not say when it expires.
-            login, self._called_at = self.login(login), time.monotonic()
+            login = self.login(login)
+            self._called_at = time.monotonic()
             url = login.instance + (path if path.startswith("/") else API + path)
             response = self._send(
                 method, url, headers={"Authorization": f"Bearer {login.token}", **(headers or {})}, **arguments
@@ -195,9 +197,11 @@ def decode(response: httpx.Response) -> Any:
 
 
 def _failure(response: httpx.Response) -> TailraceError:
-    code, reason = "", ""
+    code = ""
+    reason = ""
     with suppress(ValueError, LookupError, TypeError):
-        code, reason = response.json()[0]["errorCode"], " ".join(response.json()[0]["message"].split())
+        code = response.json()[0]["errorCode"]
+        reason = " ".join(response.json()[0]["message"].split())
     message = f"Salesforce reports {code or f'HTTP {response.status_code}'}: {reason}".rstrip(": ")
     if not code and response.status_code not in _LASTING:
         # The org names its own refusals. This one, such as 406 or 420, is from a server in front of it.

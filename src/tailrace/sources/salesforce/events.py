@@ -25,9 +25,13 @@ class Events(Hints):
     def __init__(
         self, client: Client, address: str, bookmark: Cursor, reread: Callable[[Polled, Sequence[str]], Iterator[Found]]
     ) -> None:
-        self._client, self._address, self._reread, self.bookmark = client, address, reread, bookmark
+        self._client = client
+        self._address = address
+        self._reread = reread
+        self.bookmark = bookmark
         self._subscription = Subscription(client, address, bytes.fromhex(bookmark or ""))
-        self._lock, self._closed = threading.Lock(), False
+        self._lock = threading.Lock()
+        self._closed = False
         self._retry_at: float | None = None
         """When to subscribe again, after a failure."""
 

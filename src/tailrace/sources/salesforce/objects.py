@@ -51,7 +51,8 @@ class Objects:
     """Describing costs API calls, so it is done again only when the org says that something has changed."""
 
     def __init__(self, client: Client, names: Sequence[str], with_formulas: bool) -> None:
-        self._client, self._names = client, names
+        self._client = client
+        self._names = names
         self._with_formulas = with_formulas
         self._known: dict[str, Object] = {}
         self._described = ""
@@ -59,7 +60,8 @@ class Objects:
         self._lock = threading.Lock()
 
     def forget(self) -> None:
-        self._due_at, self._described = 0, ""
+        self._due_at = 0
+        self._described = ""
 
     def all(self) -> dict[str, Object]:
         with self._lock:
@@ -89,7 +91,8 @@ class Objects:
 
 def _object(facts: dict[str, Any], with_formulas: bool) -> Object:
     formulas = frozenset(field["name"] for field in facts["fields"] if field.get("calculatedFormula"))
-    columns, left_out = [], []
+    columns = []
+    left_out = []
     for field in facts["fields"]:
         if (field["name"] in formulas and not with_formulas) or field["type"] == "base64":
             left_out.append(field["name"])
@@ -117,7 +120,8 @@ def _object(facts: dict[str, Any], with_formulas: bool) -> Object:
 
 def spell(texts: pa.Array, column: Column) -> pa.Array:
     """From the Bulk API's text, which is also that of JSON values. Salesforce has no empty text."""
-    texts, kind = pc.if_else(pc.equal(texts, ""), None, texts), column.type.kind
+    texts = pc.if_else(pc.equal(texts, ""), None, texts)
+    kind = column.type.kind
     if kind in (Kind.TEXT, Kind.DATE):
         return texts
     if kind is Kind.BOOL:

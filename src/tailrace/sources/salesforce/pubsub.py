@@ -37,10 +37,8 @@ _MESSAGES = {
 
 
 def _classes() -> dict[str, Any]:
-    kinds, file = (
-        descriptor_pb2.FieldDescriptorProto,
-        descriptor_pb2.FileDescriptorProto(name="pubsub", syntax="proto3"),
-    )
+    kinds = descriptor_pb2.FieldDescriptorProto
+    file = descriptor_pb2.FileDescriptorProto(name="pubsub", syntax="proto3")
     for name, fields in _MESSAGES.items():
         message = file.message_type.add(name=name)
         for field, (number, kind) in fields.items():
@@ -63,7 +61,9 @@ class Subscription:
     """Events are asked for only as they are taken, so at most a hundred wait here."""
 
     def __init__(self, client: Client, address: str, replay_id: bytes) -> None:
-        self._client, self._login, self.replay_id = client, client.login(), replay_id
+        self._client = client
+        self._login = client.login()
+        self.replay_id = replay_id
         self._metadata = (
             ("accesstoken", self._login.token),
             ("instanceurl", self._login.instance),
@@ -78,7 +78,9 @@ class Subscription:
         self._requests.put(MESSAGES["FetchRequest"](topic_name=TOPIC, num_requested=_CREDIT, **start))
         subscribe = self._method(self._channel.stream_stream, "Subscribe", "FetchRequest", "FetchResponse")
         self._threads: queue.SimpleQueue[threading.Thread] = queue.SimpleQueue()
-        self._closing, self._closed, self._maker = threading.Lock(), False, threading.current_thread()
+        self._closing = threading.Lock()
+        self._closed = False
+        self._maker = threading.current_thread()
         self._call = subscribe(self._send(), metadata=self._metadata)
         self._call.add_done_callback(self._note_thread)
         self._receiver = threading.Thread(target=self._receive, name="salesforce events", daemon=True)

@@ -67,7 +67,8 @@ def load(client: Client, found: Object, names: Sequence[str]) -> Iterator[Rows]:
     if not job:
         yield from (rows for op, rows in select(client, found, names, "") if op is Op.UPDATE)
         return
-    page, count = {"maxRecords": str(_PAGE_RECORDS)}, 0
+    page = {"maxRecords": str(_PAGE_RECORDS)}
+    count = 0
     while page.get("locator") != "null":
         response = client.call("GET", f"jobs/query/{job['id']}/results", {"Accept": "text/csv"}, params=page)
         rows = _parse(response.content, _columns(found, names))

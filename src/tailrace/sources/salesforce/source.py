@@ -54,7 +54,8 @@ class SalesforceSource(PollingSource):
         return [found.table for found in self._objects.all().values()]
 
     def check(self, needs: Sequence[Need]) -> list[Problem]:
-        problems, objects = super().check(needs), self._objects.all()
+        problems = super().check(needs)
+        objects = self._objects.all()
         for found in (objects[need.table.id] for need in needs if need.table.id in objects):
             name = str(found.table.name)
             if not found.cursor or not found.table.key:
@@ -165,7 +166,8 @@ class SalesforceSource(PollingSource):
 
     def health(self, captured: Position) -> LogHealth:
         """Makes no API call, as alerts ask often."""
-        usage, spent = self._client.usage, self._client.spent()
+        usage = self._client.usage
+        spent = self._client.spent()
         age = datetime.now(UTC).timestamp() - int(captured.mark) / 1e6
         return LogHealth(
             headroom_seconds=max(_DELETES_KEPT - age, 0),

@@ -112,7 +112,8 @@ class PollingSource(Source):
     def prepare(self, needs: Sequence[Need], alter: bool) -> list[Problem]:
         problems = self.mend(needs) if alter else self.check(needs)
         blocked = {problem.table for problem in problems if not problem.warning}
-        known, wanted = self.wanted or {}, {}
+        known = self.wanted or {}
+        wanted = {}
         for need in (need for need in needs if not blocked & {None, str(need.table.name)}):
             table = need.table
             columns = tuple(name for name in table.layout if name in (*need.columns, *table.key))
@@ -156,7 +157,8 @@ class PollingSource(Source):
         with self._lock:
             due |= self.asked.is_set()
             self.asked.clear()
-            self._running, self._promised = self._promised or self._tick(), 0
+            self._running = self._promised or self._tick()
+            self._promised = 0
             return self._running, due
 
     def end_round(self) -> None:
@@ -181,7 +183,8 @@ def position(moment: int, cursors: dict[str, Cursor], bookmark: Cursor) -> Posit
 
 class _Load(Snapshot):
     def __init__(self, source: PollingSource, position: Position) -> None:
-        self._source, self.position = source, position
+        self._source = source
+        self.position = position
         self.narrows = source.reads_by_key
 
     def parts(self, table: Table, columns: Sequence[str]) -> Sequence[Part]:
@@ -203,7 +206,8 @@ class _Rounds(Stream):
             version = None
         if version != FORMAT_VERSION or not isinstance(self._cursors, dict):
             raise Gap(f"Position {after} was not made by polling this source.")
-        self._source, self._position = source, after
+        self._source = source
+        self._position = after
         known = [table for table in source.tables() if table.id in self._cursors] if source.wanted is None else []
         self._unprepared = {table.id: Polled(table, table.layout, self._cursors[table.id]) for table in known}
         self._sent: dict[str, _Sent] = defaultdict(_Sent)
@@ -219,7 +223,8 @@ class _Rounds(Stream):
         return next(self._chunks)
 
     def _follow(self) -> Generator[Chunk, None, None]:
-        source, due_at = self._source, 0.0
+        source = self._source
+        due_at = 0.0
         # Without its cursor, only a load by this process has a table right. Some target may be past this position.
         if lost := [table for table in self._wanted if table not in self._cursors and table not in source.joined]:
             moment = max(int(self._position.mark) + 1, source.began)
@@ -305,7 +310,8 @@ class _Sent:
         self._latest: dict[bytes, int] = {}
 
     def age(self) -> None:
-        self._earlier, self._latest = self._latest, {}
+        self._earlier = self._latest
+        self._latest = {}
 
     def unsent(self, polled: Polled, op: Op, rows: Rows) -> Rows:
         keys, whole = (rows.encode(names).to_pylist() for names in (polled.table.key, polled.columns))

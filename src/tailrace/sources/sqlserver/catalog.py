@@ -80,7 +80,8 @@ def identity(server: DbapiServer) -> str:
 def read_catalog(session: Session, with_captures: bool = True) -> list[Tracked]:
     enabled = with_captures and is_enabled(session)
     tables = session.rows(_TABLES)
-    columns, keys = _by_table(session.rows(_COLUMNS)), _by_table(session.rows(_KEYS))
+    columns = _by_table(session.rows(_COLUMNS))
+    keys = _by_table(session.rows(_KEYS))
     instances = _by_table(session.rows(_INSTANCES) if enabled else [])
     switches = {id_: lsn.hex() for id_, lsn in session.rows(_SWITCHES)} if enabled else {}
     storage = _by_table(session.rows(_STORAGE) if enabled else [])
@@ -137,7 +138,9 @@ def _tracked(
     instances: Sequence[Record],
     switched: str | None,
 ) -> Tracked:
-    columns, unlogged, whole = {}, {}, True
+    columns = {}
+    unlogged = {}
+    whole = True
     for number, column, type_name, length, precision, scale, nullable, is_computed, is_set, _ in described:
         columns[number] = Column(column, logical_type(type_name, length, precision, scale), bool(nullable), number)
         whole &= type_name not in WITHOUT_OLD_VALUE

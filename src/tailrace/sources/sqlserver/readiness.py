@@ -131,7 +131,8 @@ def table_problems(
     hiding = Hiding(session)
     foreign = _columns(session, _FOREIGN)
     for need in (need for need in needs if need.table.id in catalog):
-        tracked, name = catalog[need.table.id], str(need.table.name)
+        tracked = catalog[need.table.id]
+        name = str(need.table.name)
         read = (*tracked.table.key, *need.columns)
         if hidden := hiding.problem(need):
             yield hidden
@@ -163,7 +164,8 @@ def unlogged_column(need: Need, tracked: Tracked) -> Problem | None:
 
 
 def _refusal(need: Need, tracked: Tracked) -> Problem | None:
-    table, name = tracked.table, str(tracked.table.name)
+    table = tracked.table
+    name = str(tracked.table.name)
     reason = need.whole_before or ("" if table.key else "it has no key")
     old_kinds = [c.name for c in table.columns if c.name in need.columns and str(c.type) in WITHOUT_OLD_VALUE]
     if reason and old_kinds:
@@ -173,7 +175,9 @@ def _refusal(need: Need, tracked: Tracked) -> Problem | None:
 
 
 def _uncaptured(need: Need, tracked: Tracked, ours: str) -> Problem | None:
-    table, captures, name = tracked.table, tracked.captures, str(tracked.table.name)
+    table = tracked.table
+    captures = tracked.captures
+    name = str(tracked.table.name)
     absent = [c for c in (*table.key, *need.columns) if not captures or c not in captures[-1].ordinals]
     if not absent:
         return None
@@ -188,13 +192,15 @@ def _uncaptured(need: Need, tracked: Tracked, ours: str) -> Problem | None:
     message = f"Column {absent[0]} of {name} is newer than its capture instance, so it needs a second one."
     if len(captures) == 1:
         return Problem(message, _RUN, (enabling,), name, automatic=True)
-    statements, own = (disabling(tracked, captures[0].name), enabling), captures[0].name.startswith(ours)
+    statements = (disabling(tracked, captures[0].name), enabling)
+    own = captures[0].name.startswith(ours)
     fix = _RUN if own else f"A table can have only two. If nothing else reads {captures[0].name}, have a DBA run:"
     return Problem(message, fix, statements, name, automatic=own)
 
 
 def _reading_problems(session: Session, need: Need, tracked: Tracked, ours: str) -> Iterator[Problem]:
-    capture, name = tracked.captures[-1], str(tracked.table.name)
+    capture = tracked.captures[-1]
+    name = str(tracked.table.name)
     for relation in (quote(*tracked.table.name), capture.relation):
         try:
             session.rows(f"SELECT TOP 0 {', '.join(map(quote, need.columns))} FROM {relation}")

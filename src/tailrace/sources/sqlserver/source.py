@@ -41,7 +41,8 @@ class SqlServerSource(ChangeTableSource):
         super().__init__()
         self._endpoint = endpoint
         self.server = Server(endpoint.url, "source")
-        self._task, self._may_alter = endpoint.task, False
+        self._task = endpoint.task
+        self._may_alter = False
 
     def store(self) -> Store:
         return database_store(self._endpoint, self.server.rows)
@@ -83,7 +84,8 @@ class SqlServerSource(ChangeTableSource):
         """Removes a capture instance of ours that its successor has taken over from."""
         for tracked, _ in self.wanted() if self._may_alter else ():
             if len(tracked.captures) == 2 and tracked.captures[0].name.startswith(readiness.prefix(self._task)):
-                (old, new), floors = tracked.captures, self.floors()
+                old, new = tracked.captures
+                floors = self.floors()
                 if old.name in floors and new.name in floors and floors[new.name] <= lsn:
                     with suppress(Transient):
                         altering.alter(self.server, readiness.disabling(tracked, old.name))
@@ -140,8 +142,10 @@ class SqlServerSource(ChangeTableSource):
 
     def watch_capture(self) -> Callable[[], bool]:
         """It has passed once it has captured a later commit, or has begun a scan since and found nothing."""
-        rows, since = self.server.rows, self.now()
-        known, counts = rows(_LAST_COMMIT), {session: count for session, _, count in rows(_EMPTY_SCANS)}
+        rows = self.server.rows
+        since = self.now()
+        known = rows(_LAST_COMMIT)
+        counts = {session: count for session, _, count in rows(_EMPTY_SCANS)}
 
         def passed() -> bool:
             last = rows(_LAST_COMMIT)
@@ -183,7 +187,8 @@ class SqlServerSource(ChangeTableSource):
 
     def complete(self, capture: Capture, batch: Batch, records: Sequence[Record]) -> Rows:
         """The old image of an update lacks a large value that did not change. The mask tells that from NULL."""
-        cells, missing = {}, {}
+        cells = {}
+        missing = {}
         for column in capture.columns:
             if is_large(column) and column.name in batch.old.cells:
                 bit = capture.ordinals[column.name] - 1

@@ -98,7 +98,9 @@ def read_picture(text: str, usage: str, leading: bool, separate: bool, blank_is_
         return _edited(symbols, blank_is_zero)
     if len(symbols.strip("SV")) - ("V" in symbols.strip("SV")) > MAX_DIGITS:
         raise ValueError(f"a number has at most {MAX_DIGITS} digits")
-    digits, scale, signed = symbols.count("9"), _scale(symbols.removeprefix("S")), symbols[0] == "S"
+    digits = symbols.count("9")
+    scale = _scale(symbols.removeprefix("S"))
+    signed = symbols[0] == "S"
     if kind == "packed":
         return Picture("packed", digits // 2 + 1, digits, scale, signed)
     if kind == "binary":

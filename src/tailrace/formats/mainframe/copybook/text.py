@@ -68,7 +68,8 @@ def _sentences(text: str) -> Iterator[tuple[int, list[str]]]:
         for token in _TOKEN.findall("".join(parts)):
             if token.startswith("*>"):
                 break
-            first, ends = first if words else number, token.endswith(".") and not set(token) & set("\"'")
+            first = first if words else number
+            ends = token.endswith(".") and not set(token) & set("\"'")
             if word := (token[:-1] if ends else token).rstrip(",;").upper().replace("COMPUTATIONAL", "COMP"):
                 words.append(word)
             if ends and words:

@@ -119,7 +119,8 @@ def parse_copybook(text: str, where: str = "The copybook") -> Item:
 
 
 def _item(line: int, sentence: list[str]) -> Item | None:
-    words, item = deque(sentence), Item("", line=line)
+    words = deque(sentence)
+    item = Item("", line=line)
     level = words.popleft()
     if level in ("COPY", "++INCLUDE", "-INC") or sentence[:3] == ["EXEC", "SQL", "INCLUDE"]:
         what = "COPY" if level == "COPY" else "INCLUDE"
@@ -202,28 +203,35 @@ def _alignment(item: Item) -> int:
 
 
 def _place(item: Item, offset: int, inherited: dict[str, str], tables: int) -> None:
-    clauses, tables = inherited | item.clauses, tables + bool(item.occurs)
+    clauses = inherited | item.clauses
+    tables = tables + bool(item.occurs)
     if tables > MAX_NESTED_OCCURS:
         raise _Fault(item, f"OCCURS may be nested {MAX_NESTED_OCCURS} deep")
     if item.level and not item.children:
         # A group's SIGN clause is for its signed fields only.
         sign = clauses if clauses.get("PIC", "").startswith("S") and "SIGN" not in item.clauses else item.clauses
         try:
-            usage, leading = clauses.get("USAGE", "DISPLAY"), sign.get("SIGN") == "LEADING"
+            usage = clauses.get("USAGE", "DISPLAY")
+            leading = sign.get("SIGN") == "LEADING"
             item.picture = read_picture(clauses.get("PIC", ""), usage, leading, "SEPARATE" in sign, "BLANK" in clauses)
         except ValueError as error:
             raise _Fault(item, str(error)) from None
-        item.offset, item.size = offset + -offset % _alignment(item), item.picture.size
+        item.offset = offset + -offset % _alignment(item)
+        item.size = item.picture.size
     else:
         passed: dict[str, str] = {
             name: value for name, value in clauses.items() if name in ("USAGE", "SIGN", "SEPARATE")
         }
-        item.offset, end, sharing = offset, offset, list[Item]()
+        item.offset = offset
+        end = offset
+        sharing = list[Item]()
         for child in item.children:
             if sharing and (child.level == 1 or "REDEFINES" in child.clauses):
                 if child.level != 1 and spelled(child.clauses["REDEFINES"]) not in (other.name for other in sharing):
                     raise _Fault(child, f"it redefines {child.clauses['REDEFINES'][:40]}, which is not just before it")
-                child.redefines, child.overlaid, sharing[0].overlaid = sharing[0], True, True
+                child.redefines = sharing[0]
+                child.overlaid = True
+                sharing[0].overlaid = True
             elif "REDEFINES" in child.clauses and item.level:  # The first entry may redefine something of its program.
                 raise _Fault(child, f"it redefines {child.clauses['REDEFINES'][:40]}, which is not just before it")
             _place(child, child.redefines.offset if child.redefines else end, passed, tables)
@@ -242,7 +250,8 @@ def _place(item: Item, offset: int, inherited: dict[str, str], tables: int) -> N
 
 
 def _rename_repeats(items: list[Item]) -> None:
-    taken, last = {item.name for item in items}, dict[str, int]()
+    taken = {item.name for item in items}
+    last = dict[str, int]()
     for item in (item for item in items if item.name):
         if (name := item.name) in last:
             last[name] = next(number for number in count(last[name] + 1) if f"{name}_{number}" not in taken)

@@ -161,7 +161,8 @@ class ChangeTables(ABC):
             raise TailraceError(f"{capture.relation} on the source has an operation that Tailrace does not know.")
         starts = np.append((images[:-1] == Image.BEFORE) & (images[1:] == Image.AFTER), False)
         for at in np.flatnonzero((images[:-1] == Image.DELETED) & (images[1:] == Image.INSERTED)).tolist():
-            first, second = records[at], records[at + 1]
+            first = records[at]
+            second = records[at + 1]
             starts[at] = first[LINK] is not None and (first[LSN], first[LINK]) == (second[LSN], second[LINK])
         kept = np.flatnonzero(~starts)
         paired = np.roll(starts, 1)[kept]
@@ -179,7 +180,8 @@ class ChangeTables(ABC):
         reasons = flagged(unreadable[kept] | unreadable[kept - paired], UNREADABLE)
         reasons |= flagged(images[kept] == Image.SHARED_KEY, SHARED_KEY)
         marks = pa.array([record[LSN].hex() for record in changes], pa.string())
-        layout, times = tuple(column.name for column in capture.columns), np.zeros(len(kept), np.int64)
+        layout = tuple(column.name for column in capture.columns)
+        times = np.zeros(len(kept), np.int64)
         batch = Batch(table.id, ops.astype(np.uint8), new, old, marks, times, layout, capture.signature)
         batch = replace(batch, old=self.complete(capture, batch, changes))
         batch, unusable = _without_false_nulls(batch, table, columns)

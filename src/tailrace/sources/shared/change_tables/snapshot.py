@@ -115,7 +115,8 @@ class RewoundSnapshot(Snapshot):
     ) -> Generator[Rows, None, pa.Array]:
         """Yields the rows that have changed since `start` as they were then, and returns every key touched."""
         table = search.table
-        log, touched = self._log, pa.array([], pa.binary())
+        log = self._log
+        touched = pa.array([], pa.binary())
         for batch in log.batches(table, capture, names, start, bytes.fromhex(log.head().mark)):
             if not table.key:
                 fix = "Give it a primary key or a unique index, or pause its writers while it loads."

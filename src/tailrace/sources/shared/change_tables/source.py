@@ -67,7 +67,8 @@ class ChangeTableSource(ChangeTables, Source):
             return self._catalog
 
     def wanted(self) -> list[tuple[Tracked, frozenset[str]]]:
-        catalog, wanted = self._catalog, self._wanted
+        catalog = self._catalog
+        wanted = self._wanted
         if wanted is None:
             floors = self.floors()
             begun = (tracked for tracked in catalog.values() if any(c.name in floors for c in tracked.captures))
@@ -154,7 +155,8 @@ class ChangeTableSource(ChangeTables, Source):
                 raise UsageError(f"{start} is not an LSN of {2 * len(top)} hex digits.", fix)
         if not lsn or lsn > top:
             raise TailraceError(f"The source's change tables do not hold {start}.", fix)
-        catalog, floors = self.catalog(), self.floors()
+        catalog = self.catalog()
+        floors = self.floors()
         for table in tables:
             captures = catalog[table.id].captures if table.id in catalog else ()
             if not captures or floors.get(captures[-1].name, b"\xff" * 17) > lsn:
@@ -162,7 +164,9 @@ class ChangeTableSource(ChangeTables, Source):
         return Position(lsn.hex())
 
     def health(self, captured: Position) -> LogHealth:
-        after, top, headroom = bytes.fromhex(captured.mark), self.captured(), None
+        after = bytes.fromhex(captured.mark)
+        top = self.captured()
+        headroom = None
         with suppress(TableError):
             if (headroom := self.retention()) and top and (unread := self.commits(after, top, 1)):
                 headroom = max(headroom - (self.now() - unread[0][1]).total_seconds(), 0)

@@ -30,8 +30,10 @@ def require_reach(after: bytes, top: bytes | None, floors: Mapping[str, bytes]) 
 
 class ChangeTableStream(Stream):
     def __init__(self, log: ChangeTables, after: Position) -> None:
-        self._log, self._after = log, bytes.fromhex(after.mark)
-        self._commits, self._pause = 500, 0.01
+        self._log = log
+        self._after = bytes.fromhex(after.mark)
+        self._commits = 500
+        self._pause = 0.01
         self._released: Position | None = None
         self._released_at = -float("inf")
         self._floors()
@@ -46,7 +48,8 @@ class ChangeTableStream(Stream):
 
     def _floors(self) -> dict[str, bytes]:
         log = self._log
-        floors, taken = log.floors(), [tracked for tracked, _ in log.wanted()]
+        floors = log.floors()
+        taken = [tracked for tracked, _ in log.wanted()]
         if any(tracked.table.id not in log.joining for tracked in taken):
             require_reach(self._after, log.captured(), floors)
         return floors
@@ -65,7 +68,8 @@ class ChangeTableStream(Stream):
 
     def _window(self, top: bytes) -> Iterator[Chunk]:
         """As many commits as fit in a chunk, or else one in several chunks."""
-        now, floors = self._log.now(), self._floors()
+        now = self._log.now()
+        floors = self._floors()
         commits = self._log.commits(self._after, top, self._commits)
         through = commits[-1][0] if len(commits) == self._commits else top
         offset = clock_offset(now)
@@ -81,7 +85,8 @@ class ChangeTableStream(Stream):
                         yield Chunk()
                         return
                     yield Chunk(gathered)
-                    gathered, size = [], 0
+                    gathered = []
+                    size = 0
                 marks = batch.marks.to_numpy(zero_copy_only=False).astype(str)
                 gathered.append(replace(batch, times=times[np.searchsorted(lsns, marks)]))
                 size += batch.nbytes
@@ -95,7 +100,8 @@ class ChangeTableStream(Stream):
         yield Chunk(gathered, Position(through.hex()))
 
     def _batches(self, floors: Mapping[str, bytes], through: bytes) -> Generator[Batch, None, None]:
-        log, after = self._log, self._after
+        log = self._log
+        after = self._after
         for tracked, names in log.wanted():
             table = tracked.table
             captures = [capture for capture in tracked.captures if capture.name in floors]
@@ -112,7 +118,8 @@ class ChangeTableStream(Stream):
     def release(self, position: Position | None) -> None:
         if position and position != self._released and time.monotonic() - self._released_at > _RELEASE_SECONDS:
             self._log.released(bytes.fromhex(position.mark))
-            self._released, self._released_at = position, time.monotonic()
+            self._released = position
+            self._released_at = time.monotonic()
 
     def close(self) -> None:
         self._chunks.close()

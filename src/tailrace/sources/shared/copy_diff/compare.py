@@ -44,7 +44,8 @@ def _cuts(sizes: Indices) -> Iterator[Indices]:
 
 def write_copy(path: Path, pieces: Iterable[Rows], columns: Sequence[str], key: Sequence[str]) -> int:
     """Returns the number of rows."""
-    count, schema = 0, pa.schema([*_OUTLINE, *_texts(len(columns))])
+    count = 0
+    schema = pa.schema([*_OUTLINE, *_texts(len(columns))])
     with _writing(path, schema) as writer:
         for rows in filter(len, pieces):
             whole = rows.encode(columns)
@@ -80,7 +81,8 @@ def read_copy(path: Path, columns: Sequence[str]) -> Iterator[Rows]:
 def split_changes(piece: pa.RecordBatch, columns: Sequence[str]) -> tuple[Indices, Rows, Rows]:
     """The operations, old rows and new rows of a piece that `write_changes` wrote."""
     # Taken, so that a batch does not count, or keep mapped, the whole file.
-    piece, width = piece.take(np.arange(piece.num_rows)), len(columns)
+    piece = piece.take(np.arange(piece.num_rows))
+    width = len(columns)
     old, new = (dict(zip(columns, piece.columns[at : at + width], strict=True)) for at in (1, 1 + width))
     return piece[0].to_numpy(), Rows(piece.num_rows, old), Rows(piece.num_rows, new)
 
@@ -89,7 +91,8 @@ class _Lookup:
     """Finds a copy's rows by their number."""
 
     def __init__(self, path: Path, width: int) -> None:
-        self._path, self._blank = path, pa.record_batch([[None]] * width, schema=pa.schema(_texts(width)))
+        self._path = path
+        self._blank = pa.record_batch([[None]] * width, schema=pa.schema(_texts(width)))
         self._starts = np.cumsum([0, *(piece.num_rows for piece in _pieces(path))])
 
     def take(self, lines: Indices) -> list[pa.Array]:
@@ -141,7 +144,9 @@ def write_changes(path: Path, old: Path, new: Path, width: int, keyed: bool, int
                 FULL JOIN (SELECT *, {rank} AS nth FROM later) n USING (k, nth)
                 WHERE o.hash IS DISTINCT FROM n.hash ORDER BY 2, 1"""
     schema = pa.schema([pa.field("op", pa.uint8()), *_texts(2 * width)])
-    before, after, counts = _Lookup(old, width), _Lookup(new, width), Counter[Op]()
+    before = _Lookup(old, width)
+    after = _Lookup(new, width)
+    counts = Counter[Op]()
     with _scratch(interrupter, earlier=old, later=new) as scratch, _writing(path, schema) as writer:
         for pairs in scratch.sql(query).to_arrow_reader(200_000):
             was, now, sizes = (column.to_numpy() for column in pairs.columns)

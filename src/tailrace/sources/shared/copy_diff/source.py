@@ -80,7 +80,8 @@ class CopySource(Source):
         """The version last refused, and when. Not stored, so that a restart with other options tries again."""
         self.interrupter = Interrupter()
         self._looks: list[Look] = []
-        self._starting, self._editor = threading.Lock(), threading.RLock()
+        self._starting = threading.Lock()
+        self._editor = threading.RLock()
 
     @abstractmethod
     def catalog(self) -> list[Table]:
@@ -215,7 +216,9 @@ class CopySource(Source):
         for gone in kept.keys() - wanted.keys():
             index.copies[gone] = Copy(kept[gone].rows, kept[gone].version)
         index.refused = {table: refusal for table, refusal in index.refused.items() if table in wanted}
-        before, changes, unfinished = dict(index.copies), {}, None
+        before = dict(index.copies)
+        changes = {}
+        unfinished = None
         for table in (table for table in self.catalog() if table.id in wanted):
             self.interrupter.check()
             asked = wanted[table.id]
@@ -234,7 +237,9 @@ class CopySource(Source):
         return unfinished
 
     def _take(self, index: Index, table: Table, new: Copy, every: bool) -> Changes | None:
-        last, version, found = index.copies.get(table.id), "", None
+        last = index.copies.get(table.id)
+        version = ""
+        found = None
         alike = last is not None and (last.form, last.key) == (new.form, new.key)
         usable = last if last and alike and (self._log.folder / last.file).is_file() else None
         if usable and not every and table.id not in index.refused:
@@ -266,7 +271,8 @@ class CopySource(Source):
         self._guard(last.rows - new.rows, last.rows)
         if not comparable:
             return new, None if new.version and new.version == last.version else Changes(layout=table.layout)
-        found, earlier = self._log.new_file(), self._log.folder / last.file
+        found = self._log.new_file()
+        earlier = self._log.folder / last.file
         try:
             counts = compare.write_changes(found, earlier, path, len(new.columns), bool(new.key), self.interrupter)
         except pa.ArrowInvalid:  # The last copy is damaged.
@@ -294,15 +300,18 @@ class CopySource(Source):
 
     def _adopt(self, after: Position) -> None:
         """Goes on from a position that was made on another disk, or on this one before it was emptied."""
-        known, failure = remembered(after), None
+        known = remembered(after)
+        failure = None
         with self._editing() as index:
             if after.mark.endswith(index.chain) and after < index.entries[0].position:
                 raise Gap(f"The changes after position {after} were released, so the target has gone back in time.")
             touched = {table for entry in index.entries for table in entry.changes}
             current = {t: copy for t, copy in index.copies.items() if t in (self._wanted or ()) and copy.file}
-            index.copies, stale = dict(known), {}
+            index.copies = dict(known)
+            stale = {}
             for table in (table for table in self.catalog() if table.id in current and table.id not in index.refused):
-                new, last = current[table.id], known.get(table.id, Copy(0))
+                new = current[table.id]
+                last = known.get(table.id, Copy(0))
                 try:
                     self._guard(last.rows - new.rows, last.rows)
                 except TableError as error:

@@ -41,8 +41,11 @@ class CopyStream(Stream):
     def __init__(
         self, log: Log, after: Position, begin_look: Callable[[], Look], interrupter: Interrupter, poll: float
     ) -> None:
-        self._log, self._position, self._poll = log, after, poll
-        self._begin_look, self._interrupter = begin_look, interrupter
+        self._log = log
+        self._position = after
+        self._poll = poll
+        self._begin_look = begin_look
+        self._interrupter = interrupter
         self._chunks: Iterator[Chunk] = iter(())
         self._looking: Look | None = None
         self._due_at = time.monotonic() + poll
@@ -55,7 +58,8 @@ class CopyStream(Stream):
         if (at := index.find(self._position)) is None:
             raise Transient(f"The task's copies in {self._log.folder} were removed. Taking new ones.")
         if at + 1 < len(index.entries):
-            self._position, self._chunks = index.entries[at + 1].position, self._replay(index.entries[at + 1])
+            self._position = index.entries[at + 1].position
+            self._chunks = self._replay(index.entries[at + 1])
             return next(self._chunks)
         self._look()
         time.sleep(_IDLE_SECONDS)
@@ -63,25 +67,31 @@ class CopyStream(Stream):
 
     def _look(self) -> None:
         if self._looking and not self._looking.is_alive():
-            failure, self._looking, self._due_at = self._looking.failure, None, time.monotonic() + self._poll
+            failure = self._looking.failure
+            self._looking = None
+            self._due_at = time.monotonic() + self._poll
             if failure:
                 raise failure
         elif not self._looking and time.monotonic() >= self._due_at:
             self._looking = self._begin_look()
 
     def _replay(self, entry: Entry) -> Iterator[Chunk]:
-        mark, moment = entry.position.mark, time_of(entry.position)
+        mark = entry.position.mark
+        moment = time_of(entry.position)
         for table, changes in entry.changes.items():
-            number, stale = 0, not changes.file
+            number = 0
+            stale = not changes.file
             while not stale:
                 try:
                     piece = compare.read_piece(self._log.folder / changes.file, number)
                 except (OSError, pa.ArrowInvalid):
-                    piece, stale = None, True
+                    piece = None
+                    stale = True
                 if piece is None:
                     break
                 ops, old, new = compare.split_changes(piece, changes.columns)
-                marks, times = constant(mark, len(ops)), np.full(len(ops), moment, np.int64)
+                marks = constant(mark, len(ops))
+                times = np.full(len(ops), moment, np.int64)
                 batch = Batch(table, ops.astype(np.uint8), new, old, marks, times, changes.layout, changes.signature)
                 yield Chunk([batch])
                 number += 1
@@ -104,7 +114,9 @@ class CopyStream(Stream):
 
 class CopySnapshot(Snapshot):
     def __init__(self, log: Log, index: Index, form: Callable[[Table, Sequence[str]], str]) -> None:
-        self.position, self._log, self._form = index.head, log, form
+        self.position = index.head
+        self._log = log
+        self._form = form
         self._copies = {table: copy for table, copy in index.copies.items() if table not in index.refused}
         pinned[self] = {copy.file for copy in self._copies.values()}
 
