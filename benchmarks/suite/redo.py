@@ -6,7 +6,8 @@ import sqlglot
 
 from tailrace.drivers.oracle import logical_type
 from tailrace.model.schema import Column, Table, TableName
-from tailrace.sources.oracle.changes import Decoder, Wanted, batches
+from tailrace.sources.oracle.batches import batches
+from tailrace.sources.oracle.changes import Decoder, Wanted
 from tailrace.sources.oracle.redo import parse
 from tailrace.sources.oracle.transactions import Code, Mined
 from tests.simulators.sources.oracle import statement

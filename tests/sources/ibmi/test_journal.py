@@ -37,7 +37,7 @@ def ops(changes):
 @pytest.mark.parametrize("case", ["D_savepoint", "T_commit"])
 def test_real_transactions_replay_to_their_published_rows(system, start, monkeypatch, case, forgetful):
     if forgetful:
-        monkeypatch.setattr("tailrace.sources.ibmi.stream.HELD_BYTES", 0)
+        monkeypatch.setattr("tailrace.sources.ibmi.cursor.HELD_BYTES", 0)
     found = json.loads((DATA / f"ibmi-journal-transactions/{case}.json").read_text())
     system.create("t", [Col("ID")], ["ID"])
     _, (table,), follower = start()
@@ -81,7 +81,7 @@ def test_real_images_of_dates_and_times(system, start):
 
 @pytest.mark.parametrize("held", [0, 1 << 20])
 def test_savepoints_undo_rows_and_clears(system, items, start, monkeypatch, held):
-    monkeypatch.setattr("tailrace.sources.ibmi.stream.HELD_BYTES", held)
+    monkeypatch.setattr("tailrace.sources.ibmi.cursor.HELD_BYTES", held)
     _, (table,), follower = start()
     with system.begin() as work:
         work.insert("items", [(1, "a"), (2, "b")])
@@ -170,7 +170,7 @@ def test_keys_that_collide_inside_a_statement_are_stale(system, items, start):
 
 @pytest.mark.parametrize("held", [0, 1 << 20])
 def test_a_rollback_that_was_ended_early_leaves_its_changes_to_a_load(system, items, start, monkeypatch, held):
-    monkeypatch.setattr("tailrace.sources.ibmi.stream.HELD_BYTES", held)
+    monkeypatch.setattr("tailrace.sources.ibmi.cursor.HELD_BYTES", held)
     system.create("others", COLUMNS, ["ID"])
     source, (table, _), follower = start()
     work = Work(system, controlled=True)

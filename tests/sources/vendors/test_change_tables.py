@@ -200,7 +200,7 @@ def test_db2s_bare_exception_in_mid_read_is_transient(simulate, cleanup, monkeyp
 
 
 def test_db2_doubts_a_table_when_too_many_keys_move(simulate, cleanup, monkeypatch):
-    monkeypatch.setattr("tailrace.sources.db2.source.MOST_KEYS_MOVED", 1)
+    monkeypatch.setattr("tailrace.sources.db2.images.MOST_KEYS_MOVED", 1)
     database = simulate("db2")
     database.create("ITEMS", DB2_ITEMS)
     follower = follow(cleanup, database, "items")

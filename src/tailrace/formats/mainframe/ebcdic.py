@@ -118,7 +118,8 @@ def decode_text(block: Block, ccsid: int, lengths: Indices | None = None, paddin
     else:
         values, invalid = _gather(_single_bytes(ccsid).take(block), _within(block.shape, lengths))
     if padding:
-        values = (pc.ascii_rtrim if padding.isascii() else pc.utf8_rtrim)(values, padding)
+        trim = pc.ascii_rtrim if padding.isascii() else pc.utf8_rtrim
+        values = trim(values, padding)
     return Decoded(values, invalid)
 
 

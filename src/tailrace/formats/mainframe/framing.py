@@ -148,9 +148,14 @@ def _segments(source: _Input, options: RecordOptions) -> Iterator[tuple[int, byt
                 raise TableError(f"Byte {at:,} should start a block, but {shown(word)} is no BDW.", _RDW_FIX)
             block_end = at + length
             continue
-        length, part, spare = (
-            (word[3] << 8 | word[2], 0, word[0] | word[1]) if little else (word[0] << 8 | word[1], *word[2:])
-        )
+        if little:
+            length = word[3] << 8 | word[2]
+            part = _WHOLE
+            spare = word[0] | word[1]
+        else:
+            length = word[0] << 8 | word[1]
+            part = word[2]
+            spare = word[3]
         length -= own
         if length < 0 or part > 3 or spare or (block_end and at + 4 + length > block_end):
             raise TableError(f"Byte {at:,} should start a record, but {shown(word)} is no RDW.", _RDW_FIX)
@@ -207,7 +212,8 @@ def _variable(source: _Input, options: RecordOptions, size: int) -> Iterator[Rec
     named = options.recfm == "ims"
     records = read_lines(source.read, options, size) if options.recfm == "lines" else _whole(source, options)
     waiting: list[bytes] = []
-    done = total = 0
+    done = 0
+    total = 0
 
     def piece() -> Iterator[Records]:
         nonlocal done
@@ -225,7 +231,8 @@ def _variable(source: _Input, options: RecordOptions, size: int) -> Iterator[Rec
     for record in _unloaded(records) if named else records:
         waiting.append(record)
         # Counted at full size, since that is what decoding may make of it.
-        if (total := total + max(len(record), size // 4, 16)) >= PIECE_BYTES:
+        total += max(len(record), size // 4, 16)
+        if total >= PIECE_BYTES:
             yield from piece()
             total = 0
     _require_frame(done + len(waiting), options)

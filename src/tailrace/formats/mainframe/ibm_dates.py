@@ -45,12 +45,22 @@ def _days(block: Block, pattern: str) -> tuple[Numbers, Mask]:
     (year, month, day), invalid = _numbers(block, pattern, "ymd")
     if pattern.count("y") == 2:
         year += np.where(year < 40, 2000, 1900)
-    months, span = (month - 1, 1) if "m" in pattern else (month, 12)
-    first, following = (
-        ((year - 1970) * 12 + months + n).astype("M8[M]").astype("M8[D]").view(np.int64) for n in (0, span)
-    )
+    if "m" in pattern:
+        months = month - 1
+        span = 1
+    else:
+        # A Julian date counts its days from January, through twelve months.
+        months = month
+        span = 12
+    first = _first_day(year, months)
+    following = _first_day(year, months + span)
     invalid |= (year < 1) | (months < 0) | (months > 11) | (day < 1) | (day > following - first)
     return np.where(invalid, 0, first + day - 1), invalid
+
+
+def _first_day(year: Numbers, months: Numbers) -> Numbers:
+    """Returns the day, counted from 1970, that is so many whole months into the year."""
+    return ((year - 1970) * 12 + months).astype("M8[M]").astype("M8[D]").view(np.int64)
 
 
 def _spell_days(days: Numbers) -> pa.Array:

@@ -79,8 +79,11 @@ class Layout:
         """A table with DEPENDING ON that moves later fields in some fixed files only, while `odo` does not say."""
         if self.options.odo or self.short:
             return None
-        for table in (item for item in self.root.walk() if item.counter):
-            if any(f.name and f.picture and f.offset >= table.offset + table.span for f in self._beside(table)):
+        for table in self.root.walk():
+            if not table.counter:
+                continue
+            end = table.offset + table.span
+            if any(item.name and item.picture and item.offset >= end for item in self._beside(table)):
                 return table
         return None
 

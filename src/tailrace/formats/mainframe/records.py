@@ -153,10 +153,12 @@ class RecordReader:
                 here = end + (child.offset - passed)
             if child in members:
                 value, child_end = self._member(members[child], scope.at(here))
-                values += [value] if members[child].name else []
+                if members[child].name:
+                    values.append(value)
             else:
                 child_end = here + child.span
-            child_end = child_end if sliding and child.varies else here + child.span
+            if not (sliding and child.varies):
+                child_end = here + child.span
             end = np.maximum(end, child_end) if child.redefines else child_end
             passed = max(passed, child.offset + child.span)
         names = [inner.name for inner in member.members if inner.name]
@@ -170,7 +172,8 @@ class RecordReader:
         if item.counter:
             counts = scope.counts.get(item.counter, np.full(len(records), -1))
             wrong = (counts < 0) | (counts > item.occurs)
-            for row in np.flatnonzero(wrong)[: not scope.doubtful]:
+            if wrong.any() and not scope.doubtful:
+                row = int(np.argmax(wrong))
                 found = f"is {counts[row]:,}" if counts[row] >= 0 else "has no valid count"
                 message = (
                     f"Record {records.numbers[row]:,}: {item.counter.name} {found}, and {item.name or 'its table'}"
@@ -231,8 +234,7 @@ class RecordReader:
         if lengths is not None:
             invalid = (invalid | ((lengths < item.size) & picture.numeric)) & (lengths > 0)
         if invalid.any():
-            lenient = self._options.bad_numbers if picture.numeric else "fail"
-            policy: numbers.Policy = "null" if scope.doubtful else "fail" if lenient == "trim" else lenient
+            policy = self._policy(picture, scope)
             row = int(np.argmax(invalid))
             what = f"{picture.form} number" if picture.numeric else f"text in CCSID {self._layout.ccsid(item)}"
             found = shown(block[row, : room[row]])
@@ -240,14 +242,23 @@ class RecordReader:
             if policy == "fail":
                 raise BadRow(message, _NUMBER_FIX if picture.numeric else "Set `ccsid`, or `ccsids` for this field.")
             if (item.name, policy) not in self._replaced:
-                log.warning("%s%s", message, " Its bytes may belong to another REDEFINES." * scope.doubtful)
+                log.warning("%s%s", message, " Its bytes may belong to another REDEFINES." if scope.doubtful else "")
             self._replaced[item.name, policy] += int(invalid.sum())
             values = numbers.replaced(values, invalid, policy, picture.scale)
-        values = values if lengths is None else nulled(values, lengths == 0)
+        if lengths is not None:
+            values = nulled(values, lengths == 0)
         if item in self._layout.counters:
             sane = as_mask(pc.less(pc.binary_length(values), 19))
             scope.counts[item] = nulled(values, ~sane).cast(pa.int64()).fill_null(-1).to_numpy()
         return values
+
+    def _policy(self, picture: Picture, scope: _Scope) -> numbers.Policy:
+        """Says what becomes of a value that is still not valid after any trimming."""
+        if scope.doubtful:
+            return "null"
+        if not picture.numeric or self._options.bad_numbers == "trim":
+            return "fail"
+        return self._options.bad_numbers
 
     def _trimmed(self, picture: Picture, block: Block, strict: Decoded) -> Decoded:
         """Blanks and low-values around the digits are dropped, and a field of nothing else is NULL."""
@@ -288,14 +299,17 @@ class _Tally:
     def add(self, choices: Indices, own: int, stated: list[str | None]) -> None:
         self._all += len(choices)
         self._data += int(((choices >= 0) & (choices != own)).sum())
-        self._stated = stated[-1] if stated else self._stated
+        if stated:
+            self._stated = stated[-1]
 
     def check(self, name: str) -> None:
         if self._stated is None:
             raise BadRow(f"No record has {name}, the count of records.", "The file is cut short.")
-        found, other = (self._all, self._data) if self._count_all else (self._data, self._all)
+        found = self._all if self._count_all else self._data
+        other = self._data if self._count_all else self._all
         stated = self._stated.strip().lstrip("0") or "0"
         if stated != str(found):
-            hint = " Or `count_all` is wrong: it says whether headers and trailers count." * (stated == str(other))
-            fix = f"The file is incomplete, or `layouts` must skip a header or trailer.{hint}"
+            fix = "The file is incomplete, or `layouts` must skip a header or trailer."
+            if stated == str(other):
+                fix += " Or `count_all` is wrong: it says whether headers and trailers count."
             raise BadRow(f"{name} says that there are {stated} records, and there are {found}.", fix)

@@ -102,7 +102,8 @@ def read_catalog(session: Session, schema: str) -> list[Tracked]:
         if change_table and change_table in tables:
             prefix = "" if split == "Y" else (prefix or "").strip() or None
             captures = (_capture(name, columns, change_table, tables[change_table], prefix),)
-        key = tuple(fact[2] for fact in sorted((fact for fact in facts if fact[7]), key=lambda fact: fact[7]))
+        key = _key(facts)
+        created, rows, *_ = facts[0]
         table = Table(
             str(name),
             name,
@@ -111,8 +112,8 @@ def read_catalog(session: Session, schema: str) -> list[Tracked]:
             key,
             whole_before=True,
             signature=captures[0].signature if captures else "",
-            fingerprint={"created": str(facts[0][0])},
-            estimated_rows=int(facts[0][1]) if (facts[0][1] or 0) > 0 else None,
+            fingerprint={"created": str(created)},
+            estimated_rows=int(rows) if (rows or 0) > 0 else None,
             storage_version=storage_version(storage.get(name, ())),
         )
         large = [column.name for column in columns if str(column.type).startswith(_UNLOGGED)]
@@ -120,6 +121,11 @@ def read_catalog(session: Session, schema: str) -> list[Tracked]:
             Tracked(table, captures, dict.fromkeys(large, "has a type that the capture program does not copy"))
         )
     return found
+
+
+def _key(facts: Sequence[Record]) -> tuple[str, ...]:
+    places = {name: place for _, _, name, *_, place, _ in facts if place}
+    return tuple(sorted(places, key=lambda name: places[name]))
 
 
 def _columns(facts: Sequence[Record]) -> tuple[Column, ...]:

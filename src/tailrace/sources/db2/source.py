@@ -3,18 +3,20 @@
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
 
-from tailrace.drivers.db2 import Server, literal, quote, selected
-from tailrace.drivers.dbapi import MOST_KEYS_MOVED, Record
+from tailrace.drivers.db2 import Server, quote, selected
+from tailrace.drivers.dbapi import Record
 from tailrace.drivers.stores import database_store
 from tailrace.model.connector import Endpoint
 from tailrace.model.errors import Problem, TableError, TailraceError
-from tailrace.model.schema import Column, Table, TableName
+from tailrace.model.schema import Column, Table
 from tailrace.model.source import Need
 from tailrace.model.store import Store
-from tailrace.sources.db2.catalog import ALL_ROWS, access_controls, described, is_luw, read_catalog, require_register
+from tailrace.sources.db2.catalog import access_controls, described, is_luw, read_catalog, require_register
+from tailrace.sources.db2.images import Images
 from tailrace.sources.db2.loads import history_problem
+from tailrace.sources.db2.readiness import access_problem, table_problem
 from tailrace.sources.db2.subscription import Subscription
-from tailrace.sources.shared.change_tables.contract import Capture, Image, Tracked
+from tailrace.sources.shared.change_tables.contract import Capture, Tracked
 from tailrace.sources.shared.change_tables.source import STALLED_SECONDS, ChangeTableSource
 
 _START = "Start it with asncap, or with its started task on z/OS."
@@ -52,42 +54,12 @@ class Db2Source(ChangeTableSource):
             controls = access_controls(session)
             on_luw = is_luw(session)
         history = history_problem(self.server, on_luw)
-        known = (need for need in needs if need.table.id in catalog)
-        found = (_access_problem(need, controls) or self._table_problem(need, catalog[need.table.id]) for need in known)
-        return [problem for problem in (general, history, *found) if problem]
-
-    def _table_problem(self, need: Need, tracked: Tracked) -> Problem | None:
-        table = tracked.table
-        name = str(tracked.table.name)
-        for column in (column for column in need.columns if column in tracked.unlogged):
-            message = f"Column {column} of {name} {tracked.unlogged[column]}."
-            return Problem(message, "List the column under the table's `exclude`.", table=name)
-        if not tracked.captures:
-            registering = (
-                f"CREATE REGISTRATION ({quote(*table.name)}) DIFFERENTIAL REFRESH COLS ALL IMAGE BOTH PREFIX X"
-            )
-            fix = f"Have a DBA run `{registering};` in asnclp, and then `asnccmd reinit`. It needs:"
-            statement = f"ALTER TABLE {quote(*table.name)} DATA CAPTURE CHANGES;"
-            return Problem(f"{name} is not registered with the capture program.", fix, (statement,), name)
-        capture = tracked.captures[-1]
-        logged = {column.name for column in capture.columns}
-        for column in (column for column in (*table.key, *need.columns) if column not in logged):
-            message = f"{capture.relation} lacks the new or the old value of column {column} of {name}."
-            return Problem(message, "Register the table again in asnclp with COLS ALL IMAGE BOTH.", table=name)
-        for relation in (quote(*table.name), capture.relation):
-            try:
-                self.server.rows(f"SELECT 1 FROM {relation} WHERE 1 = 0")
-            except TableError as error:
-                user = self.server.value("SELECT USER FROM SYSIBM.SYSDUMMY1").strip()
-                grant = f"GRANT SELECT ON {relation} TO {quote(user)};"
-                return Problem(f"{relation} cannot be read. {error.message}", "Have a DBA run:", (grant,), name)
-        where = f"SOURCE_OWNER = {literal(table.name.schema)} AND SOURCE_TABLE = {literal(table.name.name)}"
         register = self._subscription.register
-        for (reason,) in self.server.rows(f"SELECT STATE_INFO FROM {register} WHERE {where} AND STATE = 'S'"):
-            statement = f"UPDATE {register} SET STATE = 'I' WHERE {where};"
-            message = f"The capture program has stopped capturing {name} ({(reason or '').strip()})."
-            return Problem(message, "Mend what its log reports, then have a DBA run:", (statement,), name)
-        return None
+        found = [general, history]
+        for need in needs:
+            if tracked := catalog.get(need.table.id):
+                found.append(access_problem(need, controls) or table_problem(self.server, register, need, tracked))
+        return [problem for problem in found if problem]
 
     def mend(self, needs: Sequence[Need], alter: bool) -> list[Problem]:
         """The subscription is the task's own, as a publication is, so it needs no `alter`."""
@@ -175,64 +147,5 @@ class Db2Source(ChangeTableSource):
             "WHERE IBMSNAP_COMMITSEQ > ? AND IBMSNAP_COMMITSEQ <= ? ORDER BY IBMSNAP_COMMITSEQ, IBMSNAP_INTENTSEQ",
             [after, through],
         )
-        images = _Images(len(columns), [at for at, column in enumerate(columns) if column.name in table.key])
+        images = Images(len(columns), [at for at, column in enumerate(columns) if column.name in table.key])
         return ([image for record in piece for image in images.of(record)] for piece in pieces)
-
-
-def _access_problem(need: Need, controls: set[tuple[TableName, str]]) -> Problem | None:
-    table = need.table
-    name = str(table.name)
-    if (table.name, ALL_ROWS) in controls:
-        message = f"{name} has row permissions, which may hide rows from a load and do not apply to its log."
-        return Problem(message, "List it under `exclude`.", table=name)
-    for column in (*table.key, *need.columns):
-        if (table.name, column) in controls:
-            message = f"Column {column} of {name} has a mask, which may change what a load sees."
-            return Problem(message, "List the column under the table's `exclude`.", table=name)
-    return None
-
-
-class _Images:
-    """Db2 checks keys when a statement ends, so `SET id = id + 1` logs rows that briefly share one.
-
-    No log can say which of two such rows moves next. So a key that is taken by a move, and then left by another
-    in the same transaction, is in doubt, and so is the one that the second row took.
-    """
-
-    def __init__(self, width: int, key: Sequence[int]) -> None:
-        self._width = width
-        self._key = key
-        self._lsn = b""
-        self._taken: set[Record | None] = set()
-        self._deleted: Record | None = None
-        """The row that the record before deleted."""
-
-    def _key_of(self, values: Record) -> Record | None:
-        return tuple(values[at] for at in self._key) or None
-
-    def of(self, record: Record) -> Iterator[Record]:
-        values = record[: self._width]
-        operation, lsn = record[-2:]
-        if lsn != self._lsn:
-            self._lsn = lsn
-            self._taken = set()
-            self._deleted = None
-        key = self._key_of(values)
-        old = self._deleted
-        self._deleted = None
-        if operation == "U":
-            old = record[self._width : -2]
-            yield from [(*old, None, None, Image.BEFORE, lsn)] if old else []
-        elif operation == "D":
-            self._deleted = values
-            old = None
-        yield (*values, None, key, {"I": Image.INSERTED, "U": Image.AFTER, "D": Image.DELETED}.get(operation, -1), lsn)
-        left = self._key_of(old) if old else None
-        if old and left and left != key:
-            if len(self._taken) >= MOST_KEYS_MOVED:
-                yield (*values, None, None, Image.UNKNOWABLE, lsn)
-                self._taken.clear()
-            elif left in self._taken:
-                yield (*old, None, None, Image.SHARED_KEY, lsn)
-                yield (*values, None, None, Image.SHARED_KEY, lsn)
-            self._taken.add(key)

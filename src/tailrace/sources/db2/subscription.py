@@ -16,9 +16,10 @@ class Subscription:
     def __init__(self, server: DbapiServer, schema: str, task: str) -> None:
         self._server = server
         self.qualifier = "TAILRACE" + hashlib.sha256(task.encode()).hexdigest()[:10].upper()
-        self.register, self.members, self.sets, self.signals = (
-            quote(schema, f"IBMSNAP_{name}") for name in ("REGISTER", "PRUNCNTL", "PRUNE_SET", "SIGNAL")
-        )
+        self.register = quote(schema, "IBMSNAP_REGISTER")
+        self.members = quote(schema, "IBMSNAP_PRUNCNTL")
+        self.sets = quote(schema, "IBMSNAP_PRUNE_SET")
+        self.signals = quote(schema, "IBMSNAP_SIGNAL")
 
     def _members(self) -> dict[TableName, tuple[bytes | None, str]]:
         query = f"SELECT SOURCE_OWNER, SOURCE_TABLE, SYNCHPOINT, MAP_ID FROM {self.members} WHERE {_OURS}"
@@ -58,10 +59,11 @@ class Subscription:
             if name not in tables:
                 where = f"{_OURS} AND SOURCE_OWNER = ? AND SOURCE_TABLE = ?"
                 server.run(f"DELETE FROM {self.members} WHERE {where}", [self.qualifier, *name])
-        for name in (name for name in tables if str(name) not in running):
-            map_id = members[name][1] if name in members else self._add(name, zero)
-            server.run(f"UPDATE {self.members} SET SYNCHPOINT = ? WHERE MAP_ID = ?", [zero, map_id])
-            self._send("CMD", "CAPSTART", map_id)
+        for name in tables:
+            if str(name) not in running:
+                map_id = members[name][1] if name in members else self._add(name, zero)
+                server.run(f"UPDATE {self.members} SET SYNCHPOINT = ? WHERE MAP_ID = ?", [zero, map_id])
+                self._send("CMD", "CAPSTART", map_id)
 
     def _send(self, kind: str, subtype: str, text: str) -> None:
         self._server.run(
@@ -72,7 +74,8 @@ class Subscription:
 
     def signal(self) -> str:
         """Marks the present in the log, and returns the token to ask `answer` with."""
-        self._send("USER", self.qualifier, token := secrets.token_hex(8))
+        token = secrets.token_hex(8)
+        self._send("USER", self.qualifier, token)
         return token
 
     def answer(self, token: str) -> bytes | None:

@@ -91,7 +91,8 @@ class _Csv:
         """Returns where the lines of `skip_last_rows` would start, if the file ended with what has been read."""
         if not self._reading.skip_last_rows:
             return len(self._rest)
-        start = end = len(self._rest.rstrip(f" \t\r\n\x1a{self._dialect.delimiter}"))
+        end = len(self._rest.rstrip(f" \t\r\n\x1a{self._dialect.delimiter}"))
+        start = end
         line_end = "\n" if "\n" in self._rest[:end] else "\r"
         for _ in range(self._reading.skip_last_rows):
             start = self._rest.rfind(line_end, 0, end) + 1

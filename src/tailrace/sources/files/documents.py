@@ -2,120 +2,24 @@
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from decimal import Decimal
 from itertools import islice
-from typing import Any, NoReturn, TextIO
+from typing import Any
 
 from tailrace.model.batch import Rows
 from tailrace.model.errors import TableError
 from tailrace.model.schema import BIGINT, BOOL, TEXT, Column, Kind, Type
-from tailrace.sources.files.content import MAX_COLUMNS, MAX_DEPTH, MAX_ROW_BYTES, Content, Document, Outline, too_deep
+from tailrace.sources.files.content import MAX_COLUMNS, MAX_DEPTH, Content, Document, Outline, too_deep
+from tailrace.sources.files.json_rows import JsonReader, Number
 from tailrace.sources.files.xml_rows import read_rows
 
-_READ = 1 << 20
+_PIECE_BYTES = 4 << 20
 _PIECE_ROWS = 10_000
-_SPACE = re.compile(r"[ \t\r\n\ufeff]*")
 _BY_LINE = re.compile(r"\.(jsonl|ndjson)(\.\w+)?$", re.IGNORECASE)
 _PLAIN = re.compile(r"-?\d{1,38}(\.\d{1,38})?([eE][-+]?\d\d?)?")
-
-
-class _Number(str):
-    """As it was written, so that no digit is lost."""
-
-
-def _object(pairs: list[tuple[str, Any]]) -> Document:
-    if len(found := dict(pairs)) < len(pairs):
-        names = [name for name, _ in pairs]
-        twice = next(name for name, kept in zip(names, [*found, None], strict=False) if name != kept)
-        raise TableError(f"An object has the member {twice!r:.80} twice.")
-    return found
-
-
-class _Json:
-    """Reads one value at a time, so that a long list needs no memory."""
-
-    def __init__(self, text: TextIO) -> None:
-        self._file = text
-        self._text = ""
-        self._at = 0
-        self._lines = 1
-        self._decoder = json.JSONDecoder(
-            object_pairs_hook=_object, parse_float=_Number, parse_int=_Number, parse_constant=str
-        )
-
-    def _more(self) -> bool:
-        if more := self._file.read(_READ):
-            self._lines += self._text.count("\n", 0, self._at)
-            self._text = self._text[self._at :] + more
-            self._at = 0
-        return bool(more)
-
-    def peek(self) -> str:
-        while True:
-            space = _SPACE.match(self._text, self._at)
-            self._at = space.end() if space else self._at
-            if self._at < len(self._text) or not self._more():
-                return self._text[self._at : self._at + 1]
-
-    def fail(self, reason: str, at: int | None = None) -> NoReturn:
-        line = self._lines + self._text.count("\n", 0, at or self._at)
-        fix = (
-            "It is cut short, or is not JSON with an object for each row. "
-            "JSON allows no comments, no text around it, and no comma before ] or }."
-        )
-        raise TableError(f"Line {line:,}: {reason}.", fix)
-
-    def expect(self, marks: str) -> str:
-        if not (mark := self.peek()) or mark not in marks:
-            self.fail(f"expected {' or '.join(marks)}")
-        self._at += 1
-        return mark
-
-    def value(self) -> Any:
-        self.peek()
-        while True:
-            try:
-                value, end = self._decoder.raw_decode(self._text, self._at)
-                # A number may go on in what is not read yet.
-                if end + 2 < len(self._text) or not self._more():
-                    self._at = end
-                    return value
-            except json.JSONDecodeError as error:
-                if len(self._text) - self._at > MAX_ROW_BYTES:
-                    self.fail(f"{error.msg}, or a row is longer than {MAX_ROW_BYTES >> 20} MB, the limit", error.pos)
-                if not self._more():
-                    self.fail(error.msg, error.pos)
-            except RecursionError:
-                too_deep()
-
-    def items(self) -> Iterator[Any]:
-        self.expect("[")
-        more = self.peek() != "]" or not self.expect("]")
-        while more:
-            yield self.value()
-            more = self.expect(",]") == ","
-
-    def items_of(self, member: str) -> Iterator[Any]:
-        """`member` may lie in others, as in data.items."""
-        self.expect("{")
-        more = True
-        found = False
-        while more:
-            name = self.value()
-            self.expect(":")
-            if name == member:
-                found = True
-                yield from self.items()
-            elif member.startswith(f"{name}."):
-                found = True
-                yield from self.items_of(member.removeprefix(f"{name}."))
-            else:
-                self.value()
-            more = self.expect(",}") == ","
-        if not found:
-            raise TableError(f"It has no member {member}, which `record` names.")
 
 
 def _rows_within(document: Document, depth: int = 0) -> str | None:
@@ -138,19 +42,25 @@ def _refuse_wrapper(only: Document, what: str, fix: str) -> None:
 
 def _json_documents(content: Content) -> Iterator[Document]:
     with content.text() as text:
-        source = _Json(text)
+        source = JsonReader(text)
         member = content.reading.record
         if not source.peek():
             raise TableError("It is empty.")
         first = not _BY_LINE.search(content.path)
         while start := source.peek():
-            for value in source.items() if start == "[" else source.items_of(member) if member else [source.value()]:
+            values: Iterable[Any]
+            if start == "[":
+                values = source.items()
+            elif member:
+                values = source.items_of(member)
+            else:
+                values = [source.value()]
+            for value in values:
                 if not isinstance(value, dict):
                     source.fail("expected an object")
                 if first and start == "{" and not member and not source.peek():
-                    _refuse_wrapper(
-                        value, "object", "Set `record` to the member that lists them. If it is a row, put it in [ ]."
-                    )
+                    fix = "Set `record` to the member that lists them. If it is a row, put it in [ ]."
+                    _refuse_wrapper(value, "object", fix)
                 yield value
             first = False
 
@@ -173,7 +83,7 @@ def as_json_text(value: object, depth: int = 0) -> str:
         return "{" + ", ".join(members) + "}"
     if isinstance(value, list):
         return "[" + ", ".join(as_json_text(inner, depth + 1) for inner in value) + "]"
-    if isinstance(value, _Number | Decimal):
+    if isinstance(value, Number | Decimal):
         return str(value)
     return json.dumps(value.hex() if isinstance(value, bytes) else value, ensure_ascii=False, default=str)
 
@@ -189,8 +99,10 @@ class _Seen:
     def add(self, value: object) -> None:
         if value is not None and type(value) not in self.kinds:
             self.kinds |= {type(value)}
-        if isinstance(value, _Number):
-            whole, _, fraction = (format(Decimal(value), "f") if _PLAIN.fullmatch(value) else "9" * 99).partition(".")
+        if isinstance(value, Number):
+            # Any other number counts as too long for a decimal, which makes its column text.
+            digits = format(Decimal(value), "f") if _PLAIN.fullmatch(value) else "9" * 99
+            whole, _, fraction = digits.partition(".")
             self.whole = max(self.whole, len(whole.lstrip("-")))
             self.scale = max(self.scale, len(fraction))
 
@@ -198,7 +110,7 @@ class _Seen:
     def type(self) -> Type:
         if self.kinds & {dict, list}:
             return Type(Kind.JSON)
-        if self.kinds == {_Number} and self.whole + self.scale <= 38:
+        if self.kinds == {Number} and self.whole + self.scale <= 38:
             return BIGINT if self.whole <= 18 and not self.scale else Type(Kind.DECIMAL, 38, self.scale)
         return BOOL if self.kinds == {bool} else TEXT
 
@@ -206,7 +118,7 @@ class _Seen:
 def _spell(value: Any, type_: Type) -> str | None:
     if value is None:
         return None
-    if type_.kind in (Kind.INT, Kind.DECIMAL) and isinstance(value, _Number):
+    if type_.kind in (Kind.INT, Kind.DECIMAL) and isinstance(value, Number):
         return format(Decimal(value), f"z.{type_.scale or 0}f")
     if type_.kind is Kind.BOOL:
         return "t" if value else "f"
@@ -219,10 +131,10 @@ def _documents(content: Content) -> Iterable[Document]:
 
 def outlines(content: Content) -> dict[str, Outline]:
     """Reads the whole file, since any row may bring a column."""
-    seen: dict[str, _Seen] = {}
+    seen: dict[str, _Seen] = defaultdict(_Seen)
     for document in _documents(content):
         for name, value in document.items():
-            (seen.get(name) or seen.setdefault(name, _Seen())).add(value)
+            seen[name].add(value)
         if len(seen) > MAX_COLUMNS:
             raise TableError(f"It has more than {MAX_COLUMNS:,} columns, the limit.")
     if "" in seen:
@@ -238,7 +150,7 @@ def read(content: Content, part: str, columns: tuple[Column, ...]) -> Iterator[R
     for document in _documents(content):
         rows.append([_spell(document.get(column.name), column.type) for column in columns])
         size += sum(map(len, filter(None, rows[-1]))) + 8 * len(names)
-        if len(rows) >= _PIECE_ROWS or size > 4 * _READ:
+        if len(rows) >= _PIECE_ROWS or size > _PIECE_BYTES:
             yield Rows.from_tuples(names, rows)
             rows = []
             size = 0

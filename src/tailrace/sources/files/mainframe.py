@@ -38,7 +38,9 @@ class _Field:
 
 
 def _paths(member: Member, choice: int, above: Path = ()) -> Iterator[Path]:
-    for inner in (inner for inner in member.named if inner.choice in (None, choice)):
+    for inner in member.named:
+        if inner.choice not in (None, choice):
+            continue
         if inner.type or inner.item.occurs:
             yield (*above, inner)
         else:
@@ -47,7 +49,8 @@ def _paths(member: Member, choice: int, above: Path = ()) -> Iterator[Path]:
 
 class _Tables:
     def __init__(self, content: Content) -> None:
-        self._reading = reading = content.reading
+        reading = content.reading
+        self._reading = reading
         self.layout = Layout(read_copybook(content.folder / str(reading.copybook)), reading)
         self.parts = [item.name for item in self.layout.choices] or [""]
         self._keys = {self._part(name, "keys"): key for name, key in reading.keys.items()}
@@ -66,12 +69,12 @@ class _Tables:
             raise UsageError(f"`parents`: {self.parts[choice]} is its own ancestor.")
         paths = list(_paths(self.layout.record, choice))
         used = Counter(path[-1].name for path in paths)
-        own = {
-            path[-1].name if used[path[-1].name] == 1 else "_".join(member.name for member in path): _Field(
-                path, choice
-            )
-            for path in paths
-        }
+        own = {}
+        for path in paths:
+            name = path[-1].name
+            if used[name] > 1:
+                name = "_".join(member.name for member in path)
+            own[name] = _Field(path, choice)
         if len(own) < len(paths):
             raise UsageError("Two fields of the copybook would give columns of the same name.", "Rename one.")
         key = [name for given in self._keys.get(choice, self._reading.key) for name in self._named(given, own)]
@@ -81,7 +84,8 @@ class _Tables:
         if not parent_key:
             raise UsageError(f"`parents`: {self.parts[parent]} has children, so it needs an entry in `keys`.")
         inherited = {f"{self.parts[parent]}_{name}" if name in own else name: fields[name] for name in parent_key}
-        return inherited | own, (*inherited, *key) if key else ()
+        whole_key = (*inherited, *key) if key else ()
+        return inherited | own, whole_key
 
     def _named(self, given: str, fields: dict[str, _Field]) -> list[str]:
         """A group stands for its fields."""
@@ -112,7 +116,9 @@ def read(content: Content, part: str, columns: tuple[Column, ...]) -> Iterator[R
         for piece in RecordReader(tables.layout).read(stream):
             rows = np.flatnonzero(piece.choice == choice)
             cells = {}
-            for name, field in ((column.name, fields[column.name]) for column in columns):
+            for column in columns:
+                name = column.name
+                field = fields[name]
                 values = field.values(piece)
                 places = rows
                 if field.choice != choice:

@@ -27,6 +27,7 @@ from tailrace.model.store import Store
 from tailrace.sources.files.content import Content, Outline, Reader
 from tailrace.sources.files.listing import Found, list_files, stamp_of
 from tailrace.sources.files.options import FilesOptions
+from tailrace.sources.shared.columns import signature_of
 from tailrace.sources.shared.copy_diff.source import CopySource, Unfinished
 
 log = logging.getLogger(__name__)
@@ -128,8 +129,10 @@ class FileSource(CopySource):
         try:
             key = tuple(match_column(name, names, "`key`") for name in found.reading.key if names)
         except TableError as error:
-            header = " If there is a title above the header, set `skip_rows`." * (found.reading.format == "csv")
-            raise TableError(error.message, f"Its columns are: {', '.join(names):.300}.{header}") from None
+            fix = f"Its columns are: {', '.join(names):.300}."
+            if found.reading.format == "csv":
+                fix += " If there is a title above the header, set `skip_rows`."
+            raise TableError(error.message, fix) from None
         return {"": replace(outline, key=key)}
 
     def _settled(self, found: Found) -> bool:
@@ -212,9 +215,15 @@ class FileSource(CopySource):
             stamp = stamp_of(self._storage.files.get_file_info(found.path))
         # An object store's listing has fractions of a second, and its answer about one object has none.
         unit = 1 if self._storage.scheme == "file" else 10**9
-        now, before = (known and (known[0], known[1] // unit) for known in (stamp, found.stamp))
-        if now != before or self._is_being_written(found):
+        if _rounded(stamp, unit) != _rounded(found.stamp, unit) or self._is_being_written(found):
             raise Unfinished(f"{found.path} changed while it was being read.")
+
+
+def _rounded(stamp: tuple[int, int] | None, unit: int) -> tuple[int, int] | None:
+    if stamp is None:
+        return None
+    size, written_at = stamp
+    return size, written_at // unit
 
 
 def _require_readable(found: Found) -> None:
@@ -234,5 +243,5 @@ def _reader(found: Found) -> Reader:
 
 def _table(name: str, outline: Outline) -> Table:
     columns = tuple(replace(column, nullable=column.name not in outline.key) for column in outline.columns)
-    signature = hashlib.sha256(repr([(c.name, str(c.type)) for c in columns]).encode()).hexdigest()[:16]
+    signature = signature_of(columns)
     return Table(name, TableName(SCHEMA, name), columns, outline.key, outline.key, signature=signature, unordered=True)

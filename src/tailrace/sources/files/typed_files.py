@@ -41,13 +41,16 @@ def _parquet(file: Any, unit: str) -> Any:
 
 def _int96_unit(file: Any) -> str:
     """Spark's and Hive's timestamps. Arrow wraps them past 2262 as nanoseconds, and cuts them as microseconds."""
-    readers = _parquet(file, "ns"), _parquet(file, "us")
-    if not (names := [column.path for column in readers[0].schema if column.physical_type == "INT96"]):
+    names = [column.path for column in _parquet(file, "ns").schema if column.physical_type == "INT96"]
+    if not names:
         return "us"
-    finer = wider = False
-    for fine, coarse in zip(
-        *(r.iter_batches(_PIECE_ROWS, columns=names, use_threads=False) for r in readers), strict=True
-    ):
+
+    def pieces(unit: str) -> Any:
+        return _parquet(file, unit).iter_batches(_PIECE_ROWS, columns=names, use_threads=False)
+
+    finer = False
+    wider = False
+    for fine, coarse in zip(pieces("ns"), pieces("us"), strict=True):
         finer |= not coarse.cast(fine.schema, safe=False).equals(fine)
         try:
             coarse.cast(fine.schema)
@@ -82,7 +85,9 @@ def _opened(content: Content) -> Iterator[tuple[pa.Schema, Iterator[pa.RecordBat
 
 def _avro_field(name: str, type_: Any) -> tuple[pa.Field, Callable[[Any], Any] | None]:
     options = [option for option in type_ if option != "null"] if isinstance(type_, list) else [type_]
-    described = {} if len(options) != 1 else options[0] if isinstance(options[0], dict) else {"type": options[0]}
+    described: dict[str, Any] = {}
+    if len(options) == 1:
+        described = options[0] if isinstance(options[0], dict) else {"type": options[0]}
     if (logical := described.get("logicalType")) == "decimal":
         decimal = pa.decimal128 if described["precision"] <= 38 else pa.decimal256
         return pa.field(name, decimal(described["precision"], described.get("scale", 0))), None
@@ -129,7 +134,7 @@ def _own_text(values: pa.Array, type_: Type) -> pa.Array:
     zoned = type_.kind is Kind.TIMESTAMPTZ
     texts = (values.cast(pa.timestamp("ns")) if zoned else values).cast(pa.string())
     texts = pc.ascii_rtrim(pc.ascii_rtrim(texts, "0"), ".")
-    return pc.binary_join_element_wise(texts, "+00" * zoned, "")
+    return pc.binary_join_element_wise(texts, "+00" if zoned else "", "")
 
 
 def outlines(content: Content) -> dict[str, Outline]:

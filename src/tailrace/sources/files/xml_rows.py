@@ -89,9 +89,10 @@ def read_rows(stream: BinaryIO, record: str | None) -> Iterator[Document]:
                 declarations = element.getroottree().docinfo.internalDTD
                 if declarations is not None and declarations.entities():
                     _refuse_entities()
-            if row is None and (record in (_local(element.tag), _written(element)) if record else depth == 2):
+            if row is None and _is_row(element, depth, record):
                 row = element
-                first = row if first is None else first
+                if first is None:
+                    first = row
                 if row.tag != first.tag and not record:
                     raise TableError(f"Its root holds both <{_written(first)}> and <{_written(row)}>.", _RECORD_FIX)
         else:
@@ -102,6 +103,12 @@ def read_rows(stream: BinaryIO, record: str | None) -> Iterator[Document]:
             if row is None:
                 size = 0
                 _forget(element)
+
+
+def _is_row(element: Element, depth: int, record: str | None) -> bool:
+    if record:
+        return record in (_local(element.tag), _written(element))
+    return depth == 2
 
 
 def _forget(element: Element) -> None:

@@ -12,7 +12,9 @@ from tailrace.sources.shared.copy_diff.options import CopyOptions
 
 
 def _overlap(text: object) -> timedelta | int:
-    return int(str(text)) if re.fullmatch(r"[0-9]{1,18}", str(text)) else timedelta(seconds=min(seconds(text), 10**9))
+    if re.fullmatch(r"[0-9]{1,18}", str(text)):
+        return int(str(text))
+    return timedelta(seconds=min(seconds(text), 10**9))
 
 
 class GenericOptions(CopyOptions):

@@ -25,7 +25,7 @@ _COUNT_OVERLAP = 1000
 
 
 def create(endpoint: Endpoint) -> Source:
-    return (CursorSource if endpoint.options.cursor else ComparingSource)(endpoint)
+    return CursorSource(endpoint) if endpoint.options.cursor else ComparingSource(endpoint)
 
 
 class ComparingSource(CopySource):

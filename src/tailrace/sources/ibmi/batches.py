@@ -100,8 +100,9 @@ class Gatherer:
         key = self.captured.file.table.key
         found = np.zeros(len(ops), np.bool_)
         moves = np.flatnonzero((ops == Op.UPDATE) & old.differs(new, key))
-        pairs = zip(moves.tolist(), *(rows.encode(key).take(moves).to_pylist() for rows in (old, new)), strict=True)
-        for row, was, now in pairs:
+        old_keys = old.encode(key).take(moves).to_pylist()
+        new_keys = new.encode(key).take(moves).to_pylist()
+        for row, was, now in zip(moves.tolist(), old_keys, new_keys, strict=True):
             if marks[row] != self._moved_in:
                 self._moved = {}
                 self._moved_in = marks[row]

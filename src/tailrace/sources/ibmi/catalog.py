@@ -160,8 +160,11 @@ def read_files(
     session: Session, libraries: Sequence[str], options: IbmiOptions, only: TableName | None = None
 ) -> list[File]:
     names = [only.schema] if only else list(dict.fromkeys([*libraries, *map(str.upper, libraries)]))
-    where = f"TABLE_SCHEMA IN ({marks(names)})" + " AND TABLE_NAME = ?" * bool(only)
-    values = [*names, *(only or ())[1:]]
+    where = f"TABLE_SCHEMA IN ({marks(names)})"
+    values = list(names)
+    if only:
+        where += " AND TABLE_NAME = ?"
+        values.append(only.name)
 
     def rows(statement: str) -> Iterator[tuple[Any, ...]]:
         return _clean(session.query(statement.format(where), *values))

@@ -112,12 +112,20 @@ class Journal:
         )
         found = {}
         for row in self._session.query(statement, *self.name):
-            name, previous, next_ = (_name(row[at : at + 2]) for at in (0, 2, 4))
+            name = _name(row[0:2])
             status, first, last, attached_at, detached_at, pending = row[6:]
             if name and attached_at:
-                numbers = (int(first or 1), int(last or 0))
-                times = (attached_at, detached_at)
-                found[name] = Receiver(name, status.strip(), *numbers, *times, previous, next_, pending == "YES")
+                found[name] = Receiver(
+                    name=name,
+                    status=status.strip(),
+                    first=int(first or 1),
+                    last=int(last or 0),
+                    attached_at=attached_at,
+                    detached_at=detached_at,
+                    previous=_name(row[2:4]),
+                    next=_name(row[4:6]),
+                    pending=pending == "YES",
+                )
         self._receivers = found
         return found
 
@@ -166,9 +174,9 @@ class Journal:
 
     def kept(self) -> list[Receiver]:
         """The unbroken chain that ends at the attached receiver, oldest first."""
-        found = [self.attached()]
+        attached = self.attached()
         listed = self.receivers()
-        found = [listed.get(found[0].name, found[0])]
+        found = [listed.get(attached.name, attached)]
         while (before := found[0].previous and listed.get(found[0].previous)) and before.status in _READABLE:
             if before in found or before.next != found[0].name:
                 break
@@ -180,9 +188,12 @@ class Journal:
     ) -> list[Row]:
         """`values` are for the markers in `rest`."""
         arguments = {
-            **dict(zip(("JOURNAL_LIBRARY", "JOURNAL_NAME"), self.name, strict=True)),
-            **dict(zip(("STARTING_RECEIVER_LIBRARY", "STARTING_RECEIVER_NAME"), receiver.name, strict=True)),
-            **dict(zip(("ENDING_RECEIVER_LIBRARY", "ENDING_RECEIVER_NAME"), receiver.name, strict=True)),
+            "JOURNAL_LIBRARY": self.name.library,
+            "JOURNAL_NAME": self.name.name,
+            "STARTING_RECEIVER_LIBRARY": receiver.name.library,
+            "STARTING_RECEIVER_NAME": receiver.name.name,
+            "ENDING_RECEIVER_LIBRARY": receiver.name.library,
+            "ENDING_RECEIVER_NAME": receiver.name.name,
             **bounds,
         }
         # Numbers are written out, since they can pass the 64 bits that a parameter holds.
@@ -221,8 +232,8 @@ class Journal:
 
     def last(self, receiver: Receiver, since: int) -> int:
         """The last sequence number that can be read. `since` is one that could, or is before the first."""
-        start = {"STARTING_SEQUENCE": max(since, receiver.first)}
-        return max([since, *(int(row[0] or 0) for row in self.select("MAX(SEQUENCE_NUMBER)", receiver, {**start}))])
+        rows = self.select("MAX(SEQUENCE_NUMBER)", receiver, {"STARTING_SEQUENCE": max(since, receiver.first)})
+        return max([since, *(int(row[0] or 0) for row in rows)])
 
     def entries(self, receiver: Receiver, after: int, through: int, wanted: Wanted, where: str = "") -> list[Entry]:
         """Every entry in the range, or those of the wanted files and of commitment control that meet `where`."""
@@ -244,7 +255,8 @@ class Journal:
         """Pages of the entries after `start` and through `end`, or to the last. The points have no true clock."""
         after = start.sequence
         for nth, receiver in enumerate(self.chain(self.receiver(start.receiver, start.attached_at))):
-            after = receiver.first - 1 if nth else after
+            if nth:
+                after = receiver.first - 1
             final = bool(end and receiver.name == end.receiver)
             last = end.sequence if end and final else self.last(receiver, after)
             while after < last:
@@ -289,8 +301,9 @@ class Journal:
                 pass
         point = None
         kept = self.kept()
-        for receiver in (r for r in kept[:-1] if r.detached_at and r.detached_at >= now - _LOOK_BACK):
-            point = self._reach(point, receiver, {"STARTING_TIMESTAMP": now - _LOOK_BACK})
+        for receiver in kept[:-1]:
+            if receiver.detached_at and receiver.detached_at >= now - _LOOK_BACK:
+                point = self._reach(point, receiver, {"STARTING_TIMESTAMP": now - _LOOK_BACK})
         point = self._reach(point, kept[-1], {"STARTING_TIMESTAMP": now - _LOOK_BACK})
         if not point or point.receiver != kept[-1].name:
             point = self._reach(point, kept[-1], {})
@@ -300,7 +313,8 @@ class Journal:
         """The last point, from `start` on, whose mark is at most `mark`."""
         for page, entries in self.scan(start, None, Wanted(), ""):
             for entry in entries:
-                if self.mark(clock := max(start.clock, entry.time), entry.sequence) > mark:
+                clock = max(start.clock, entry.time)
+                if self.mark(clock, entry.sequence) > mark:
                     return start
                 start = Point(page.receiver, page.attached_at, entry.sequence, clock)
         return start
@@ -331,7 +345,10 @@ class Journal:
             if first <= last:
                 bounds = {"STARTING_SEQUENCE": first, "ENDING_SEQUENCE": last, "JOURNAL_CODES": "C"}
                 for cycle, opened in self.select(f"COMMIT_CYCLE, {balance}", receiver, bounds, rest):
-                    (cycles.add if opened > 0 else cycles.discard)(int(cycle))
+                    if opened > 0:
+                        cycles.add(int(cycle))
+                    else:
+                        cycles.discard(int(cycle))
             if final:
                 break
         return cycles

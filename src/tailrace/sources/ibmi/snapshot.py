@@ -160,8 +160,10 @@ class JournalSnapshot(Snapshot):
                 yield search.among_selected(_rows(decoder, cells, numbers, member))
         undo.catch_up()
         restored = [image for rrn, image in undo.images.items() if image and not (rrn < len(given) and given[rrn])]
-        for images in (restored[start : start + size] for start in range(0, len(restored), size)):
-            decoder = captured.decoder(numbers := [image.rrn for image in images])
+        for start in range(0, len(restored), size):
+            images = restored[start : start + size]
+            numbers = [image.rrn for image in images]
+            decoder = captured.decoder(numbers)
             yield search.among_any(_rows(decoder, captured.images(decoder, images), numbers, member))
 
     def close(self) -> None:

@@ -1,35 +1,33 @@
 """Db2 for i as a source: journals read through SQL, with nothing installed on the system."""
 
-import re
 import threading
 import time
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime, timedelta
 
 from tailrace.drivers.stores import database_store
 from tailrace.model.connector import Endpoint
-from tailrace.model.errors import Gap, Problem, Stale, TableError, Transient, UsageError
+from tailrace.model.errors import Problem, Stale, TableError, Transient, UsageError
 from tailrace.model.position import Position
 from tailrace.model.schema import Table
 from tailrace.model.source import LogHealth, Need, Snapshot, Source, Stream
 from tailrace.model.store import Store
-from tailrace.sources.ibmi import IbmiOptions, meaning, members, readiness
+from tailrace.sources.ibmi import IbmiOptions, members, readiness
 from tailrace.sources.ibmi.batches import Captured
 from tailrace.sources.ibmi.catalog import RRN, File, Name, is_listed, is_meant, read_files
 from tailrace.sources.ibmi.clock import Clock
-from tailrace.sources.ibmi.journal import CLOCK_FORMAT, Journal, Point, Wanted
+from tailrace.sources.ibmi.health import journal_health
+from tailrace.sources.ibmi.journal import Journal, Point
 from tailrace.sources.ibmi.positions import NOWHERE, points_of, position_of
 from tailrace.sources.ibmi.session import Refused, Session, library_of
 from tailrace.sources.ibmi.snapshot import JournalSnapshot
+from tailrace.sources.ibmi.start import locate
 from tailrace.sources.ibmi.stream import Interest, JournalStream
 from tailrace.sources.shared.scopes import is_keyed_by_numbers
 
-_MARK = re.compile(r"(\d{8}T\d{6}\.\d{6})-\S+-\d{20}(\+\d{12})?")
-_ENTRY = re.compile(r"([^/:\s]{1,10})/([^/:\s]{1,10}):([0-9]{1,20})")
 _SETTLING = timedelta(seconds=5)
-_FROM_FIX = "Give a time, a position that `tailrace status` has shown, or LIBRARY/RECEIVER:SEQUENCE."
 
 
 class IbmiSource(Source):
@@ -74,7 +72,10 @@ class IbmiSource(Source):
         usual = {file.system.library: file.journal for file in files.values() if file.journal}
         journals = {files[need.table.id].journal for need in needs if need.table.id in files} - {None}
         problems: list[Problem] = []
-        for need, file in ((need, files[need.table.id]) for need in needs if need.table.id in files):
+        for need in needs:
+            file = files.get(need.table.id)
+            if file is None:
+                continue
             problems += readiness.journal_problems(need, file, usual.get(file.system.library), len(journals) == 1)
             problems += readiness.column_problems(need, file)
             try:
@@ -94,13 +95,13 @@ class IbmiSource(Source):
             problems.append(Problem(f"The system is at UTC{hours:+g}, and {zone} is not.", "Correct `time_zone`."))
         if len(journals) > 1 and not self._options.time_zone:
             message = "The tables are in several journals, whose entries are put in order by their local time."
-            problems.append(
-                Problem(message, "Set `time_zone`, or tables load again when summer time ends.", warning=True)
-            )
+            fix = "Set `time_zone`, or tables are mended when summer time ends."
+            problems.append(Problem(message, fix, warning=True))
         return list(dict.fromkeys(problems))
 
     def prepare(self, needs: Sequence[Need], alter: bool) -> list[Problem]:
-        problems = self._problems(needs, files := self._files())
+        files = self._files()
+        problems = self._problems(needs, files)
         if alter and (automatic := [problem for problem in problems if problem.automatic]):
             failures = [failure for problem in automatic if (failure := self._mend(problem))]
             failed = {failure.table for failure in failures}
@@ -199,68 +200,13 @@ class IbmiSource(Source):
             raise UsageError(f"{unjournaled[0].name} is not journaled.", "Run without --from.")
         journals = [self._journal(name) for name in {files[table.id].journal for table in tables} if name]
         now = self._clock.now(self._session)
-        if isinstance(start, datetime):
-            moment = start.astimezone(self._clock.zone).replace(tzinfo=None)
-            if self._clock.repeats(moment):
-                raise UsageError(f"The system's clock showed {moment} twice.", _FROM_FIX)
-            mark = f"{moment:{CLOCK_FORMAT}}"
-        else:
-            mark = self._mark_of(start, journals)
-            try:
-                moment = datetime.strptime(mark.partition("-")[0], CLOCK_FORMAT)
-            except ValueError:
-                raise UsageError(f"{start} is not a position in a journal.", _FROM_FIX) from None
-        points = {}
-        for journal in journals:
-            if not (point := journal.before(moment)) or moment > now + timedelta(hours=1):
-                raise UsageError(f"The receivers of {journal.name} do not hold {start}.", "Run without --from.")
-            points[journal.name] = journal.through(point, mark)
-            _require_unaltered(journal, points[journal.name], [files[table.id] for table in tables])
-        reached = (self._journal(name).mark(point.clock, point.sequence) for name, point in points.items())
-        return position_of(max(reached, default=NOWHERE), points)
-
-    def _mark_of(self, text: str, journals: Sequence[Journal]) -> str:
-        if _MARK.fullmatch(text):
-            return text
-        if match := _ENTRY.fullmatch(text.upper()):
-            for journal, receiver in ((found, kept) for found in journals for kept in found.kept()):
-                if receiver.name == match.group(1, 2) and receiver.first <= int(match[3]) <= receiver.last + 1:
-                    point = journal.at(receiver, int(match[3]))
-                    return journal.mark(max(point.clock, receiver.attached_at), point.sequence)
-        raise UsageError(f"{text} is not a position in these tables' journals.", _FROM_FIX)
+        chosen = [files[table.id] for table in tables]
+        return locate(start, journals, chosen, self._clock, now)
 
     def health(self, captured: Position) -> LogHealth:
-        facts = {}
-        margins = []
-        obstacle = None
-        now = self._clock.now(self._session)
-        points: dict[Name, Point] = {}
-        with suppress(Gap):
-            points = points_of(captured)[1]
-        for name, point in points.items():
-            kept = Journal(self._session, name).kept()
-            facts[f"{name}: reading"] = f"{point.receiver}, after entry {point.sequence}"
-            facts[f"{name}: attached"] = f"{kept[-1].name}, at entry {kept[-1].last}"
-            place = next(
-                (at for at, r in enumerate(kept) if (r.name, r.attached_at) == (point.receiver, point.attached_at)),
-                None,
-            )
-            if place is None:
-                margins.append(0.0)
-                fix = "Restore it, or run `tailrace reload TASK --all`."
-                obstacle = Problem(f"The receiver {point.receiver}, or a later one, is gone.", fix)
-                continue
-            unread = sum(r.last - r.first + 1 for r in kept[place:]) - (point.sequence - kept[place].first + 1)
-            facts[f"{name}: behind"] = f"receivers: {len(kept) - 1 - place}, entries: {max(unread, 0):,}"
-            facts[f"{name}: retention"] = f"from {kept[0].attached_at:%Y-%m-%d %H:%M}, older receivers: {place}"
-            if kept[0].previous:  # Receivers do get deleted, presumably once they are as old as the oldest.
-                margins.append(max(((point.clock if unread > 0 else now) - kept[0].attached_at).total_seconds(), 0))
-        if len(points) > 1 and self._clock.repeats(now):
-            obstacle = obstacle or Problem(
-                "Several journals cannot be put in order during the hour that repeats.", "Wait."
-            )
-        facts |= {f"{column}: invalid numbers replaced": f"{count:,}" for column, count in self._replaced.items()}
-        return LogHealth(headroom_seconds=min(margins, default=None), obstacle=obstacle, facts=facts)
+        health = journal_health(self._session, self._clock, captured)
+        replaced = {f"{column}: invalid numbers replaced": f"{count:,}" for column, count in self._replaced.items()}
+        return replace(health, facts=health.facts | replaced)
 
     def drop(self) -> list[str]:
         """Journaling stays on, since backups and other readers may have come to rely on it."""
@@ -268,13 +214,3 @@ class IbmiSource(Source):
 
     def close(self) -> None:
         self._session.close()
-
-
-def _require_unaltered(journal: Journal, start: Point, files: Sequence[File]) -> None:
-    """Entries are decoded by today's catalog, which can differ from theirs at the same record length."""
-    named = {file.object: file.name for file in files}
-    where = "JOURNAL_CODE = 'D' AND JOURNAL_ENTRY_TYPE = 'CG'"
-    for _, entries in journal.scan(start, None, Wanted(files), where, sparse=True):
-        for entry in (entry for entry in entries if meaning.matters(entry) and not meaning.clears(entry)):
-            message = f"{named[entry.object]} was altered at {entry.time}, so its earlier entries cannot be decoded."
-            raise UsageError(message, "Start after that, or run without --from.")

@@ -2,10 +2,8 @@
 
 import logging
 import time
-from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from datetime import datetime
 
 from tailrace.model.batch import Chunk, Op
 from tailrace.model.position import Position
@@ -14,6 +12,7 @@ from tailrace.sources.ibmi import meaning
 from tailrace.sources.ibmi.batches import Captured, Gatherer
 from tailrace.sources.ibmi.catalog import Name
 from tailrace.sources.ibmi.clock import Clock
+from tailrace.sources.ibmi.cursor import ENTRY_OVERHEAD, Cursor
 from tailrace.sources.ibmi.journal import Entry, Journal, Point, Wanted
 from tailrace.sources.ibmi.meaning import Change
 from tailrace.sources.ibmi.positions import just_after, points_of, position_of
@@ -21,9 +20,6 @@ from tailrace.sources.ibmi.session import Session
 
 log = logging.getLogger(__name__)
 
-HELD_BYTES = 32 << 20
-"""Of open transactions, per journal. Beyond it a transaction is forgotten, and read again when it commits."""
-_OVERHEAD = 400
 _PAIR_REACH = 1000
 
 
@@ -41,75 +37,6 @@ class Interest:
     """Someone waits for a position, so the next poll is due."""
 
 
-class _Cursor:
-    def __init__(self, journal: Journal, point: Point) -> None:
-        self.journal = journal
-        self.wanted = Wanted()
-        self.receiver = self._delivered = journal.receiver(point.receiver, point.attached_at)
-        self.sequence = point.sequence
-        self.clock = point.clock
-        self.queue: deque[Entry] = deque()
-        self.complete = datetime.min
-        """All entries stamped up to here have been fetched."""
-        self.due_at = 0.0
-        self.open: dict[int, list[Entry]] = {}
-        self.held = 0
-        self.before: dict[tuple[str, str, int], Entry] = {}
-        self._fetched = self._last = point.sequence
-
-    @property
-    def point(self) -> Point:
-        return Point(self._delivered.name, self._delivered.attached_at, self.sequence, self.clock)
-
-    def want(self, wanted: Wanted) -> None:
-        """What was fetched for other files is fetched again."""
-        self.wanted = wanted
-        self.receiver = self._delivered
-        self._fetched = self.sequence
-        self._last = self.sequence
-        self.open = {}
-        self.held = 0
-        self.complete = datetime.min
-        self.due_at = 0
-        self.queue.clear()
-
-    def fetch(self) -> bool:
-        """Returns whether there was nothing left."""
-        journal = self.journal
-        if self._fetched >= self._last:
-            # In this order: only a receiver that was detached before it was read has been read to its end.
-            detached = journal.attached().name != self.receiver.name
-            self._last = journal.last(self.receiver, self._fetched)
-            if self._fetched >= self._last:
-                if detached:
-                    self.receiver = journal.after(self.receiver)
-                    self._fetched = self._last = self.receiver.first - 1
-                return not detached
-        through = min(self._fetched + self.wanted.page, self._last)
-        self.queue.extend(journal.entries(self.receiver, self._fetched, through, self.wanted))
-        self._fetched = through
-        return False
-
-    def take(self) -> Entry:
-        entry = self.queue.popleft()
-        self._delivered = self.receiver
-        self.sequence = entry.sequence
-        self.clock = max(self.clock, entry.time)
-        return entry
-
-    def hold(self, entry: Entry) -> None:
-        if (entries := self.open.get(entry.cycle)) is not None:
-            entries.append(entry)
-            self.held += len(entry.data) + _OVERHEAD
-            if self.held > HELD_BYTES:
-                self.close(max(self.open, key=lambda cycle: len(self.open[cycle])))
-
-    def close(self, cycle: int) -> list[Entry] | None:
-        entries = self.open.pop(cycle, None)
-        self.held -= sum(len(entry.data) + _OVERHEAD for entry in entries or ())
-        return entries
-
-
 class JournalStream(Stream):
     def __init__(self, session: Session, after: Position, interest: Interest, clock: Clock, poll: float) -> None:
         self._session = session
@@ -125,7 +52,7 @@ class JournalStream(Stream):
         try:
             clock.now(session)
             self._cursors = {
-                name: _Cursor(Journal(session, name), points[name]) for name in points if name in interest.joined
+                name: Cursor(Journal(session, name), points[name]) for name in points if name in interest.joined
             }
             for cursor in self._cursors.values():
                 list(cursor.journal.chain(cursor.receiver))
@@ -177,7 +104,8 @@ class JournalStream(Stream):
         cursors = self._cursors
         self._cursors = {}
         for name, point in joined.items():
-            self._cursors[name] = cursor = cursors.get(name) or _Cursor(Journal(self._session, name), point)
+            cursor = cursors.get(name) or Cursor(Journal(self._session, name), point)
+            self._cursors[name] = cursor
             cursor.want(Wanted([found.file for found in captured.values() if found.file.journal == name]))
             if name in self._unknown and self._mark >= self._after:
                 # The position says nothing of this journal, so a target that has its files may lack changes.
@@ -200,14 +128,17 @@ class JournalStream(Stream):
                     cursor.due_at = 0
         return moved
 
-    def _next(self) -> _Cursor | None:
+    def _next(self) -> Cursor | None:
         """The journal whose entry comes next, once no other can still get an earlier one."""
         queued = [cursor for cursor in self._cursors.values() if cursor.queue]
         if len(self._cursors) == 1 or not queued:
             return queued[0] if queued else None
         first = min(queued, key=lambda c: c.journal.mark(max(c.clock, c.queue[0].time), c.queue[0].sequence))
         clock = max(first.clock, first.queue[0].time)
-        return first if all(c.queue or c.complete >= clock or c.clock > clock for c in self._cursors.values()) else None
+        for cursor in self._cursors.values():
+            if not cursor.queue and cursor.complete < clock and cursor.clock <= clock:
+                return None
+        return first
 
     def _pass_idle_journals(self) -> None:
         """A journal that has just joined may stand later than the position, with no entry to move it there."""
@@ -219,22 +150,21 @@ class JournalStream(Stream):
             ):
                 self._mark = max(self._mark, cursor.journal.mark(cursor.clock, cursor.sequence))
 
-    def _take(self, cursor: _Cursor) -> Iterator[Chunk]:
+    def _take(self, cursor: Cursor) -> Iterator[Chunk]:
         # Only if it is a commit can it need a chunk to itself, and what came before must first get its position.
         ahead = cursor.queue[0]
         commits = ahead.code == "C" and ahead.type in ("CM", "CN")
         if commits and self._size:
             held = cursor.open.get(ahead.cycle)
-            if held is None or self._size + len(held) * (cursor.wanted.width + _OVERHEAD) >= CHUNK_BYTES // 2:
+            if held is None or self._size + len(held) * (cursor.wanted.width + ENTRY_OVERHEAD) >= CHUNK_BYTES // 2:
                 yield self._flush(True)
         entry = cursor.take()
-        committed = None
+        committed: Iterable[Entry] | None = None
         mark = cursor.journal.mark(cursor.clock, entry.sequence)
         if commits and entry.cycle:
-            held = cursor.close(entry.cycle)
-            committed = (
-                meaning.transaction(cursor.journal, entry.cycle, cursor.point, cursor.wanted) if held is None else held
-            )
+            committed = cursor.close(entry.cycle)
+            if committed is None:
+                committed = meaning.transaction(cursor.journal, entry.cycle, cursor.point, cursor.wanted)
             if entry.type == "CN":
                 committed = meaning.abandoned(committed, entry)
         elif entry.code == "C":
@@ -254,7 +184,7 @@ class JournalStream(Stream):
             yield from self._deliver(committed, {} if entry.cycle else cursor.before, mark, entry, cursor)
         self._mark = max(self._mark, mark)
 
-    def _control(self, cursor: _Cursor, entry: Entry) -> None:
+    def _control(self, cursor: Cursor, entry: Entry) -> None:
         if entry.type == "SC":
             cursor.open[entry.cycle or entry.sequence] = []
         elif entry.type == "RB":
@@ -262,9 +192,9 @@ class JournalStream(Stream):
         elif entry.type == "SU" and (held := cursor.open.get(entry.cycle)):
             savepoint = meaning.savepoint_of(entry)
             while held and held[-1].sequence > savepoint:
-                cursor.held -= len(held.pop().data) + _OVERHEAD
+                cursor.held -= len(held.pop().data) + ENTRY_OVERHEAD
 
-    def _recall_before_image(self, cursor: _Cursor, entry: Entry) -> None:
+    def _recall_before_image(self, cursor: Cursor, entry: Entry) -> None:
         """The task may have last stopped between the two images of an update."""
         place = entry.place
         if entry.type == "UP" and place not in cursor.before and self._gatherers[entry.object].captured.file.both:
@@ -282,7 +212,7 @@ class JournalStream(Stream):
         before: dict[tuple[str, str, int], Entry],
         mark: str,
         last: Entry,
-        cursor: _Cursor,
+        cursor: Cursor,
     ) -> Iterator[Chunk]:
         moment = self._clock.microseconds(last.time, cursor.clock)
         for change in meaning.changes(entries, before):
@@ -297,13 +227,13 @@ class JournalStream(Stream):
             if last.cycle and self._size >= CHUNK_BYTES:
                 yield self._flush(False)
             gatherer.add(change, mark, moment)
-            self._size += len(change.entry.data) * (2 if change.op is Op.UPDATE else 1) + _OVERHEAD
+            self._size += len(change.entry.data) * (2 if change.op is Op.UPDATE else 1) + ENTRY_OVERHEAD
 
-    def _outdate(self, cursor: _Cursor, objects: Iterable[str]) -> None:
-        """For changes that cannot be given their place in the order. A load finds them."""
+    def _outdate(self, cursor: Cursor, objects: Iterable[str]) -> None:
+        """For changes that cannot be given their place in the order. A mend finds them."""
         self._mark = just_after(max(self._mark, self._after))
         self._interest.latest = max(self._interest.latest, self._mark)
         for name in objects:
             change = Change(Op.STALE, None, None, Entry(cursor.sequence, cursor.clock, "", ""))
             self._gatherers[name].add(change, self._mark, self._clock.microseconds(cursor.clock, cursor.clock))
-            self._size += _OVERHEAD
+            self._size += ENTRY_OVERHEAD

@@ -1,6 +1,5 @@
 """Oracle's tables as the data dictionary shows them."""
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from dataclasses import dataclass
 from tailrace.drivers.dbapi import Record, Session
 from tailrace.drivers.oracle import XML, logical_type
 from tailrace.model.schema import Column, Table, TableName
+from tailrace.sources.shared.columns import signature_of
 
 _OWNERS = "SELECT USERNAME FROM ALL_USERS WHERE ORACLE_MAINTAINED = 'N' AND UPPER(USERNAME) <> 'TAILRACE'"
 _TABLES = """
@@ -73,14 +73,16 @@ def read_catalog(session: Session, only: TableName | None = None) -> list[Descri
 
     def grouped(query: str) -> dict[TableName, list[Record]]:
         found: dict[TableName, list[Record]] = defaultdict(list)
-        for owner, name, *facts in session.rows(
-            query.format(where), {"owner": only[0], "name": only[1]} if only else ()
-        ):
+        values = {"owner": only.schema, "name": only.name} if only else ()
+        for owner, name, *facts in session.rows(query.format(where), values):
             found[TableName(owner, name)].append(facts)
         return found
 
     everywhere = session.value("SELECT SUPPLEMENTAL_LOG_DATA_ALL FROM V$DATABASE") == "YES"
-    tables, columns, keys, logged = map(grouped, (_TABLES, _COLUMNS, _KEYS, _LOGGED))
+    tables = grouped(_TABLES)
+    columns = grouped(_COLUMNS)
+    keys = grouped(_KEYS)
+    logged = grouped(_LOGGED)
     return [
         _describe(name, facts[0], columns[name], keys[name], everywhere or name in logged)
         for name, facts in sorted(tables.items())
@@ -112,7 +114,7 @@ def _describe(
         () if deferrable else primary_key,
         primary_key,
         whole_before=logged and not any(column.may_be_missing for column in columns),
-        signature=hashlib.sha256(repr([(c.name, str(c.type)) for c in columns]).encode()).hexdigest()[:16],
+        signature=signature_of(columns),
         # A partition exchange shows in the redo of only one of its two tables, but gives the other a new segment.
         fingerprint={"segment": str(segment), "logged": logged},
         estimated_rows=None if rows is None else int(rows),

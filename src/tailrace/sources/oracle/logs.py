@@ -78,4 +78,6 @@ def last_log_before(session: Session, local: datetime) -> int:
 def window_end(logs: list[Log], after: int, limit: int) -> int:
     """A backlog is mined a few logs at a time."""
     ends = sorted(log.next - 1 for log in logs if log.next - 1 > after)
-    return min([limit, *ends[_LOGS_AT_ONCE - 1 : _LOGS_AT_ONCE]])
+    if len(ends) < _LOGS_AT_ONCE:
+        return limit
+    return min(limit, ends[_LOGS_AT_ONCE - 1])

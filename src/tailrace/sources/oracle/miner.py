@@ -151,8 +151,9 @@ def last_scn_before(session: Session, local: datetime) -> int:
     low = last_log_before(session, moment)
     logs = logs_after(session, low - 1)
     high = max(min(written(session), min(log.next for log in logs if log.first >= low) - 1), low)
-    for log in (log for log in logs if log.first <= high):
-        session.run(_ADD, {"path": log.path})
+    for log in logs:
+        if log.first <= high:
+            session.run(_ADD, {"path": log.path})
     session.run(_START, {"low": low, "high": high})
     scn = session.value("SELECT MAX(SCN) FROM V$LOGMNR_CONTENTS WHERE TIMESTAMP < :moment", {"moment": moment})
     session.run(_END)

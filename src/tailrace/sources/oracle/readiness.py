@@ -34,14 +34,16 @@ _RDS_RETENTION = "SELECT VALUE FROM RDSADMIN.RDS_CONFIGURATION WHERE NAME = 'arc
 
 
 def grants(user: str) -> tuple[str, ...]:
-    common = user.upper().startswith("C##")
     rights = "CREATE SESSION, LOGMINING, SELECT ANY TRANSACTION, SELECT_CATALOG_ROLE, EXECUTE_CATALOG_ROLE"
-    return (f"GRANT {rights}{', SET CONTAINER' * common} TO {quote(user)}{' CONTAINER=ALL' * common};",)
+    if user.upper().startswith("C##"):
+        return (f"GRANT {rights}, SET CONTAINER TO {quote(user)} CONTAINER=ALL;",)
+    return (f"GRANT {rights} TO {quote(user)};",)
 
 
 def server_problems(session: Session) -> Iterator[Problem]:
     """`session` is one that mines: in the root of a container database."""
-    if int((version := session.connection.version).partition(".")[0]) < _OLDEST_VERSION:
+    version = session.connection.version
+    if int(version.partition(".")[0]) < _OLDEST_VERSION:
         yield Problem(f"The source is Oracle {version}.", f"Tailrace needs {_OLDEST_VERSION}c or later.")
     ((mode, minimal, role),) = session.rows("SELECT LOG_MODE, SUPPLEMENTAL_LOG_DATA_MIN, DATABASE_ROLE FROM V$DATABASE")
     if role != "PRIMARY":

@@ -15,6 +15,7 @@ from tailrace.model.scope import Scope
 from tailrace.model.source import Part, Snapshot
 from tailrace.sources.oracle.catalog import read_catalog
 from tailrace.sources.oracle.stream import present
+from tailrace.sources.shared.columns import columns_named
 from tailrace.sources.shared.scopes import NUMBERS, Search, cut_by_number, plain_constant, skipping
 
 _ALTERED = (1466, 8103, 904, 942)
@@ -54,8 +55,7 @@ class OracleSnapshot(Snapshot):
         return cut_by_number(name, rows, nth) if is_number else None
 
     def _select(self, table: Table, names: Sequence[str], clauses: str) -> Iterator[Rows]:
-        known = {column.name: column for column in table.columns}
-        columns = [known[name] for name in names]
+        columns = columns_named(table, names)
         listed = ", ".join(selected(quote(column.name), column.type) for column in columns)
         query = f"SELECT {listed} FROM {quote(*table.name)} AS OF SCN {int(self.position.mark)}{clauses}"
         try:

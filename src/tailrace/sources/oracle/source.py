@@ -66,6 +66,7 @@ class OracleSource(Source):
         return f"oracle:{database}/{incarnation}/{container}".rstrip("/")
 
     def _catalog(self) -> dict[str, Described]:
+        # Looking this up gives the clearest error for a wrong service or missing rights.
         _ = self._container
         with self._server.session() as session:
             return {described.table.id: described for described in read_catalog(session)}
@@ -88,8 +89,9 @@ class OracleSource(Source):
             problems = [Problem(message, fix, readiness.grants(user))]
         with self._server.session() as session:
             forced = session.value("SELECT FORCE_LOGGING FROM V$DATABASE") != "NO"
-            for need in (need for need in needs if need.table.id in catalog):
-                problems += readiness.table_problems(session, need, catalog[need.table.id], forced)
+            for need in needs:
+                if need.table.id in catalog:
+                    problems += readiness.table_problems(session, need, catalog[need.table.id], forced)
         return problems
 
     def prepare(self, needs: Sequence[Need], alter: bool) -> list[Problem]:
@@ -156,8 +158,9 @@ class OracleSource(Source):
         fix = "Give an SCN or a time that the archived logs still cover, or run without --from."
         if isinstance(start, str) and not (start.isascii() and start.isdigit() and len(start) <= 20):
             raise UsageError(f"{start} is not an SCN.", fix)
-        for table in (table for table in tables if not table.fingerprint["logged"]):
-            raise TailraceError(f"{table.name} has no supplemental logging, so the redo lacks its changes.", fix)
+        for table in tables:
+            if not table.fingerprint["logged"]:
+                raise TailraceError(f"{table.name} has no supplemental logging, so the redo lacks its changes.", fix)
         with self._root.session() as session:
             try:
                 if isinstance(start, datetime):
@@ -182,7 +185,8 @@ class OracleSource(Source):
                 facts["redo logs needed"] = str(len(logs_after(session, Resume.of(captured).scn)))
             except Gap as error:
                 return LogHealth(headroom_seconds=0, obstacle=Problem(error.message, error.fix), facts=facts)
-        for began, now, xid in self._server.rows(_OLDEST_OPEN)[:1]:
+        if open_transactions := self._server.rows(_OLDEST_OPEN):
+            began, now, xid = open_transactions[0]
             if now - began > LONG_OPEN:
                 message = (
                     f"Transaction {xid} has been open since {began}. If it has changed one of the task's tables, "

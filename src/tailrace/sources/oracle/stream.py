@@ -17,7 +17,8 @@ from tailrace.model.errors import Gap, TailraceError, Transient
 from tailrace.model.position import Position
 from tailrace.model.schema import TableName
 from tailrace.model.source import CHUNK_BYTES, Stream
-from tailrace.sources.oracle.changes import Change, Decoder, Wanted, batches, mark
+from tailrace.sources.oracle.batches import batches
+from tailrace.sources.oracle.changes import Change, Decoder, Wanted, mark
 from tailrace.sources.oracle.logs import last_log_before, logs_after, window_end, written
 from tailrace.sources.oracle.miner import Miner
 from tailrace.sources.oracle.resume import Resume, digest
@@ -139,8 +140,9 @@ class OracleStream(Stream):
                 with closing(miner.mine(session, logs, start, self._mined, through)) as mining:
                     for _ in mining:
                         yield Chunk()
-                for transaction in (each for each in miner.transactions.open.values() if not each.begun):
-                    transaction.needed_from = min(transaction.needed_from, start + 1)
+                for transaction in miner.transactions.open.values():
+                    if not transaction.begun:
+                        transaction.needed_from = min(transaction.needed_from, start + 1)
             if self._resume.is_guess and miner.last_unbegun > self._delivered:
                 self._guess_earlier(session)
                 return True
@@ -154,11 +156,11 @@ class OracleStream(Stream):
             part: list[Change] = []
             for _, moment, transaction in group:
                 assert offset is not None
+                if scn <= self._delivered:
+                    miner.transactions.forget(transaction)
+                    continue
                 decoder = Decoder(self._server, wanted, scn, microseconds(moment, offset))
-                fresh = scn > self._delivered
-                for change in (
-                    decoder.changes(miner.transactions.changes(transaction), transaction.stale) if fresh else ()
-                ):
+                for change in decoder.changes(miner.transactions.changes(transaction), transaction.stale):
                     part.append(change)
                     size += change.size + 200
                     if size >= CHUNK_BYTES:

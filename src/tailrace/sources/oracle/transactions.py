@@ -51,7 +51,7 @@ class Transaction:
     changes: int = 0
     lob_writers: set[str] = field(default_factory=set)
     stale: dict[str, str] = field(default_factory=dict)
-    """Why each of these tables must be loaded again if it commits."""
+    """This says why each of these tables is in doubt if the transaction commits."""
 
     @property
     def is_idle(self) -> bool:
@@ -81,7 +81,10 @@ class Transactions:
         self.open[xid[:4]] = self.new(scn, begun=True)
 
     def of(self, xid: bytes, scn: int) -> Transaction:
-        return self.open.get(xid[:4]) or self.open.setdefault(xid[:4], self.new(scn, begun=False))
+        slot = xid[:4]
+        if slot not in self.open:
+            self.open[slot] = self.new(scn, begun=False)
+        return self.open[slot]
 
     def end(self, xid: bytes) -> Transaction | None:
         return self.open.pop(xid[:4], None)

@@ -1,6 +1,5 @@
 """The org's objects as tables, and their values as canonical text."""
 
-import hashlib
 import threading
 import time
 from collections.abc import Sequence
@@ -15,6 +14,7 @@ from tailrace.model.errors import TableError, UsageError
 from tailrace.model.names import suggest
 from tailrace.model.schema import BIGINT, BOOL, TEXT, Column, Kind, Table, TableName, Type
 from tailrace.sources.salesforce.client import Client, decode
+from tailrace.sources.shared.columns import signature_of
 
 SCHEMA = "salesforce"
 CURSORS = ("SystemModstamp", "LastModifiedDate", "CreatedDate")
@@ -101,16 +101,15 @@ def _object(facts: dict[str, Any], with_formulas: bool) -> Object:
             columns.append(Column(field["name"], _TYPES.get(field["type"], TEXT), field["name"] != "Id"))
     names = [field["name"] for field in facts["fields"]]
     key = ("Id",) if "Id" in names else ()
-    signature = hashlib.sha256(repr([(c.name, str(c.type)) for c in columns]).encode()).hexdigest()[:16]
+    signature = signature_of(columns)
     table = Table(
         facts["name"],
         TableName(SCHEMA, facts["name"]),
         tuple(columns),
-        key,
-        key,
-        False,
-        True,
-        signature,
+        key=key,
+        primary_key=key,
+        inexact=True,
+        signature=signature,
         unordered=True,
     )
     cursors = CURSORS[:2] if facts["updateable"] else CURSORS
@@ -137,8 +136,11 @@ def spell(texts: pa.Array, column: Column) -> pa.Array:
 
 
 def as_text(values: Sequence[Any]) -> pa.Array:
-    """Of JSON values."""
-    return pa.array(
-        [v if v is None or isinstance(v, str) else str(v).lower() if isinstance(v, bool) else str(v) for v in values],
-        pa.string(),
-    )
+    """Returns JSON values as the Bulk API would write them."""
+    return pa.array([_text(value) for value in values], pa.string())
+
+
+def _text(value: Any) -> str | None:
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    return None if value is None else str(value)

@@ -118,9 +118,8 @@ class Subscription:
                 yield from (self._header(each.event) for each in response.events)
             except grpc.RpcError as error:
                 raise self._translate(error) from None
-            self.replay_id = (
-                response.events[-1].replay_id if response.events else response.latest_replay_id
-            ) or self.replay_id
+            latest = response.events[-1].replay_id if response.events else response.latest_replay_id
+            self.replay_id = latest or self.replay_id
             if response.events:
                 self._requests.put(MESSAGES["FetchRequest"](num_requested=len(response.events)))
 

@@ -15,20 +15,19 @@ from tailrace.model.schema import Column
 from tailrace.model.source import CHUNK_BYTES
 from tailrace.sources.salesforce.client import Client, Refused, decode
 from tailrace.sources.salesforce.objects import Object, as_text, spell
+from tailrace.sources.shared.columns import columns_named
 from tailrace.sources.shared.polling import Found
 
 log = logging.getLogger(__name__)
+
+ID = re.compile(r"[0-9A-Za-z]{1,18}")
+"""Only what matches this is put in a query as a record's id."""
 
 _PAGE_RECORDS = 10_000
 _IDS_AT_ONCE = 200
 _FIELD_CHARACTERS = 7000
 """With the ids, and once encoded, this keeps a request under Salesforce's 16,384 bytes."""
 _NOT_IN_BULK = ("INVALIDENTITY", "API_ERROR", "FEATURE_NOT_ENABLED")
-
-
-def _columns(found: Object, names: Sequence[str]) -> list[Column]:
-    known = {column.name: column for column in found.table.columns}
-    return [known[name] for name in names]
 
 
 def _pieces(rows: Rows) -> Iterator[Rows]:
@@ -55,14 +54,17 @@ def _finished_job(client: Client, found: Object, soql: str) -> dict[str, Any] | 
         if job["state"] == "Failed":
             log.warning("The bulk query of %s failed, so it is loaded by REST.", found.table.id)
             return None
-        client.pause(pause := min(2 * pause, 30))
+        pause = min(2 * pause, 30)
+        client.pause(pause)
         job = client.get(f"jobs/query/{job['id']}")
     return job
 
 
 def load(client: Client, found: Object, names: Sequence[str]) -> Iterator[Rows]:
     """A plain query would leave out archived tasks and events, as well as the recycle bin."""
-    soql = f"SELECT {','.join(names)} FROM {found.table.id}{' WHERE IsDeleted = false' * found.soft_deletes}"
+    soql = f"SELECT {','.join(names)} FROM {found.table.id}"
+    if found.soft_deletes:
+        soql += " WHERE IsDeleted = false"
     job = _finished_job(client, found, soql)
     if not job:
         yield from (rows for op, rows in select(client, found, names, "") if op is Op.UPDATE)
@@ -71,7 +73,7 @@ def load(client: Client, found: Object, names: Sequence[str]) -> Iterator[Rows]:
     count = 0
     while page.get("locator") != "null":
         response = client.call("GET", f"jobs/query/{job['id']}/results", {"Accept": "text/csv"}, params=page)
-        rows = _parse(response.content, _columns(found, names))
+        rows = _parse(response.content, columns_named(found.table, names))
         count += len(rows)
         yield from _pieces(rows)
         page["locator"] = response.headers.get("Sforce-Locator") or "null"
@@ -104,9 +106,12 @@ def _rows(records: Sequence[dict[str, Any]], columns: Sequence[Column]) -> Rows:
 
 
 def _groups(names: Sequence[str]) -> list[list[str]]:
+    """Splits the fields, without Id, into as many lists as it takes for each to fit in a request."""
     groups: list[list[str]] = [[]]
     size = 0
-    for name in (name for name in names if name != "Id"):
+    for name in names:
+        if name == "Id":
+            continue
         if size > _FIELD_CHARACTERS:
             groups.append([])
             size = 0
@@ -116,8 +121,11 @@ def _groups(names: Sequence[str]) -> list[list[str]]:
 
 
 def _query(client: Client, found: Object, names: Sequence[str], where: str) -> Iterator[list[dict[str, Any]]]:
-    fields = ["Id", *names, *(["IsDeleted"] if found.soft_deletes else [])]
-    return client.query(f"SELECT {','.join(fields)} FROM {found.table.id}{where and ' WHERE '}{where}")
+    fields = ["Id", *names]
+    if found.soft_deletes:
+        fields.append("IsDeleted")
+    soql = f"SELECT {','.join(fields)} FROM {found.table.id}"
+    return client.query(f"{soql} WHERE {where}" if where else soql)
 
 
 def select(client: Client, found: Object, names: Sequence[str], where: str) -> Iterator[Found]:
@@ -126,28 +134,32 @@ def select(client: Client, found: Object, names: Sequence[str], where: str) -> I
         if more:
             yield from reread(client, found, names, [record["Id"] for record in page])
         else:
-            yield from _sorted(found, names, [record["Id"] for record in page], page)
+            yield from _gone_and_alive(found, names, [record["Id"] for record in page], page)
 
 
 def reread(client: Client, found: Object, names: Sequence[str], ids: Sequence[str]) -> Iterator[Found]:
     """These records as they are now, whatever was said of them."""
-    if not all(re.fullmatch(r"[0-9A-Za-z]{1,18}", id_) for id_ in ids):
+    if not all(ID.fullmatch(id_) for id_ in ids):
         raise TailraceError(f"Salesforce named a record of {found.table.id} by something that is not an id.")
     ids = list(dict.fromkeys(ids))
-    for some in (ids[at : at + _IDS_AT_ONCE] for at in range(0, len(ids), _IDS_AT_ONCE)):
+    for start in range(0, len(ids), _IDS_AT_ONCE):
+        some = ids[start : start + _IDS_AT_ONCE]
         where = "Id IN ('" + "','".join(some) + "')"
-        parts = [{r["Id"]: r for page in _query(client, found, group, where) for r in page} for group in _groups(names)]
+        parts = []
+        for group in _groups(names):
+            pages = _query(client, found, group, where)
+            parts.append({record["Id"]: record for page in pages for record in page})
         whole = [id_ for id_ in parts[0] if all(id_ in part for part in parts)]
         records = [{name: value for part in parts for name, value in part[id_].items()} for id_ in whole]
-        yield from _sorted(found, names, some, records)
+        yield from _gone_and_alive(found, names, some, records)
 
 
-def _sorted(
+def _gone_and_alive(
     found: Object, names: Sequence[str], ids: Sequence[str], records: Sequence[dict[str, Any]]
 ) -> Iterator[Found]:
     alive = [record for record in records if not record.get("IsDeleted")]
     kept = {record["Id"] for record in alive}
     if gone := [id_ for id_ in ids if id_ not in kept]:
         yield Op.DELETE, Rows(len(gone), {"Id": as_text(gone)})
-    for rows in _pieces(_rows(alive, _columns(found, names))):
+    for rows in _pieces(_rows(alive, columns_named(found.table, names))):
         yield Op.UPDATE, rows

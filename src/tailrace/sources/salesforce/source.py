@@ -1,9 +1,8 @@
 """Salesforce as a source.
 
-A table's cursor is some times: for its changed records, for its list of deleted ones, and perhaps for its formulas.
+A table's cursor is a list of times: of the last look at its changed records, its deleted ones, and any formulas.
 """
 
-import re
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
@@ -66,9 +65,8 @@ class SalesforceSource(PollingSource):
                 problems.append(Problem(message, "`tailrace reload` removes them.", table=name, warning=True))
             if found.left_out:
                 message = f"{name}: formula and file fields are left out ({', '.join(found.left_out)})."
-                problems.append(
-                    Problem(message, "Set `formulas` to take those, or use `derive`.", table=name, warning=True)
-                )
+                fix = "Set `formulas` to take those, or use `derive`."
+                problems.append(Problem(message, fix, table=name, warning=True))
         if not self._sees_all:
             message = "This user lacks View All Data, so records that are not shared with it do not arrive."
             problems.append(Problem(message, "Grant that, or View All on each object.", warning=True))
@@ -110,7 +108,7 @@ class SalesforceSource(PollingSource):
         if scope.ranges or not scope.values or scope.values.columns != ("Id",):
             return None
         # A target may hold anything, and what is not an id names no record.
-        ids = [id_ for (id_,) in scope.values.rows if id_ and re.fullmatch(r"[0-9A-Za-z]{1,18}", id_)]
+        ids = [id_ for (id_,) in scope.values.rows if id_ and records.ID.fullmatch(id_)]
 
         def read() -> Iterator[Rows]:
             with self._object(table) as found:
@@ -161,7 +159,8 @@ class SalesforceSource(PollingSource):
             with self._object(polled.table) as found:
                 yield from records.reread(self._client, found, polled.columns, ids)
 
-        self._listening.add(events := Events(self._client, self._options.pubsub, bookmark, reread))
+        events = Events(self._client, self._options.pubsub, bookmark, reread)
+        self._listening.add(events)
         return events
 
     def health(self, captured: Position) -> LogHealth:

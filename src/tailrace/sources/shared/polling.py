@@ -73,8 +73,9 @@ class PollingSource(Source):
         self.asked = threading.Event()
         """Someone waits for a position that only a new round can reach."""
         self._lock = threading.Lock()
-        self.began = self._latest = time.time_ns() // 1000
+        self.began = time.time_ns() // 1000
         """Later than the marks of earlier processes, and earlier than those of this one."""
+        self._latest = self.began
         self._promised = 0
         self._running: int | None = None
 
@@ -99,11 +100,13 @@ class PollingSource(Source):
 
     def check(self, needs: Sequence[Need]) -> list[Problem]:
         fix = "Leave that out of the task, or do it on the target in an `after_cycle` step."
-        return [
-            Problem(f"{name} needs whole old rows ({need.whole_before}), which polling cannot give.", fix, table=name)
-            for need in needs
-            if need.whole_before and (name := str(need.table.name))
-        ]
+        problems = []
+        for need in needs:
+            if need.whole_before:
+                name = str(need.table.name)
+                message = f"{name} needs whole old rows ({need.whole_before}), which polling cannot give."
+                problems.append(Problem(message, fix, table=name))
+        return problems
 
     def mend(self, needs: Sequence[Need]) -> list[Problem]:
         """Does what `prepare: auto` may, and returns the problems that are left."""
@@ -114,15 +117,18 @@ class PollingSource(Source):
         blocked = {problem.table for problem in problems if not problem.warning}
         known = self.wanted or {}
         wanted = {}
-        for need in (need for need in needs if not blocked & {None, str(need.table.name)}):
+        for need in needs:
             table = need.table
+            if None in blocked or str(table.name) in blocked:
+                continue
             columns = tuple(name for name in table.layout if name in (*need.columns, *table.key))
             try:
                 start = known[table.id].start if table.id in known else self.cursor(table)
                 wanted[table.id] = Polled(table, columns, start)
             except TableError as error:
                 problems.append(Problem(error.message, error.fix, table=str(table.name)))
-        self.joined |= set() if self.wanted is None else wanted.keys() - known.keys()
+        if self.wanted is not None:
+            self.joined |= wanted.keys() - known.keys()
         self.wanted = wanted
         return problems
 
@@ -149,7 +155,8 @@ class PollingSource(Source):
     def changes(self, after: Position) -> Stream:
         with self._lock:
             self._latest = max(self._latest, int(after.mark))
-            self._promised = self._promised if self._promised > int(after.mark) else 0
+            if self._promised <= int(after.mark):
+                self._promised = 0
         return _Rounds(self, after)
 
     def begin_round(self, due: bool) -> tuple[int, bool]:
@@ -237,7 +244,8 @@ class _Rounds(Stream):
                     yield from self._round(moment, due)
                 finally:
                     source.end_round()
-                due_at = time.monotonic() + source.interval if due else due_at
+                if due:
+                    due_at = time.monotonic() + source.interval
                 self._cursors = {table: self._cursors.get(table, each.start) for table, each in self._wanted.items()}
                 self._position = position(moment, self._cursors, self._hints.bookmark)
             yield Chunk(position=self._position)
@@ -250,7 +258,9 @@ class _Rounds(Stream):
             self._sent.clear()
         for polled, op, rows in self._hints.take(wanted):
             yield self._news(polled, op, rows, moment)
-        for polled in wanted.values() if due else ():
+        if not due:
+            return
+        for polled in wanted.values():
             try:
                 yield from self._poll(polled, moment)
             except (Stale, TableError):
@@ -314,7 +324,8 @@ class _Sent:
         self._latest = {}
 
     def unsent(self, polled: Polled, op: Op, rows: Rows) -> Rows:
-        keys, whole = (rows.encode(names).to_pylist() for names in (polled.table.key, polled.columns))
+        keys = rows.encode(polled.table.key).to_pylist()
+        whole = rows.encode(polled.columns).to_pylist()
         fresh = np.ones(len(rows), np.bool_)
         for at, (key, row) in enumerate(zip(keys, whole, strict=True)):
             state = hash((op, row))

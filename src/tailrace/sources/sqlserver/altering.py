@@ -27,7 +27,9 @@ def mend_automatic(server: DbapiServer, check: Callable[[], list[Problem]]) -> l
     if any(problem.table is None and not (problem.automatic or problem.warning) for problem in problems):
         return problems
     failures: dict[str | None, Problem] = {}
-    for problem in (problem for problem in problems if problem.automatic):
+    for problem in problems:
+        if not problem.automatic:
+            continue
         try:
             alter(server, *problem.statements)
         except Transient as error:

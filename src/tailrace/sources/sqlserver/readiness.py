@@ -130,7 +130,9 @@ def table_problems(
 ) -> Iterator[Problem]:
     hiding = Hiding(session)
     foreign = _columns(session, _FOREIGN)
-    for need in (need for need in needs if need.table.id in catalog):
+    for need in needs:
+        if need.table.id not in catalog:
+            continue
         tracked = catalog[need.table.id]
         name = str(need.table.name)
         read = (*tracked.table.key, *need.columns)
@@ -151,13 +153,12 @@ def table_problems(
 def unlogged_column(need: Need, tracked: Tracked) -> Problem | None:
     name = str(tracked.table.name)
     fix = "List the column under the table's `exclude`; `derive` can compute it again."
+    read = (*need.columns, *tracked.table.key)
     for column in need.columns:
         if column in tracked.unlogged:
             return Problem(f"Column {column} of {name} {tracked.unlogged[column]}.", fix, table=name)
         # Only a column that is read is checked for masks, code pages and false NULLs.
-        if unread := [
-            each for each in tracked.inputs.get(column, ()) if each not in (*need.columns, *tracked.table.key)
-        ]:
+        if unread := [each for each in tracked.inputs.get(column, ()) if each not in read]:
             message = f"Column {column} of {name} is computed from {unread[0]}, which the task leaves out."
             return Problem(message, "Leave out both, or neither.", table=name)
     return None
@@ -181,7 +182,9 @@ def _uncaptured(need: Need, tracked: Tracked, ours: str) -> Problem | None:
     absent = [c for c in (*table.key, *need.columns) if not captures or c not in captures[-1].ordinals]
     if not absent:
         return None
-    instance = next(free for n in (1, 2, 3) if (free := f"{ours}{table.id}_{n}") not in {c.name for c in captures})
+    taken = {capture.name for capture in captures}
+    candidates = [f"{ours}{table.id}_{number}" for number in (1, 2, 3)]
+    instance = next(candidate for candidate in candidates if candidate not in taken)
     schema, bare = map(literal, table.name)
     enabling = (
         f"EXEC sys.sp_cdc_enable_table @source_schema = {schema}, @source_name = {bare}, @role_name = NULL, "

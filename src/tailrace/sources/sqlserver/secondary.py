@@ -53,10 +53,12 @@ class _Secondary(SqlServerSource):
         self._primary = primary
         self._reached = b""
         self.joining = primary.joining
-        self.server = server = Server(endpoint.url, "source's secondary")
+        server = Server(endpoint.url, "source's secondary")
+        self.server = server
         host, _, port = endpoint.options.secondary.partition(":")
         server.address.host = host
-        server.address.port = int(port) if port else server.address.port
+        if port:
+            server.address.port = int(port)
         # If the driver connected again by itself, a listener could lead it to a replica that is further behind.
         server.address.options |= {"applicationintent": "ReadOnly", "connectretrycount": "0"}
 

@@ -82,7 +82,9 @@ class SqlServerSource(ChangeTableSource):
 
     def released(self, lsn: bytes) -> None:
         """Removes a capture instance of ours that its successor has taken over from."""
-        for tracked, _ in self.wanted() if self._may_alter else ():
+        if not self._may_alter:
+            return
+        for tracked, _ in self.wanted():
             if len(tracked.captures) == 2 and tracked.captures[0].name.startswith(readiness.prefix(self._task)):
                 old, new = tracked.captures
                 floors = self.floors()
@@ -192,8 +194,13 @@ class SqlServerSource(ChangeTableSource):
         for column in capture.columns:
             if is_large(column) and column.name in batch.old.cells:
                 bit = capture.ordinals[column.name] - 1
-                same = np.array([r[IMAGE] == Image.AFTER and not int.from_bytes(r[MASK]) >> bit & 1 for r in records])
+                same = np.array([_left_alone(record, bit) for record in records])
                 cells[column.name] = pc.if_else(same, batch.new.cells[column.name], batch.old.cells[column.name])
                 if str(column.type) in WITHOUT_OLD_VALUE:
                     missing[column.name] = ~same
         return batch.old.with_cells(cells, missing)
+
+
+def _left_alone(record: Record, bit: int) -> bool:
+    """Says whether the record is an update that did not write the column with this bit in the mask."""
+    return record[IMAGE] == Image.AFTER and not int.from_bytes(record[MASK]) >> bit & 1

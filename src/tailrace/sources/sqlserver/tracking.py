@@ -13,11 +13,12 @@ from tailrace.drivers.stores import database_store
 from tailrace.model.batch import Op, Rows
 from tailrace.model.connector import Endpoint
 from tailrace.model.errors import Problem, Stale, TableError
-from tailrace.model.schema import Column, Table
+from tailrace.model.schema import Table
 from tailrace.model.scope import Doubt
 from tailrace.model.source import Need
 from tailrace.model.store import Store
 from tailrace.sources.shared.change_tables.contract import Tracked
+from tailrace.sources.shared.columns import columns_named
 from tailrace.sources.shared.polling import Cursor, Found, PollingSource
 from tailrace.sources.sqlserver import altering, tracking_readiness, values
 from tailrace.sources.sqlserver.catalog import identity, read_catalog
@@ -103,7 +104,7 @@ class TrackingSource(PollingSource):
         tracked = self._catalog().get(table.id)
         if not tracked or tracked.table != table:
             raise Stale("it was altered while it was being read")
-        wanted = _columns(table, columns)
+        wanted = columns_named(table, columns)
         query = f"SELECT {values.listed(wanted)} FROM {quote(*table.name)}"
         with self._one_moment() as session, closing(session.pieces(query)) as pieces:
             for piece in pieces:
@@ -117,11 +118,6 @@ def _as_polled(table: Table) -> Table:
     layout = [(column.name, column.id, str(column.type)) for column in table.columns]
     signature = hashlib.sha256(repr(layout).encode()).hexdigest()[:16]
     return replace(table, key=table.primary_key, whole_before=False, inexact=True, signature=signature)
-
-
-def _columns(table: Table, names: Sequence[str]) -> list[Column]:
-    known = {column.name: column for column in table.columns}
-    return [known[name] for name in names]
 
 
 def _present(session: Session, table: Table) -> tuple[_Cursor, int]:
@@ -155,8 +151,8 @@ def _may_have_begun_again(session: Session, table: Table, last: _Cursor) -> bool
 
 
 def _changes(session: Session, table: Table, names: Sequence[str], since: int) -> Iterator[Found]:
-    key = _columns(table, table.key)
-    others = _columns(table, [name for name in names if name not in table.key])
+    key = columns_named(table, table.key)
+    others = columns_named(table, [name for name in names if name not in table.key])
     selected = [values.whole(f"c.{quote(column.name)}", column.type) for column in key]
     selected += [values.whole(f"t.{quote(column.name)}", column.type) for column in others]
     selected.append(f"CASE WHEN t.{quote(table.key[0])} IS NULL THEN 1 ELSE 0 END")

@@ -23,10 +23,11 @@ def problems(session: Session, needs: Sequence[Need], catalog: Mapping[str, Trac
     yield from _database_problems(session)
     tracked_ids = {str(id_) for (id_,) in session.rows("SELECT object_id FROM sys.change_tracking_tables")}
     hiding = readiness.Hiding(session)
-    for need in (need for need in needs if need.table.id in catalog):
-        tracked = catalog[need.table.id]
-        if problem := hiding.problem(need) or _table_problem(session, need, tracked, need.table.id in tracked_ids):
-            yield problem
+    for need in needs:
+        if need.table.id in catalog:
+            tracked = catalog[need.table.id]
+            if problem := hiding.problem(need) or _table_problem(session, need, tracked, need.table.id in tracked_ids):
+                yield problem
 
 
 def _database_problems(session: Session) -> Iterator[Problem]:
@@ -51,8 +52,8 @@ def _table_problem(session: Session, need: Need, tracked: Tracked, is_tracked: b
     instead = "Use `method: cdc`, or a sql+mssql URL, which compares copies."
     if not table.key:
         return Problem(f"{name} has no primary key, which Change Tracking needs.", instead, table=name)
-    for column in (column for column in table.columns if column.name in table.key):
-        if str(column.type).startswith(_LOOSE_TYPES):
+    for column in table.columns:
+        if column.name in table.key and str(column.type).startswith(_LOOSE_TYPES):
             message = f"Key column {column.name} of {name} is a {column.type}, which can change its spelling unnoticed."
             return Problem(message, instead, table=name)
     if unlogged := readiness.unlogged_column(need, tracked):

@@ -73,13 +73,25 @@ def _edited(symbols: str, blank_is_zero: bool) -> Picture:
     return Picture("edited", size, digits, scale, symbols[0] == "S", point=match[2] == ".", blank_is_zero=blank_is_zero)
 
 
+def _binary_size(digits: int) -> int:
+    if digits <= 4:
+        return 2
+    if digits <= 9:
+        return 4
+    if digits <= 18:
+        return 8
+    return math.ceil((digits * math.log2(10) + 1) / 8)
+
+
 def read_picture(text: str, usage: str, leading: bool, separate: bool, blank_is_zero: bool) -> Picture:
     """Raises ValueError with the reason."""
     kind = USAGES[usage]
     if kind in ("float", "address"):
         if text:
             raise ValueError(f"{usage} takes no picture")
-        return Picture("binary", 4, 9) if kind == "address" else Picture("float", 4 if usage == "COMP-1" else 8)
+        if kind == "address":
+            return Picture("binary", 4, 9)
+        return Picture("float", 4 if usage == "COMP-1" else 8)
     if not text:
         raise ValueError("it has no PIC and no fields under it")
     symbols = _expand(text)
@@ -104,8 +116,5 @@ def read_picture(text: str, usage: str, leading: bool, separate: bool, blank_is_
     if kind == "packed":
         return Picture("packed", digits // 2 + 1, digits, scale, signed)
     if kind == "binary":
-        wide = math.ceil((digits * math.log2(10) + 1) / 8)
-        return Picture(
-            "binary", 2 if digits < 5 else 4 if digits < 10 else 8 if digits < 19 else wide, digits, scale, signed
-        )
+        return Picture("binary", _binary_size(digits), digits, scale, signed)
     return Picture("zoned", digits + separate, digits, scale, signed, leading, separate, blank_is_zero=blank_is_zero)

@@ -40,11 +40,18 @@ def _code(text: str) -> Iterator[tuple[int, str]]:
     lines = [line.expandtabs(4).replace("\xa0", " ") for line in re.split(r"\r\n|\r|\n", text.replace("\x1a", ""))]
     fixed = _is_fixed([line for line in lines if not _LISTING.fullmatch(line)])
     for number, line in enumerate(lines, 1):
-        if _is_comment(line) or (line[6:7] in ("*", "/", "D", "d") if fixed else re.match(r"[\d ]{6}[*/]", line)):
+        if fixed:
+            is_marked_as_comment = line[6:7] in ("*", "/", "D", "d")
+            kept = line[7:] if _is_overlong(line) else line[7:72]
+        else:
+            is_marked_as_comment = bool(re.match(r"[\d ]{6}[*/]", line))
+            kept = line
+        if is_marked_as_comment or _is_comment(line) or _LISTING.fullmatch(kept) or _LISTING.fullmatch(line):
             continue
-        kept = line[7 : None if _is_overlong(line) else 72] if fixed else line
-        if not (_LISTING.fullmatch(kept) or _LISTING.fullmatch(line)):
-            yield number, "-" + kept.lstrip() if fixed and line[6:7] == "-" else " " + kept
+        if fixed and line[6:7] == "-":
+            yield number, "-" + kept.lstrip()
+        else:
+            yield number, " " + kept
 
 
 def sentences(text: str) -> Iterator[tuple[int, list[str]]]:
@@ -68,7 +75,8 @@ def _sentences(text: str) -> Iterator[tuple[int, list[str]]]:
         for token in _TOKEN.findall("".join(parts)):
             if token.startswith("*>"):
                 break
-            first = first if words else number
+            if not words:
+                first = number
             ends = token.endswith(".") and not set(token) & set("\"'")
             if word := (token[:-1] if ends else token).rstrip(",;").upper().replace("COMPUTATIONAL", "COMP"):
                 words.append(word)

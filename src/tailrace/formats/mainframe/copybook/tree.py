@@ -180,7 +180,8 @@ def _item(line: int, sentence: list[str]) -> Item | None:
 
 
 def _tree(entries: Iterator[tuple[int, list[str]]]) -> Item:
-    root = parent = Item("", line=1)
+    root = Item("", line=1)
+    parent = root
     for nth, (line, words) in enumerate(entries):
         if nth >= MAX_ITEMS:
             raise _Fault(Item("", line=line), f"a copybook has at most {MAX_ITEMS:,} entries")
@@ -252,7 +253,9 @@ def _place(item: Item, offset: int, inherited: dict[str, str], tables: int) -> N
 def _rename_repeats(items: list[Item]) -> None:
     taken = {item.name for item in items}
     last = dict[str, int]()
-    for item in (item for item in items if item.name):
+    for item in items:
+        if not item.name:
+            continue
         if (name := item.name) in last:
             last[name] = next(number for number in count(last[name] + 1) if f"{name}_{number}" not in taken)
             item.name = f"{name}_{last[name]}"

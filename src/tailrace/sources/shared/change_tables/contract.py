@@ -20,8 +20,14 @@ from tailrace.model.schema import Column, Table, Type
 from tailrace.sources.shared.scopes import plain_constant
 from tailrace.sources.shared.stale_rows import SHARED_KEY, UNREADABLE, flagged, in_doubt, spell_apart
 
-MASK, LINK, IMAGE, LSN = range(-4, 0)
-"""A record of a change table has the columns asked for, and then these."""
+# A record of a change table has the columns asked for, and then these four.
+MASK = -4
+LINK = -3
+IMAGE = -2
+LSN = -1
+
+NOT_BEGUN = b"\xff" * 17
+"""This stands for the floor of a capture that has none. It is later than any LSN."""
 _FALSE_NULL = "the log has NULL in a column that allows none"
 
 

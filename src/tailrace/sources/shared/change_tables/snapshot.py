@@ -19,7 +19,7 @@ from tailrace.model.key_events import KeyEvents
 from tailrace.model.schema import Column, Table
 from tailrace.model.scope import MAX_VALUES, Scope, Values
 from tailrace.model.source import Part, Snapshot
-from tailrace.sources.shared.change_tables.contract import Capture, ChangeTables, Tracked
+from tailrace.sources.shared.change_tables.contract import NOT_BEGUN, Capture, ChangeTables, Tracked
 from tailrace.sources.shared.scopes import NUMBERS, Search, cut_by_number, is_keyed_by_numbers, skipping
 
 FEWEST_ROWS = 200_000
@@ -129,7 +129,7 @@ class RewoundSnapshot(Snapshot):
             touched = pa.concat_arrays([touched, keys])
             # An old value that was never logged reads as NULL, until the stream replaces the row.
             yield search.among_any(Rows(len(rows), {name: rows.column(name) for name in names}))
-        if log.floors().get(capture.name, b"\xff" * 17) > start:
+        if log.floors().get(capture.name, NOT_BEGUN) > start:
             raise Stale("its change table was cleaned up while it was being read")
         return touched
 

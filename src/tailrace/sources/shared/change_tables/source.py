@@ -18,7 +18,7 @@ from tailrace.model.position import Position
 from tailrace.model.schema import Alteration, Table
 from tailrace.model.scope import Doubt
 from tailrace.model.source import LogHealth, Need, Snapshot, Source, Stream
-from tailrace.sources.shared.change_tables.contract import ChangeTables, Tracked
+from tailrace.sources.shared.change_tables.contract import NOT_BEGUN, ChangeTables, Tracked
 from tailrace.sources.shared.change_tables.snapshot import RewoundSnapshot, is_worth_ranges
 from tailrace.sources.shared.change_tables.stream import ChangeTableStream, require_reach
 
@@ -127,7 +127,8 @@ class ChangeTableSource(ChangeTables, Source):
                 if overdue > 2 * rest:
                     problem = self.stall() or Problem("Capture on the source is behind the log.", "Let it catch up.")
                     raise Transient(problem.message, problem.fix)
-            self.server.pause(pause := min(1.5 * pause, 1))
+            pause = min(1.5 * pause, 1)
+            self.server.pause(pause)
 
     def snapshot(self) -> Snapshot:
         return RewoundSnapshot(self)
@@ -159,7 +160,7 @@ class ChangeTableSource(ChangeTables, Source):
         floors = self.floors()
         for table in tables:
             captures = catalog[table.id].captures if table.id in catalog else ()
-            if not captures or floors.get(captures[-1].name, b"\xff" * 17) > lsn:
+            if not captures or floors.get(captures[-1].name, NOT_BEGUN) > lsn:
                 raise TailraceError(f"The source's change tables lack changes of {table.name} since {start}.", fix)
         return Position(lsn.hex())
 
@@ -168,8 +169,10 @@ class ChangeTableSource(ChangeTables, Source):
         top = self.captured()
         headroom = None
         with suppress(TableError):
-            if (headroom := self.retention()) and top and (unread := self.commits(after, top, 1)):
-                headroom = max(headroom - (self.now() - unread[0][1]).total_seconds(), 0)
+            headroom = self.retention()
+            if headroom and top and (unread := self.commits(after, top, 1)):
+                _, committed_at = unread[0]
+                headroom = max(headroom - (self.now() - committed_at).total_seconds(), 0)
         try:
             require_reach(after, top, self.floors())
         except Gap:

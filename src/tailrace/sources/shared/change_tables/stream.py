@@ -74,7 +74,9 @@ class ChangeTableStream(Stream):
         through = commits[-1][0] if len(commits) == self._commits else top
         offset = clock_offset(now)
         lsns = np.array([lsn.hex() for lsn, _ in commits], str)
-        times = np.array([microseconds(moment, offset) for moment in (*(c[1] for c in commits), now)], np.int64)
+        moments = [moment for _, moment in commits]
+        # A mark that is later than every listed commit is dated now.
+        times = np.array([microseconds(moment, offset) for moment in (*moments, now)], np.int64)
         gathered: list[Batch] = []
         size = 0
         with closing(self._batches(floors, through)) as batches:

@@ -83,7 +83,8 @@ def split_changes(piece: pa.RecordBatch, columns: Sequence[str]) -> tuple[Indice
     # Taken, so that a batch does not count, or keep mapped, the whole file.
     piece = piece.take(np.arange(piece.num_rows))
     width = len(columns)
-    old, new = (dict(zip(columns, piece.columns[at : at + width], strict=True)) for at in (1, 1 + width))
+    old = dict(zip(columns, piece.columns[1 : 1 + width], strict=True))
+    new = dict(zip(columns, piece.columns[1 + width :], strict=True))
     return piece[0].to_numpy(), Rows(piece.num_rows, old), Rows(piece.num_rows, new)
 
 

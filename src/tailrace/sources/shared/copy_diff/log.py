@@ -70,8 +70,12 @@ class Index:
 
     def append(self, changes: dict[str, Changes], past: Position | None = None) -> None:
         """A mark is a time, so that it goes on rising on a machine that never saw the earlier ones."""
-        earlier = [time_of(position) + 1 for position in (past, self.head if self.entries else None) if position]
-        mark = f"{max([time.time_ns() // 1000, *earlier]):017}-{self.chain}"
+        moment = time.time_ns() // 1000
+        if past:
+            moment = max(moment, time_of(past) + 1)
+        if self.entries:
+            moment = max(moment, time_of(self.head) + 1)
+        mark = f"{moment:017}-{self.chain}"
         sizes = {table: [copy.rows, copy.version] for table, copy in self.copies.items()}
         resume = json.dumps([FORMAT_VERSION, mark, sizes], separators=(",", ":"))
         self.entries.append(Entry(Position(mark, resume), changes))

@@ -1,6 +1,6 @@
 """The reusable part of a source that has no log: it compares each new copy of a table with the last.
 
-Subclass `CopySource`, take options derived from `copies_options.CopyOptions`, and write:
+Subclass `CopySource`, take options derived from `options.CopyOptions`, and write:
 
     identity()                  as for any source; it also names the local folder
     catalog()                   the tables now; `key` if a table has one, else it is compared as a multiset
@@ -15,7 +15,7 @@ so inside `self.interrupter.cancelling`, as closing waits for it.
 - A copy that raises `TableError`, repeats a key or deletes more than `max_deletes` is refused: its table is
   suspended, keeps its rows, and resumes by itself with the next good copy. The other tables go on.
 - A position carries each copy's row count and version. So on an empty disk an unchanged table just goes on, one
-  that has shrunk too much is still refused, and any other is stale, which makes the engine load it by difference.
+  that has shrunk too much is still refused, and any other is stale, which makes the engine mend it.
 
 In the conformance suite such a source lacks EVERY_CHANGE, FOOTPRINT, LOSE_LOG and both LOCATE capabilities.
 """
@@ -104,9 +104,11 @@ class CopySource(Source):
 
     def tables(self) -> list[Table]:
         """A refusal shows in the fingerprint, which makes the engine call `prepare` and learn of it."""
-        refused = self._log.read().refused
-        marks = {table: {"refused": message} for table, (message, _) in refused.items()}
-        return [replace(t, whole_before=True, fingerprint=t.fingerprint | marks.get(t.id, {})) for t in self.catalog()]
+        refusals = {table: {"refused": message} for table, (message, _) in self._log.read().refused.items()}
+        return [
+            replace(table, whole_before=True, fingerprint=table.fingerprint | refusals.get(table.id, {}))
+            for table in self.catalog()
+        ]
 
     def prepare(self, needs: Sequence[Need], alter: bool) -> list[Problem]:
         problems = self.check(needs)
@@ -150,7 +152,8 @@ class CopySource(Source):
 
         with self._starting:
             self.interrupter.check()
-            (look := Look(refresh)).start()
+            look = Look(refresh)
+            look.start()
             self._looks = [*filter(Look.is_alive, self._looks), look]
         return look
 
@@ -219,11 +222,13 @@ class CopySource(Source):
         before = dict(index.copies)
         changes = {}
         unfinished = None
-        for table in (table for table in self.catalog() if table.id in wanted):
+        for table in self.catalog():
+            if table.id not in wanted:
+                continue
             self.interrupter.check()
             asked = wanted[table.id]
             if not set(asked.columns) <= set(table.layout):
-                continue  # It was altered, so the engine will call `prepare` again and load it.
+                continue  # It was altered, so the engine will call `prepare` again.
             blank = Copy(0, columns=asked.columns, key=asked.key, form=_form(table, asked.columns))
             try:
                 if found := self._take(index, table, blank, every):
@@ -245,7 +250,8 @@ class CopySource(Source):
         if usable and not every and table.id not in index.refused:
             return None
         try:
-            version = (told := self.version(table)) and _digest(told, new.form)
+            if told := self.version(table):
+                version = _digest(told, new.form)
             tried, when = self._refusals.get(table.id, (None, 0))
             recent = version or (not every and time.monotonic() - when < self._copy_options.poll)
             if table.id in index.refused and tried == version and recent:
@@ -261,16 +267,17 @@ class CopySource(Source):
 
     def _compare(self, table: Table, new: Copy, last: Copy | None, comparable: bool) -> tuple[Copy, Changes | None]:
         path = self._log.new_file()
-        new = replace(
-            new, file=path.name, rows=compare.write_copy(path, self._pieces(table, new), new.columns, new.key)
-        )
+        count = compare.write_copy(path, self._pieces(table, new), new.columns, new.key)
+        new = replace(new, file=path.name, rows=count)
         if new.key:
             compare.refuse_repeated_keys(path, new.key, self.interrupter)
         if last is None:
             return new, None
         self._guard(last.rows - new.rows, last.rows)
         if not comparable:
-            return new, None if new.version and new.version == last.version else Changes(layout=table.layout)
+            if new.version and new.version == last.version:
+                return new, None
+            return new, Changes(layout=table.layout)
         found = self._log.new_file()
         earlier = self._log.folder / last.file
         try:
@@ -309,7 +316,9 @@ class CopySource(Source):
             current = {t: copy for t, copy in index.copies.items() if t in (self._wanted or ()) and copy.file}
             index.copies = dict(known)
             stale = {}
-            for table in (table for table in self.catalog() if table.id in current and table.id not in index.refused):
+            for table in self.catalog():
+                if table.id not in current or table.id in index.refused:
+                    continue
                 new = current[table.id]
                 last = known.get(table.id, Copy(0))
                 try:
