@@ -68,6 +68,18 @@ def test_a_read_that_is_broken_off_prints_no_traceback(any_sql, monkeypatch, cap
     assert not [record for record in caplog.records if record.exc_info]
 
 
+@pytest.mark.heavy
+def test_a_float_of_mysql_keeps_every_digit(any_sql):
+    database = any_sql("mysql")
+    database.sql("CREATE TABLE items (id int PRIMARY KEY, single float, scaled float(7, 2), wide double)")
+    database.sql("INSERT INTO items VALUES (1, 1234567, 12.34, 0.10000000149011612), (2, 0.1, NULL, 0.1)")
+    with open_source(database.generic_url) as source:
+        (table,) = source.catalog()
+        pieces = list(source.read_copy(table, table.layout))
+    found = [tuple(rows.row(at, table.layout).values()) for rows in pieces for at in range(len(rows))]
+    assert found == [("1", "1234567", "12.34", "0.10000000149011612"), ("2", "0.1", None, "0.1")]
+
+
 def test_the_suite_notices_a_thread_that_is_left_running(cleanup, monkeypatch):
     cleanup.callback((free := threading.Event()).set)
     monkeypatch.setattr(Database, "identity", lambda _: threading.Thread(target=free.wait).start())

@@ -1,6 +1,5 @@
 """Tables and rows of any database, through SQLAlchemy's reflection and its dialects."""
 
-import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -20,10 +19,12 @@ from tailrace.model.errors import Problem, Stale, TableError
 from tailrace.model.schema import Column, Kind, Table, TableName
 from tailrace.model.source import Need
 from tailrace.model.store import Store
-from tailrace.sources.generic import spark
+from tailrace.sources.generic import mysql, spark
 from tailrace.sources.generic.hive import HiveServer
+from tailrace.sources.shared.columns import columns_named, signature_of
 
 _DEFAULT_SCHEMA = "main"
+_CURSOR_TYPES: dict[Kind, Any] = {Kind.INT: sa.BigInteger, Kind.DECIMAL: sa.BigInteger, Kind.DATE: sa.Date}
 _SHOW_HIDDEN = sa.text("SELECT set_config(name, 'off', true) FROM pg_settings WHERE name = 'row_security'")
 """Makes reading a table fail if a policy would hide some of its rows."""
 
@@ -87,6 +88,8 @@ class Database:
     def _selected(self, table: Table, column: Column) -> sa.ColumnElement[Any]:
         """With no type, so that SQLAlchemy converts nothing. Drivers parse JSON, arrays and intervals with loss."""
         plain: sa.ColumnClause[Any] = sa.column(column_name(table, column.name))
+        if column.type == mysql.SINGLE:
+            return mysql.as_double(plain)
         textual = column.type.kind is Kind.JSON or (
             column.type.kind is Kind.TEXT and isinstance(self._server.engine.dialect, _postgresql())
         )
@@ -94,13 +97,12 @@ class Database:
 
     def rows(self, table: Table, names: Sequence[str], where: sa.ColumnElement[bool] | None = None) -> Iterator[Rows]:
         """From one statement, which most systems answer from one state of the table."""
-        known = {column.name: column for column in table.columns}
-        columns = [known[name] for name in names]
         if isinstance(self._server, HiveServer):
             # A session of Spark's remembers each table's files, and would not see new ones.
             self._server.engine.dispose()
         try:
             with self._connection() as connection:
+                columns = mysql.with_singles_marked(connection, table.name, columns_named(table, names))
                 # Named, so that it is not closed before `abandon`.
                 result = self._select(connection, table, columns, where)
                 for piece in fetch_pieces(result):
@@ -123,9 +125,7 @@ class Database:
 
     def greatest(self, table: Table, column: Column) -> tuple[Any, Any]:
         """The column's greatest value, and the time by the database's clock."""
-        typed: Any = {Kind.INT: sa.BigInteger, Kind.DECIMAL: sa.BigInteger, Kind.DATE: sa.Date}.get(
-            column.type.kind, sa.DateTime
-        )
+        typed = _CURSOR_TYPES.get(column.type.kind, sa.DateTime)
         query = sa.select(sa.func.max(sa.column(column_name(table, column.name), typed)), sa.func.current_timestamp())
         with self._connection() as connection:
             greatest, now = connection.execute(query.select_from(self._relation(table))).one()
@@ -216,6 +216,6 @@ def _spark_tables(connection: sa.Connection, schemas: Sequence[str], names: list
 
 
 def _table(name: TableName, columns: Sequence[Column], key: Sequence[str] = (), parsed: Sequence[str] = ()) -> Table:
-    signature = hashlib.sha256(repr([(c.name, str(c.type)) for c in columns]).encode()).hexdigest()[:16]
+    signature = signature_of(columns)
     key = tuple(map(str, key))
     return Table(str(name), name, tuple(columns), key, key, signature=signature, fingerprint={"parsed": list(parsed)})
