@@ -18,7 +18,7 @@ from tailrace.targets.kafka import KafkaOptions
 from tailrace.targets.kafka.avro_encoding import AvroEncoding
 from tailrace.targets.kafka.connect import BYTES, Encoded, Encoding, Schema, Value, joined
 from tailrace.targets.kafka.json_encoding import JsonEncoding
-from tailrace.targets.kafka.types import MYSQL_ENGINES, represent
+from tailrace.targets.kafka.types import is_from_mysql, represent
 
 NEW_KEY, OLD_KEY = "__debezium.newkey", "__debezium.oldkey"
 
@@ -47,6 +47,9 @@ _SOURCE = Schema(
         *((name, _MAYBE_LONG) for name in ("seq", "cycle_id")),
     ),
 )
+# To follow Debezium's schema for MySQL in a registry, ours must not require what that one lacks or leaves out.
+_MYSQL_SOURCE_FIELDS = dict(_SOURCE.fields) | {"schema": _MAYBE_STRING, "table": _MAYBE_STRING}
+_MYSQL_SOURCE = replace(_SOURCE, fields=tuple(_MYSQL_SOURCE_FIELDS.items()))
 _TRANSACTION_FIELDS = (("id", _STRING), ("total_order", _LONG), ("data_collection_order", _LONG))
 _TRANSACTION = Schema("struct", "event.block", 1, optional=True, fields=_TRANSACTION_FIELDS)
 
@@ -93,10 +96,11 @@ class Messages:
 
 
 class Envelopes:
-    def __init__(self, table: Destination, topic: str, options: KafkaOptions) -> None:
+    def __init__(self, table: Destination, topic: str, options: KafkaOptions, first_forms: bool = False) -> None:
         self.table = table
         self._columns = [*table.columns, *([Column(table.cycle_column, BIGINT)] if table.cycle_column else [])]
-        self._types = {column.name: represent(column.type, options.decimals == "string") for column in self._columns}
+        decimals_as_text = options.decimals == "string"
+        self._types = {column.name: represent(column.type, decimals_as_text, first_forms) for column in self._columns}
         self._encoding: Encoding = AvroEncoding() if options.format == "avro" else JsonEncoding()
         # Only a key is required: any other column can then be added, dropped or made NOT NULL compatibly.
         self._fields = {
@@ -107,7 +111,7 @@ class Envelopes:
         self.key_schema = Schema("struct", f"{topic}.Key", fields=tuple((n, self._fields[n]) for n in table.key))
         fields = (
             *((name, self._row) for name in ("before", "after")),
-            ("source", _source_schema(table)),
+            ("source", _MYSQL_SOURCE if is_from_mysql(table) and not first_forms else _SOURCE),
             ("transaction", _TRANSACTION),
             ("op", _STRING),
             *((name, _MAYBE_LONG) for name in ("ts_ms", "ts_us", "ts_ns")),
@@ -213,14 +217,6 @@ class Envelopes:
             name: type_.convert(parsed[name].chunk(0) if parsed and type_.parsed_as != TEXT else texts.column(name))
             for name, type_ in self._types.items()
         }
-
-
-def _source_schema(table: Destination) -> Schema:
-    """To follow Debezium's schema for MySQL in a registry, ours must not require what that one lacks or leaves out."""
-    if not any(column.type.native and column.type.native.engine in MYSQL_ENGINES for column in table.columns):
-        return _SOURCE
-    fields = dict(_SOURCE.fields) | {"schema": _MAYBE_STRING, "table": _MAYBE_STRING}
-    return replace(_SOURCE, fields=tuple(fields.items()))
 
 
 def _filled(rows: Rows, stand_ins: Mapping[str, str | None]) -> Rows:

@@ -1,6 +1,6 @@
 """What a task keeps in its control topics. The status topic has a key for each thing that changes by itself."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -17,7 +17,9 @@ from tailrace.model.checkpoint import (
     to_json,
 )
 from tailrace.model.errors import TailraceError
+from tailrace.model.schema import TableName
 from tailrace.targets.kafka.progress import Progress
+from tailrace.targets.kafka.types import is_from_mysql
 
 Stored = TypeVar("Stored")
 Entries = dict[str, str | None]
@@ -32,8 +34,13 @@ CONFIGURATION = {
     "max.message.bytes": str(8 << 20),
 }
 OPENING = "opening"
-OWNER, _CHECKPOINT, _TABLE, _CYCLE, _PROGRESS = "owner", "checkpoint", "table/", "cycle/", "progress/"
+OWNER = "owner"
+FIRST_FORMS = "first_forms"
 
+_CHECKPOINT = "checkpoint"
+_TABLE = "table/"
+_CYCLE = "cycle/"
+_PROGRESS = "progress/"
 _CYCLES_KEPT = 10_000
 _EXCEPTION_CHARACTERS = 100_000
 
@@ -72,8 +79,10 @@ class Status:
     """The checkpoint is part of every commit that stores a state, so its format version covers the whole topic."""
 
     def __init__(self, topic: str, entries: Mapping[str, bytes]) -> None:
-        self._topic, self._entries = topic, entries
-        self.owner, self.opening = (entries.get(key, b"").decode(errors="replace") for key in (OWNER, OPENING))
+        self._topic = topic
+        self._entries = entries
+        self.owner = entries.get(OWNER, b"").decode(errors="replace")
+        self.opening = entries.get(OPENING, b"").decode(errors="replace")
         if _CHECKPOINT in entries:
             require_readable(self._parse(_Versioned, _CHECKPOINT).format_version)
 
@@ -91,6 +100,18 @@ class Status:
                 tables[name] = replace(state, phase=Phase.LOADING, reason="its load was cut short")
         stored = self._parse(Checkpoint, _CHECKPOINT) if _CHECKPOINT in self._entries else Checkpoint()
         return replace(stored, tables=tables)
+
+    def first_form_topics(self, topic_of: Callable[[TableName], str]) -> list[str]:
+        """Lists the topics that release 0.1.0 began for MySQL's tables, whose types it did not give Debezium's forms.
+
+        They keep their forms for good, since a key in another form would replace no earlier message. A truncate does
+        not free them: many consumers pass over it, and a registry remembers the schemas.
+        """
+        if FIRST_FORMS in self._entries:
+            return self._parse(list[str], FIRST_FORMS)
+        # Every later release stores the list as it opens the target, before it can own a table.
+        owned = (state.destination for _, state in self._all(TableState, _TABLE) if state.destination)
+        return sorted(topic_of(table.name) for table in owned if is_from_mysql(table))
 
     def progress(self) -> dict[str, Progress]:
         return dict(self._all(Progress, _PROGRESS))

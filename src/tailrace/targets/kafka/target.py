@@ -2,7 +2,7 @@
 
 import secrets
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -24,6 +24,7 @@ from tailrace.targets.kafka.owners import Owners, taken
 from tailrace.targets.kafka.settings import OWNERS_TOPIC, Settings, create_client
 from tailrace.targets.kafka.topics import Topics
 from tailrace.targets.kafka.transactions import Transactions
+from tailrace.targets.kafka.types import is_from_mysql
 
 
 class KafkaTarget(Target):
@@ -52,7 +53,13 @@ class KafkaTarget(Target):
         create_client(Producer, self._settings.producer() | {"bootstrap.servers": ""})
         if self._cluster.topic(self._settings.status_topic):
             self._require_lasting_status()
-        return [*self._topics.problems(tables), *self._moved_onto_rivals(tables)]
+        return [*self._topics.problems(tables, self._first_form_topics(tables)), *self._moved_onto_rivals(tables)]
+
+    def _first_form_topics(self, tables: Sequence[Destination]) -> Collection[str]:
+        """The status topic can be long, so it is read only if the answer is unknown and can matter."""
+        if self._opened or not any(map(is_from_mysql, tables)):
+            return self._topics.in_first_forms
+        return self._status().first_form_topics(self._settings.topic)
 
     def _moved_onto_rivals(self, tables: Sequence[Destination]) -> list[Problem]:
         """`occupancy` is asked only about new tables, but a change to `topic` moves the others too."""
@@ -100,7 +107,8 @@ class KafkaTarget(Target):
         return self._status().owner not in (owner, "")
 
     def open(self, owner: str, again: bool) -> Checkpoint:
-        settings, cluster = self._settings, self._cluster
+        settings = self._settings
+        cluster = self._cluster
         if self._opened:
             self._opened.transactions.close()
         self._topics.ready.clear()
@@ -118,11 +126,14 @@ class KafkaTarget(Target):
             session = Session(
                 settings, cluster, self._topics, self._owners, transactions, found.checkpoint(), found.progress()
             )
-            session.store({status.OWNER: owner})
+            in_first_forms = found.first_form_topics(settings.topic)
+            session.store({status.OWNER: owner, status.FIRST_FORMS: to_json(in_first_forms, list[str])})
         except BaseException:
             transactions.close()
             raise
-        transactions.usurped, self._opened = partial(self._usurped, owner), session
+        transactions.usurped = partial(self._usurped, owner)
+        self._topics.in_first_forms = frozenset(in_first_forms)
+        self._opened = session
         return session.checkpoint
 
     def _settled_status(self, transactions: Transactions) -> status.Status:

@@ -1,7 +1,7 @@
 """Each table's topic: what keeps it from being written, how it is made ready, and how it is written."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -37,16 +37,20 @@ class Topic:
 
 class Topics:
     def __init__(self, settings: Settings, cluster: Cluster) -> None:
-        self._settings, self._cluster, self._options = settings, cluster, settings.options
+        self._settings = settings
+        self._cluster = cluster
+        self._options = settings.options
         url = self._options.schema_registry
         self._registry = Registry(url, settings.registry) if url else None
         self.ready: dict[TableName, Topic] = {}
+        self.in_first_forms: Collection[str] = ()
+        """This is set as the target opens. See `Status.first_form_topics`."""
 
     def close(self) -> None:
         if self._registry:
             self._registry.close()
 
-    def problems(self, tables: Sequence[Destination]) -> Iterator[Problem]:
+    def problems(self, tables: Sequence[Destination], in_first_forms: Collection[str]) -> Iterator[Problem]:
         metadata = self._cluster.metadata()
         existing = metadata.topics
         ours = [self._settings.topic(table.name) for table in tables]
@@ -54,11 +58,12 @@ class Topics:
             yield fragile
         writers: dict[str, TableName] = {}
         for table in tables:
-            topic, name = self._settings.topic(table.name), str(table.name)
+            topic = self._settings.topic(table.name)
+            name = str(table.name)
             try:
                 if (other := writers.setdefault(topic.replace(".", "_"), table.name)) != table.name:
                     raise TableError(f"{other} and {name} would share the topic {topic}.", _RENAME)
-                self._vet(table, topic)
+                self._vet(table, topic, topic in in_first_forms)
                 if (
                     topic in existing
                     and "compact" in self._require_fit(table, topic).policy
@@ -69,10 +74,10 @@ class Topics:
             except TableError as error:
                 yield Problem(error.message, error.fix, table=name)
 
-    def _vet(self, table: Destination, topic: str) -> Envelopes:
+    def _vet(self, table: Destination, topic: str, first_forms: bool) -> Envelopes:
         if len(topic) > _LONGEST_NAME or not topic.strip(".") or topic.startswith((*CONTROL_PREFIXES, "__")):
             raise TableError(f"{topic} cannot be a topic's name: it is reserved, or over 249 characters.", _RENAME)
-        envelopes = Envelopes(table, topic, self._options)
+        envelopes = Envelopes(table, topic, self._options, first_forms)
         if self._registry:
             for subject, schema in _subjects(topic, envelopes).items():
                 self._registry.require_compatible(subject, schema)
@@ -88,7 +93,8 @@ class Topics:
     def prepare(self, table: Destination) -> bool:
         """Registers its schemas, both or neither, and returns whether its topic had to be created."""
         topic = self._settings.topic(table.name)
-        envelopes, frames = self._vet(table, topic), [_BARE, _BARE]
+        envelopes = self._vet(table, topic, topic in self.in_first_forms)
+        frames = [_BARE, _BARE]
         if self._registry:
             ids = {
                 subject: self._registry.register(subject, text) for subject, text in _subjects(topic, envelopes).items()

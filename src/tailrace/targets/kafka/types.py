@@ -8,13 +8,14 @@ from functools import partial
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tailrace.model.destination import Destination
 from tailrace.model.schema import BIGINT, TEXT, Kind, Type
 from tailrace.targets.kafka import values
 from tailrace.targets.kafka.connect import DECIMAL, Schema
 
 UNAVAILABLE = "__debezium_unavailable_value"
-MYSQL_ENGINES = ("mysql", "mariadb")
 
+_MYSQL_ENGINES = ("mysql", "mariadb")
 _UNITS = {3: "", 6: "Micro", 9: "Nano"}
 _SRID = ("srid", Schema("int32", optional=True))
 
@@ -33,10 +34,16 @@ class Representation:
     """What the user can do about a value that does not fit."""
 
 
-def represent(type_: Type, decimals_as_text: bool) -> Representation:
+def is_from_mysql(table: Destination) -> bool:
+    return any(column.type.native and column.type.native.engine in _MYSQL_ENGINES for column in table.columns)
+
+
+def represent(type_: Type, decimals_as_text: bool, first_forms: bool) -> Representation:
+    """With `first_forms`, MySQL's types are sent as their logical types are. See `Status.first_form_topics`."""
     if type_.element:
-        return _array(represent(type_.element, decimals_as_text))
-    if type_.native and type_.native.engine in MYSQL_ENGINES and (own := _of_mysql(type_.native.name)):
+        return _array(represent(type_.element, decimals_as_text, first_forms))
+    native = type_.native
+    if native and native.engine in _MYSQL_ENGINES and not first_forms and (own := _of_mysql(native.name)):
         return own
     digits = 6 if type_.precision is None else type_.precision
     unit = next((unit for unit in _UNITS if unit >= digits), 9)
