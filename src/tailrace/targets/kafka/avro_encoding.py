@@ -37,9 +37,8 @@ class AvroEncoding(Encoding):
         numbers = values.fill_null(0).to_numpy()
         if type_ in _FLOATS:
             octets = numbers.astype(_FLOATS[type_])
-            return pa.Array.from_buffers(pa.binary(octets.itemsize), len(octets), [None, pa.py_buffer(octets)]).cast(
-                BYTES
-            )
+            fixed = pa.Array.from_buffers(pa.binary(octets.itemsize), len(octets), [None, pa.py_buffer(octets)])
+            return fixed.cast(BYTES)
         return _longs(numbers)
 
 
@@ -70,7 +69,8 @@ def _member(schema: Schema, defined: set[str], enclosing: str) -> Any:
 def _describe(schema: Schema, defined: set[str], enclosing: str) -> Any:
     """A record's namespace goes without saying where it is the `enclosing` one."""
     facts: dict[str, Any] = {"type": _TYPES.get(schema.type, schema.type)}
-    name, parameters = schema.name, dict(schema.parameters)
+    name = schema.name
+    parameters = dict(schema.parameters)
     if schema.fields:
         name = ".".join(map(avro_name, name.split(".")))
         namespace, _, short = name.rpartition(".")
@@ -99,7 +99,8 @@ def _describe(schema: Schema, defined: set[str], enclosing: str) -> Any:
 
 
 def _fields(schema: Schema, defined: set[str], namespace: str) -> list[dict[str, Any]]:
-    fields, originals = [], dict[str, str]()
+    fields = []
+    originals = dict[str, str]()
     for name, inner in schema.fields:
         if (twin := originals.setdefault(avro_name(name), name)) != name:
             raise TableError(f"Columns {twin} and {name} would both be {avro_name(name)} in Avro.", "Use `rename`.")

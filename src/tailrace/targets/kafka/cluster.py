@@ -54,10 +54,12 @@ class Cluster:
         self._client: AdminClient | None = None
         self._client_settings = settings.admin()
         self._faults: deque[KafkaError] = deque(maxlen=20)
-        self._lock, self._closed = threading.Lock(), False
+        self._lock = threading.Lock()
+        self._closed = False
 
     def close(self) -> None:
-        self._closed, self._client = True, None
+        self._closed = True
+        self._client = None
 
     def patiently(self, doing: str, seconds: float = PATIENCE) -> Iterator[None]:
         """For a loop of short waits, which `close` or the time running out ends with an error."""
@@ -83,10 +85,13 @@ class Cluster:
             return self._client
 
     def metadata(self, topic: str | None = None) -> ClusterMetadata:
-        admin, doing, timeout = self._admin(), f"reach Kafka at {self._settings.brokers}", 0.25
+        admin = self._admin()
+        doing = f"reach Kafka at {self._settings.brokers}"
+        timeout = 0.25
         for _ in self.patiently(doing):
+            timeout = min(2 * timeout, 4)
             try:
-                found: ClusterMetadata = admin.list_topics(topic, timeout=(timeout := min(2 * timeout, 4)))
+                found: ClusterMetadata = admin.list_topics(topic, timeout=timeout)
             except KafkaException:
                 admin.poll(0)
                 faults = list(self._faults)
@@ -238,7 +243,8 @@ class Cluster:
 
     def occupied(self, topics: Sequence[TopicMetadata]) -> set[str]:
         """Those with a committed message."""
-        found, unread = set(), {(str(topic.topic), number) for topic in topics for number in topic.partitions}
+        found = set()
+        unread = {(str(topic.topic), number) for topic in topics for number in topic.partitions}
         for message in self._read(unread, certain=False):
             found.add(str(message.topic()))
             unread -= {place for place in unread if place[0] in found}
@@ -251,7 +257,8 @@ class Cluster:
         """
         if not unread:
             return
-        doing, assigned = f"read topic {min(unread)[0]}", set(unread)
+        doing = f"read topic {min(unread)[0]}"
+        assigned = set(unread)
         ends: dict[Place, int] = {}
         with (
             self._translating(doing, f"Read on topic {min(unread)[0]}"),
@@ -267,7 +274,8 @@ class Cluster:
                     if not certain and unread <= ends.keys() and time.monotonic() > settled_at:
                         return
                 assert message is not None
-                error, place = message.error(), (str(message.topic()), message.partition() or 0)
+                error = message.error()
+                place = (str(message.topic()), message.partition() or 0)
                 if error is None:
                     if place in unread:
                         yield message

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -66,19 +67,28 @@ class Session:
 
 class KafkaCycle(Cycle):
     def __init__(self, session: Session, cycle_id: int) -> None:
-        self._session, self._id = session, cycle_id
+        self._session = session
+        self._id = cycle_id
         self._sending: dict[str, Sending] = {}
         self._topics: set[str] = set()
         # Early commits may have used numbers that the engine believes to be free.
         self._next_seq = session.checkpoint.next_seq
         self._ended = False
 
+    @cached_property
+    def _states(self) -> dict[str, TableState]:
+        """They are as the last cycle left them, which an early commit does not change."""
+        return _by_destination(self._session.checkpoint)
+
     def write(self, table: Destination, batch: Batch, care: Care) -> Written:
-        session, written, name = self._session, Written(), str(table.name)
+        session = self._session
+        written = Written()
+        name = str(table.name)
         if not len(batch):
             return written
-        # The truncate that starts a reload has no columns, unlike one from the log.
-        loading = care.continues_load or (not care.mending and (bool(batch.ops[0] == Op.LOAD) or not batch.layout))
+        # The truncate that starts a load has no columns, unlike one from the log.
+        is_of_load = bool(batch.ops[0] == Op.LOAD) or not batch.layout
+        loading = care.continues_load or (is_of_load and not care.mending)
         if name not in self._sending:
             session.require_no_rival(session.settings.topic(table.name))
         topic = session.topics.of(table, loading or care.mending, care.continues_load)
@@ -89,7 +99,7 @@ class KafkaCycle(Cycle):
             if stored and care.continues_load:
                 raise Stale("a part of an instalment of its load reached Kafka before a failure")
             progress = stored if stored and not loading else Progress(loading=loading)
-            self._sending[name] = Sending(name, progress, _state_of(name, session.checkpoint))
+            self._sending[name] = Sending(name, progress, self._states.get(name))
             if stored and loading and batch.ops[0] == Op.LOAD:
                 truncate = Batch.of(batch.table, Op.TRUNCATE, Rows(1), batch.marks[0].as_py(), int(batch.times[0]))
                 self._write_slice(topic, truncate, care, Written())
@@ -100,7 +110,8 @@ class KafkaCycle(Cycle):
         return written
 
     def _write_slice(self, topic: Topic, batch: Batch, care: Care, written: Written) -> None:
-        session, table = self._session, topic.envelopes.table
+        session = self._session
+        table = topic.envelopes.table
         truncates = batch.is_op(Op.TRUNCATE)
         if truncates.any() and not session.settings.options.truncates:
             batch = batch.take(~truncates)
@@ -130,10 +141,11 @@ class KafkaCycle(Cycle):
             session.topics.send(topic, messages, session.transactions)
 
     def _commit_early(self) -> None:
-        checkpoint, progress = self._session.checkpoint, dict(self._session.progress)
+        checkpoint = self._session.checkpoint
+        progress = dict(self._session.progress)
         for name, sending in self._sending.items():
             if sending.progress.sent.count:
-                state = _state_of(name, checkpoint)
+                state = self._states.get(name)
                 progress[name] = replace(sending.progress, since=state.since if state else "")
         self._store(checkpoint, (), None, progress)
 
@@ -144,10 +156,13 @@ class KafkaCycle(Cycle):
         record: CycleRecord | None,
         rejected: Sequence[Rejection],
     ) -> None:
-        session, position, progress = self._session, str(checkpoint.position or ""), {}
+        session = self._session
+        position = str(checkpoint.position or "")
+        progress = {}
+        states = _by_destination(checkpoint) if session.progress else {}
         for name, stored in session.progress.items():
-            sending = self._sending.get(name) or Sending(name, stored, _state_of(name, session.checkpoint))
-            if remainder := sending.remainder(_state_of(name, checkpoint), position):
+            sending = self._sending.get(name) or Sending(name, stored, self._states.get(name))
+            if remainder := sending.remainder(states.get(name), position):
                 progress[name] = remainder
         if rejected:
             topic = session.settings.exceptions_topic
@@ -169,7 +184,8 @@ class KafkaCycle(Cycle):
         checkpoint = replace(checkpoint, next_seq=max(checkpoint.next_seq, self._next_seq))
         entries = status.checkpoint_entries(checkpoint, changed, record)
         session.store(entries | status.progress_entries(session.progress, progress))
-        session.checkpoint, session.progress = checkpoint, progress
+        session.checkpoint = checkpoint
+        session.progress = progress
 
     def abort(self) -> None:
         if not self._ended:
@@ -179,16 +195,19 @@ class KafkaCycle(Cycle):
             self._session.topics.ready.clear()
 
 
-def _state_of(name: str, checkpoint: Checkpoint) -> TableState | None:
-    return next((s for s in checkpoint.tables.values() if s.destination and str(s.destination.name) == name), None)
+def _by_destination(checkpoint: Checkpoint) -> dict[str, TableState]:
+    states: dict[str, TableState] = {}
+    for state in checkpoint.tables.values():
+        if state.destination:
+            states.setdefault(str(state.destination.name), state)
+    return states
 
 
 def _slices(batch: Batch, topic: Topic) -> Iterator[Batch]:
     names = sum(len(name) + 4 for name in topic.envelopes.table.names)
-    each = (
-        _ENVELOPE_BYTES + len(topic.key_frame[0]) + len(topic.value_frame[0]) + 2 * names + batch.nbytes // len(batch)
-    )
-    step = max(SLICE_BYTES // each, 1)
+    frames = len(topic.key_frame[0]) + len(topic.value_frame[0])
+    message_bytes = _ENVELOPE_BYTES + frames + 2 * names + batch.nbytes // len(batch)
+    step = max(SLICE_BYTES // message_bytes, 1)
     for start in range(0, len(batch), step):
         yield batch if step >= len(batch) else batch.take(np.arange(start, min(start + step, len(batch))))
 

@@ -20,7 +20,8 @@ from tailrace.targets.kafka.connect import BYTES, Encoded, Encoding, Schema, Val
 from tailrace.targets.kafka.json_encoding import JsonEncoding
 from tailrace.targets.kafka.types import is_from_mysql, represent
 
-NEW_KEY, OLD_KEY = "__debezium.newkey", "__debezium.oldkey"
+NEW_KEY = "__debezium.newkey"
+OLD_KEY = "__debezium.oldkey"
 
 Frame = tuple[bytes, bytes]
 """What goes before and after each encoded key or value."""
@@ -28,8 +29,10 @@ Frame = tuple[bytes, bytes]
 _LEFT_OUT = "the log left the value out, and this type has no placeholder; make the source log whole rows"
 _OPS = pa.array(["r", "c", "u", "d", "t"])
 _VERSION = f"tailrace-{version('tailrace')}"
-_STRING, _LONG = Schema("string"), Schema("int64")
-_MAYBE_STRING, _MAYBE_LONG = replace(_STRING, optional=True), replace(_LONG, optional=True)
+_STRING = Schema("string")
+_LONG = Schema("int64")
+_MAYBE_STRING = replace(_STRING, optional=True)
+_MAYBE_LONG = replace(_LONG, optional=True)
 _SOURCE = Schema(
     "struct",
     "tailrace.Source",
@@ -89,16 +92,23 @@ class Messages:
     faults: list[Fault]
 
     def take(self, which: Indices) -> "Messages":
-        keys, values, others, subjects = (
-            c.take(which) for c in (self.keys, self.values, self.other_keys, self.subjects)
+        return Messages(
+            changes=self.changes[which],
+            ops=self.ops[which],
+            keys=self.keys.take(which),
+            values=self.values.take(which),
+            other_keys=self.other_keys.take(which),
+            subjects=self.subjects.take(which),
+            faults=self.faults,
         )
-        return Messages(self.changes[which], self.ops[which], keys, values, others, subjects, self.faults)
 
 
 class Envelopes:
     def __init__(self, table: Destination, topic: str, options: KafkaOptions, first_forms: bool = False) -> None:
         self.table = table
-        self._columns = [*table.columns, *([Column(table.cycle_column, BIGINT)] if table.cycle_column else [])]
+        self._columns = list(table.columns)
+        if table.cycle_column:
+            self._columns.append(Column(table.cycle_column, BIGINT))
         decimals_as_text = options.decimals == "string"
         self._types = {column.name: represent(column.type, decimals_as_text, first_forms) for column in self._columns}
         self._encoding: Encoding = AvroEncoding() if options.format == "avro" else JsonEncoding()
@@ -119,25 +129,33 @@ class Envelopes:
         self.value_schema = Schema("struct", f"{topic}.Envelope", 2, fields=fields)
 
     def messages(self, batch: Batch, stamp: Stamp, key_frame: Frame, value_frame: Frame) -> Messages:
-        key, encode = self.table.key, self._encoding.encode
+        key = self.table.key
+        encode = self._encoding.encode
         batch = replace(batch, new=batch.new.filled_from(batch.old, key))  # An unchanged large key may be left out.
         if stamp.mending:
             # A row that is sent again has no `before`, without which Flink refuses an update.
             # Debezium's incremental snapshots send such rows as reads too.
             batch = replace(batch, ops=np.where(batch.is_op(Op.UPDATE), Op.LOAD, batch.ops).astype(np.uint8))
-        updates, deletes = batch.is_op(Op.UPDATE), batch.is_op(Op.DELETE)
+        updates = batch.is_op(Op.UPDATE)
+        deletes = batch.is_op(Op.DELETE)
         moved = updates & batch.old.differs(batch.new, key) if updates.any() else updates
         shows_old = deletes | moved | (updates & ~batch.old.lacks(self.table.names))
         cells, faults = self._images(batch, shows_old, stamp.cycle_id)
-        new_at, old_at = np.cumsum(batch.has_new) - 1, np.cumsum(shows_old) - 1 + batch.has_new.sum()
+        new_at = np.cumsum(batch.has_new) - 1
+        old_at = np.cumsum(shows_old) - 1 + batch.has_new.sum()
 
+        # Each change has two slots for messages: one that removes its old row, and one for anything else.
         slots = np.flatnonzero(np.column_stack([deletes | moved, ~deletes]))
-        change, removes = slots // 2, slots % 2 == 0
+        change = slots // 2
+        removes = slots % 2 == 0
         ops = np.where(removes, Op.DELETE, np.where(moved[change], Op.INSERT, batch.ops[change])).astype(np.uint8)
-        new, old, truncates = new_at[change], old_at[change], ops == Op.TRUNCATE
+        new = new_at[change]
+        old = old_at[change]
+        truncates = ops == Op.TRUNCATE
         own = pa.array(np.where(removes, old, new), mask=truncates)
 
-        rows, now = encode(self._row, cells), time.time_ns()
+        rows = encode(self._row, cells)
+        now = time.time_ns()
         envelope: dict[str, Value] = {
             "before": Encoded(rows.take(pa.array(old, mask=~shows_old[change] | (ops == Op.INSERT)))),
             "after": Encoded(rows.take(pa.array(new, mask=ops > Op.UPDATE))),
@@ -158,7 +176,9 @@ class Envelopes:
 
     def _source(self, batch: Batch, change: Indices, slots: Indices, stamp: Stamp) -> dict[str, Value]:
         connector, _, place = stamp.source.partition(":")
-        marks, micros, null = batch.marks.take(change), batch.times[change], pa.scalar(None)
+        marks = batch.marks.take(change)
+        micros = batch.times[change]
+        null = pa.scalar(None)
         constants = {
             "version": _VERSION,
             "connector": connector,
@@ -183,26 +203,32 @@ class Envelopes:
     def _images(self, batch: Batch, shows_old: Mask, cycle_id: int) -> tuple[dict[str, pa.Array], list[Fault]]:
         """The values of the new rows, followed by those of the old rows that are shown."""
         table = self.table
-        new, old = batch.new.select(table.names).take(batch.has_new), batch.old.select(table.names).take(shows_old)
+        new = batch.new.select(table.names).take(batch.has_new)
+        old = batch.old.select(table.names).take(shows_old)
         new = _filled(new, {name: self._types[name].unavailable for name in table.names})
         old = _filled(old, {c.name: None if c.nullable else self._types[c.name].blank for c in table.columns})
         texts = Rows.concat([rows for rows in (new, old) if len(rows)] or [new])
-        texts = texts.with_constants({table.cycle_column: str(cycle_id)}) if table.cycle_column else texts
+        if table.cycle_column:
+            texts = texts.with_constants({table.cycle_column: str(cycle_id)})
         changes = np.concatenate([np.flatnonzero(batch.has_new), np.flatnonzero(shows_old)])
-        cells, faults, is_new = self._convert(texts), [], np.arange(len(texts)) < len(new)
+        cells = self._convert(texts)
+        faults = []
+        is_new = np.arange(len(texts)) < len(new)
 
         def note(column: str, reason: str, rows: Mask) -> None:
             if rows.any():
                 faults.append(Fault(column, reason, changes[rows]))
 
         for column in table.columns:
-            name, field = column.name, self._fields[column.name]
+            name = column.name
+            field = self._fields[column.name]
             note(name, _LEFT_OUT, texts.lacks([name]) & is_new)
             if cells[name].null_count:
                 lost = as_mask(cells[name].is_null())
                 lost &= as_mask(texts.column(name).is_valid()) | (not field.optional)
-                # An old value like this was reported when it was new, and must not hold up the change that mends it.
-                lost &= True if name in table.key else is_new & (Conversion.UNFIT_TO_NULL not in table.convert)
+                if name not in table.key:
+                    # Such an old value was reported when it was new, and must not hold up the change that mends it.
+                    lost &= is_new & (Conversion.UNFIT_TO_NULL not in table.convert)
                 reason = f"{field.name or field.type} cannot hold the value"
                 remedy = self._types[name].remedy
                 note(name, f"{reason}; {remedy}" if remedy else reason, lost)

@@ -51,9 +51,8 @@ class Sending:
         self._tally = stored.passed
         self._mark = stored.mark
         # A reload sends the whole table, which puts right whatever changes that have come out differently left wrong.
-        self._awaits_reload = (
-            any(doubt.asked and doubt.scope.is_whole_table for doubt in state.doubts) if state else False
-        )
+        doubts = state.doubts if state else ()
+        self._awaits_reload = any(doubt.asked and doubt.scope.is_whole_table for doubt in doubts)
 
     @property
     def progress(self) -> Progress:
@@ -69,12 +68,14 @@ class Sending:
         tally = self._tally.plus(signatures[:count])
         if count and tally.count == sent.count and tally != sent and not self._awaits_reload:
             raise self._diverged()
-        self._tally, self._mark = tally.plus(signatures[count:]), mark
+        self._tally = tally.plus(signatures[count:])
+        self._mark = mark
         return count
 
     def remainder(self, state: TableState | None, position: str) -> Progress | None:
         """For the cycle's last commit: what is still beyond the position."""
-        stored, streams = self._stored, state and state.phase is Phase.STREAMING
+        stored = self._stored
+        streams = state and state.phase is Phase.STREAMING
         if self._tally.count >= stored.sent.count or (state and streams and state.since != stored.since):
             return None
         if streams and not stored.loading and position >= stored.mark:

@@ -31,7 +31,8 @@ _CLIENT_LOG = logging.Logger("librdkafka", logging.CRITICAL + 1)
 class Settings:
     def __init__(self, endpoint: Endpoint) -> None:
         self.options: KafkaOptions = endpoint.options
-        self.task, self.target = endpoint.task, endpoint.name
+        self.task = endpoint.task
+        self.target = endpoint.name
         self.brokers = endpoint.url.partition("://")[2].removesuffix("/")
         if not re.fullmatch(f"{_BROKER}(,{_BROKER})*", self.brokers):
             fix = "Write kafka://HOST:PORT,HOST:PORT. The topic goes in `topic`, and credentials in `options`."
@@ -45,7 +46,8 @@ class Settings:
         self._given = {name: value for name, value in given.items() if not name.startswith(_REGISTRY)}
         self._login = _iam_login(self.options.iam_region) if self.options.iam_region else {}
         writer = f"{_distinct(self.task)}.{_distinct(self.target)}"
-        self.status_topic, self.exceptions_topic = f"tailrace_status.{writer}", f"tailrace_exceptions.{writer}"
+        self.status_topic = f"tailrace_status.{writer}"
+        self.exceptions_topic = f"tailrace_exceptions.{writer}"
         self.identity = f"tailrace_{writer}"
         self.transaction_ms = self._number("transaction.timeout.ms", _TRANSACTION_MS)
         self.largest_message = self._number("message.max.bytes", 64 << 20)

@@ -137,9 +137,10 @@ def progress_entries(old: Mapping[str, Progress], new: Mapping[str, Progress]) -
 def exception(task: str, cycle_id: int, rejection: Rejection) -> str:
     """A row may have been rejected for its size, so long values are shortened, and named."""
     sizes = [len(value or "") for value in (*rejection.row.values(), *rejection.key.values())]
-    longest = _EXCEPTION_CHARACTERS // len(sizes) if sum(sizes) > _EXCEPTION_CHARACTERS else _EXCEPTION_CHARACTERS
-    key, row = (
-        {n: value and value[:longest] for n, value in cells.items()} for cells in (rejection.key, rejection.row)
-    )
+    longest = _EXCEPTION_CHARACTERS
+    if sum(sizes) > _EXCEPTION_CHARACTERS:
+        longest //= len(sizes)
+    key = {name: value and value[:longest] for name, value in rejection.key.items()}
+    row = {name: value and value[:longest] for name, value in rejection.row.items()}
     shortened = [name for name, value in (rejection.key | rejection.row).items() if len(value or "") > longest]
     return exception_json(task, cycle_id, replace(rejection, key=key, row=row), shortened=shortened)

@@ -138,7 +138,8 @@ class KafkaTarget(Target):
 
     def _settled_status(self, transactions: Transactions) -> status.Status:
         """A new leader can at first hide a partition's last commits. A read that ends in our own has missed none."""
-        topic, token = self._settings.status_topic, secrets.token_hex(16)
+        topic = self._settings.status_topic
+        token = secrets.token_hex(16)
         transactions.send(topic, [status.OPENING], [token], partition=0)
         transactions.commit()
         found = self._status(certain=True)
@@ -161,16 +162,19 @@ class KafkaTarget(Target):
             if self.peek() == Checkpoint():
                 return
             self.open("forgotten", again=False)
-        session, claim = self._session, to_json(self._claim).encode()
+        session = self._session
+        claim = to_json(self._claim).encode()
         if ours := [topic for topic, found in self._cluster.latest(OWNERS_TOPIC).items() if found == claim]:
             session.transactions.send(OWNERS_TOPIC, ours, [None] * len(ours), partition=0)
         left = Checkpoint(cycle_id=session.checkpoint.cycle_id, next_seq=session.checkpoint.next_seq)
         entries = status.checkpoint_entries(left, session.checkpoint.tables)
         session.store(entries | status.progress_entries(session.progress, {}))
-        session.checkpoint, session.progress = left, {}
+        session.checkpoint = left
+        session.progress = {}
 
     def close(self) -> None:
-        session, self._opened = self._opened, None
+        session = self._opened
+        self._opened = None
         self._cluster.close()
         self._topics.close()
         if session:
@@ -185,7 +189,8 @@ class KafkaTarget(Target):
             existing = self._cluster.metadata().topics
             for topic, least in ({self._settings.status_topic: 1} | needed).items():
                 for number, partition in existing[topic].partitions.items() if topic in existing else ():
-                    where, fix = f"Partition {number} of topic {topic}", "Bring its brokers back."
+                    where = f"Partition {number} of topic {topic}"
+                    fix = "Bring its brokers back."
                     if partition.leader < 0:
                         return Problem(f"{where} has no leader.", fix)
                     if len(partition.isrs) < least:

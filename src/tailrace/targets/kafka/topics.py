@@ -61,14 +61,13 @@ class Topics:
             topic = self._settings.topic(table.name)
             name = str(table.name)
             try:
-                if (other := writers.setdefault(topic.replace(".", "_"), table.name)) != table.name:
+                # To Kafka, a dot and an underscore in a topic's name are the same.
+                other = writers.setdefault(topic.replace(".", "_"), table.name)
+                if other != table.name:
                     raise TableError(f"{other} and {name} would share the topic {topic}.", _RENAME)
                 self._vet(table, topic, topic in in_first_forms)
-                if (
-                    topic in existing
-                    and "compact" in self._require_fit(table, topic).policy
-                    and self._options.truncates
-                ):
+                is_compacted = topic in existing and "compact" in self._require_fit(table, topic).policy
+                if is_compacted and self._options.truncates:
                     message = f"Topic {topic} is compacted, so a truncate or a reload of {name} will stop the task."
                     yield Problem(message, "`truncates: false` leaves truncates out.", table=name, warning=True)
             except TableError as error:
@@ -96,9 +95,9 @@ class Topics:
         envelopes = self._vet(table, topic, topic in self.in_first_forms)
         frames = [_BARE, _BARE]
         if self._registry:
-            ids = {
-                subject: self._registry.register(subject, text) for subject, text in _subjects(topic, envelopes).items()
-            }
+            schemas = _subjects(topic, envelopes)
+            ids = {subject: self._registry.register(subject, schema) for subject, schema in schemas.items()}
+            # Confluent's format puts a zero byte and the schema's id before each key and value.
             frames = [(b"\0" + ids.get(f"{topic}-{part}", 0).to_bytes(4), b"") for part in ("key", "value")]
         elif self._options.json_schemas:
             frames = [with_schema(envelopes.key_schema), with_schema(envelopes.value_schema)]
@@ -108,7 +107,9 @@ class Topics:
 
     def of(self, table: Destination, loading: bool, continues_load: bool) -> Topic:
         topic = self.ready.get(table.name)
-        is_new = (topic is None or topic.envelopes.table != table) and self.prepare(table)
+        if topic and topic.envelopes.table == table:
+            return topic
+        is_new = self.prepare(table)
         if is_new and continues_load:
             raise Stale("its topic is new, and lacks the earlier instalments of its load")
         if is_new and not loading:
@@ -120,12 +121,16 @@ class Topics:
         """With the tombstones. Without a key, one partition keeps a table's changes in order."""
         keyed = bool(topic.envelopes.table.key)
         buried = (messages.ops == Op.DELETE) & keyed & self._options.tombstones
+        # A delete is repeated, and its second copy loses its value to become the tombstone.
         each = np.repeat(np.arange(len(buried)), 1 + buried)
         values = messages.values
         if buried.any():
             values = values.take(pa.array(each, mask=np.diff(each, prepend=-1) == 0))
-        keys, values, ops = messages.keys.take(each).to_pylist(), values.to_pylist(), messages.ops[each]
-        partition, start = -1 if keyed else 0, 0
+        keys = messages.keys.take(each).to_pylist()
+        values = values.to_pylist()
+        ops = messages.ops[each]
+        partition = -1 if keyed else 0
+        start = 0
         for at in np.flatnonzero((ops == Op.TRUNCATE) | as_mask(messages.other_keys.is_valid())[each]).tolist():
             transactions.send(topic.name, keys[start:at], values[start:at], partition)
             start = at + 1

@@ -22,7 +22,8 @@ class Transactions:
     """After any error from Kafka the transaction is in doubt, and only a new instance can settle it."""
 
     def __init__(self, settings: Settings, cluster: Cluster) -> None:
-        self._settings, self._cluster = settings, cluster
+        self._settings = settings
+        self._cluster = cluster
         self.usurped: Callable[[], bool] = lambda: False
         """Whether another has opened the target since we did."""
         # The callbacks do not refer to `self`, so that the producer's threads end as soon as it is let go.
@@ -44,9 +45,9 @@ class Transactions:
     @property
     def age(self) -> float:
         """Of the open transaction, as a share of the time after which the broker aborts it."""
-        return (
-            0 if self._began_at is None else (time.monotonic() - self._began_at) * 1000 / self._settings.transaction_ms
-        )
+        if self._began_at is None:
+            return 0
+        return (time.monotonic() - self._began_at) * 1000 / self._settings.transaction_ms
 
     @property
     def throttled(self) -> float:
@@ -100,7 +101,9 @@ class Transactions:
             self._began_at = None
 
     def abort(self) -> None:
-        producer, began_at, self._began_at = self._producer, self._began_at, None
+        producer = self._producer
+        began_at = self._began_at
+        self._began_at = None
         if producer is not None and began_at is not None:
             try:
                 # Dropping queued messages would leave a gap in their numbering, which old brokers cannot get over.
@@ -113,7 +116,8 @@ class Transactions:
                 self.close()
 
     def close(self) -> None:
-        producer, self._producer = self._producer, None
+        producer = self._producer
+        self._producer = None
         if producer is not None:
             with suppress(KafkaException):
                 producer.purge(blocking=False)

@@ -67,7 +67,8 @@ def represent(type_: Type, decimals_as_text: bool, first_forms: bool) -> Represe
             schema = _named("int32" if unit == 3 else "int64", f"time.{_UNITS[unit]}Time")
             return Representation(schema, "00:00:00", partial(values.times, unit))
         case Kind.TIMESTAMP:
-            schema, parsed_as = _named("int64", f"time.{_UNITS[unit]}Timestamp"), Type(Kind.TIMESTAMP, max(unit, 6))
+            schema = _named("int64", f"time.{_UNITS[unit]}Timestamp")
+            parsed_as = Type(Kind.TIMESTAMP, max(unit, 6))
             return Representation(schema, "1970-01-01 00:00:00", partial(values.timestamps, unit), parsed_as)
         case Kind.TIMETZ:
             return Representation(_named("string", "time.ZonedTime"), "00:00:00+00", values.zoned_times)
@@ -106,10 +107,8 @@ def _array(item: Representation) -> Representation:
     unavailable = item.unavailable and '{"' + item.unavailable.replace("\\", "\\\\") + '"}'
     if item.parsed_as in (Type(Kind.INT, 32), Type(Kind.INT, 64)):
         unavailable = "{" + ",".join(map(str, UNAVAILABLE.encode())) + "}"
-    schema, parsed_as = (
-        Schema("array", items=replace(item.schema, optional=True)),
-        Type(Kind.ARRAY, element=item.parsed_as),
-    )
+    schema = Schema("array", items=replace(item.schema, optional=True))
+    parsed_as = Type(Kind.ARRAY, element=item.parsed_as)
     return Representation(schema, "{}", partial(values.each_item, item.convert), parsed_as, unavailable)
 
 

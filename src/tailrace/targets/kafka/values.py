@@ -22,7 +22,8 @@ _DAY = 86_400
 _DAYS_PER_MONTH = 365.25 / 12
 _LARGEST = np.iinfo(np.int64).max
 # The JDBC driver's stand-ins for infinite timestamps, which Debezium passes on.
-_END_OF_TIME, _START_OF_TIME = 9223372036825200000, -9223372036832400000
+_END_OF_TIME = 9223372036825200000
+_START_OF_TIME = -9223372036832400000
 _NAMED_MOMENTS = {"infinity": "infinity", "-infinity": "-infinity", "epoch": "1970-01-01T00:00:00Z"}
 
 
@@ -43,8 +44,8 @@ class _Parts:
         return numbers
 
     def seconds(self, prefix: str = "") -> NDArray[np.int64]:
-        hours, minutes, seconds = (self.number(prefix + name) for name in ("hours", "minutes", "seconds"))
-        return (hours * 60 + minutes) * 60 + seconds
+        minutes = self.number(f"{prefix}hours") * 60 + self.number(f"{prefix}minutes")
+        return minutes * 60 + self.number(f"{prefix}seconds")
 
     def signs(self) -> NDArray[np.int64]:
         return np.where(as_mask(pc.equal(self.text("sign"), "-")), -1, 1)
@@ -63,7 +64,8 @@ def _patched(values: pa.Array, which: pa.Array, texts: pa.Array, convert: Callab
 
 def each_item(convert: Callable[[pa.Array], pa.Array], lists: pa.Array) -> pa.Array:
     items = lists.flatten()
-    converted, counts = convert(items), pc.list_value_length(lists).fill_null(0).to_numpy()
+    converted = convert(items)
+    counts = pc.list_value_length(lists).fill_null(0).to_numpy()
     unfit = as_mask(lists.is_null())
     unfit[np.repeat(np.arange(len(lists)), counts)[as_mask(pc.and_(items.is_valid(), converted.is_null()))]] = True
     return pa.LargeListArray.from_arrays(offsets_of(counts), converted, mask=pa.array(unfit))
@@ -80,6 +82,7 @@ def _unscaled(integers: pa.Array) -> pa.Array:
     numbers = pc.if_else(long, "0", integers).fill_null("0").cast(pa.decimal128(38, 0))
     octets = np.frombuffer(numbers.buffers()[1], np.uint8, 16 * len(numbers)).reshape(-1, 16)[:, ::-1]
     sign = (octets[:, :1] >> 7) * np.uint8(0xFF)
+    # A leading byte can go if it only repeats the sign, and the next byte shows that sign too.
     kept = np.ones(octets.shape, np.bool_)
     kept[:, :-1] = np.logical_or.accumulate((octets[:, :-1] != sign) | (octets[:, 1:] ^ sign >= 0x80), axis=1)
     return _patched(pc.if_else(integers.is_valid(), ragged(octets, kept), None), long, integers, _twos_complement)
@@ -158,15 +161,18 @@ def days(dates: pa.Array) -> pa.Array:
 
 def times(digits: int, texts: pa.Array) -> pa.Array:
     """Since midnight, in units of so many digits of a second."""
-    parts, unit = _Parts(texts, _CLOCK), 10 ** (9 - digits)
-    seconds, nanos = parts.seconds(), parts.number("fraction", 9)
+    parts = _Parts(texts, _CLOCK)
+    unit = 10 ** (9 - digits)
+    seconds = parts.seconds()
+    nanos = parts.number("fraction", 9)
     unfit = parts.unmatched | (nanos % unit != 0) | (seconds > _DAY)
     return pa.array(seconds * 10**digits + nanos // unit, mask=unfit)
 
 
 def timestamps(digits: int, moments: pa.Array) -> pa.Array:
     """Since 1970, in units of so many digits of a second."""
-    numbers, unit = moments.view(pa.int64()).fill_null(0).to_numpy(), 1000 if digits == 3 else 1
+    numbers = moments.view(pa.int64()).fill_null(0).to_numpy()
+    unit = 1000 if digits == 3 else 1
     infinite = np.abs(numbers) == _LARGEST
     counts = np.where(infinite, np.where(numbers > 0, _END_OF_TIME, _START_OF_TIME), numbers) // unit
     return pa.array(counts, mask=as_mask(moments.is_null()) | (~infinite & (numbers % unit != 0)))
@@ -190,9 +196,8 @@ def zoned_timestamps(digits: int, texts: pa.Array) -> pa.Array:
     day = _concat(parts.text("day"), parts.text("era"))
     day = _patched(day, pc.greater(pc.binary_length(day), 10), day, _far_day)
     spelled = _concat(day, "T", parts.text("clock"), _fraction(parts.text("fraction"), digits), "Z")
-    return pc.coalesce(
-        spelled, pa.array(_NAMED_MOMENTS.values()).take(pc.index_in(texts, pa.array(_NAMED_MOMENTS.keys())))
-    )
+    named = pa.array(_NAMED_MOMENTS.values()).take(pc.index_in(texts, pa.array(_NAMED_MOMENTS.keys())))
+    return pc.coalesce(spelled, named)
 
 
 def _far_day(day: str) -> str:
@@ -205,7 +210,8 @@ def _far_day(day: str) -> str:
 def durations(texts: pa.Array) -> pa.Array:
     """Microseconds, with every month counted as an average one."""
     parts = _Parts(texts, f"{_SPAN}(?:(?P<sign>[-+])?{_CLOCK})?")
-    months, nanos = parts.number("years") * 12 + parts.number("months"), parts.number("fraction", 9)
+    months = parts.number("years") * 12 + parts.number("months")
+    nanos = parts.number("fraction", 9)
     seconds = months * int(_DAYS_PER_MONTH * _DAY) + parts.number("days") * _DAY + parts.signs() * parts.seconds()
     unfit = parts.unmatched | (nanos % 1000 != 0) | (np.abs(seconds) >= _LARGEST // 10**6)
     return pa.array(seconds * 10**6 + parts.signs() * (nanos // 1000), mask=unfit)
