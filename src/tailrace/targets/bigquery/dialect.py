@@ -35,9 +35,10 @@ class _Types(Types):
     def name(self, type_: Type) -> str:
         name = super().name(type_)
         scale = type_.scale or 0
-        return (
-            f"BIG{name}" if name.startswith("NUMERIC") and (scale > 9 or (type_.precision or 0) - scale > 29) else name
-        )
+        whole_digits = (type_.precision or 0) - scale
+        if name.startswith("NUMERIC") and (scale > 9 or whole_digits > 29):
+            return f"BIG{name}"
+        return name
 
 
 class BigQuery(Warehouse):

@@ -86,8 +86,9 @@ class Databricks(Warehouse):
     collation_column = "NULL"  # A collation is part of the type, which is then not supported.
 
     def __init__(self, endpoint: Endpoint) -> None:
-        self._address = address = Address(endpoint.url, _EXAMPLE, range(3), ("http_path", "catalog", "schema"))
+        address = Address(endpoint.url, _EXAMPLE, range(3), ("http_path", "catalog", "schema"))
         super().__init__(address.part(1) or address.options.get("schema"))
+        self._address = address
         self._catalog = address.part(0) or address.require("catalog")
         self._http_path = address.require("http_path")
         self._place = f"{address.host}:{address.port or 443}"

@@ -222,7 +222,8 @@ class Doris(Warehouse):
         by_case = {self.caseless(name): name for name in present}
         tables: dict[str, dict[str, StoredColumn]] = {}
         for wanted in spelled:
-            if name := wanted if wanted in present else by_case.get(self.caseless(wanted)):
+            name = wanted if wanted in present else by_case.get(self.caseless(wanted))
+            if name:
                 tables |= super()._list_tables(schema, [name])
         return tables
 
@@ -247,7 +248,8 @@ class Doris(Warehouse):
     def upsert(self, rows: Upsert) -> str:
         """The sequence makes a statement of an earlier cycle lose, whenever it arrives."""
         values = {**rows.values, _DELETE_SIGN: "1 - s.op", _SEQUENCE: str(rows.sequence)}
-        return _PARTIAL * rows.partial + super().insert(rows.relation, values, f"({rows.source}) s")
+        statement = super().insert(rows.relation, values, f"({rows.source}) s")
+        return _PARTIAL + statement if rows.partial else statement
 
     def insert(self, relation: str, values: Mapping[str, str], rest: str) -> str:
         return super().insert(relation, {**values, _SEQUENCE: "0"}, rest)

@@ -45,9 +45,13 @@ def _read_json(content: bytes) -> Decoded:
     for name in objects[0] if objects else ():
         values = [each[name] for each in objects]
         kinds = set(map(type, values))
+        type_ = TEXT
         if bool in kinds:
+            type_ = BOOL
             values = [{True: "t", False: "f"}.get(value, value) for value in values]
-        columns.append(Column(name, BOOL if bool in kinds else Type(Kind.DECIMAL) if _Number in kinds else TEXT))
+        elif _Number in kinds:
+            type_ = Type(Kind.DECIMAL)
+        columns.append(Column(name, type_))
         cells[name] = pa.array(values, pa.string())
     return pa.table(cells), columns
 

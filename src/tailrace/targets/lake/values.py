@@ -107,6 +107,11 @@ def as_numbers(values: Any) -> Any:
     return values
 
 
+def as_comparable(values: Any) -> Any:
+    """Returns the values in the form in which a file's bounds are given."""
+    return values.view(pa.binary()) if values.type == pa.string() else as_numbers(values)
+
+
 def identities(rows: pa.Table) -> pa.Array:
     """Returns one value per row, equal only where all the cells are."""
     columns = [column.combine_chunks() for column in rows.columns]

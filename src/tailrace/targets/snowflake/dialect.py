@@ -35,6 +35,7 @@ _SETTINGS = {
     "ROWS_PER_RESULTSET": 0,
 }
 _NO_WAREHOUSE = 606
+_NO_SUCH_OBJECT = "02000"
 _EXPIRED = (390111, 390112, 390114)
 _SIGN_IN = re.compile(
     r"(?i)\b(JWT|password|authenticat|access token|not granted|not authorized|is not allowed to access|locked)"
@@ -74,8 +75,9 @@ class Snowflake(Warehouse):
 
     def __init__(self, endpoint: Endpoint) -> None:
         options = ("warehouse", "role", "host", "protocol")
-        self._address = address = Address(endpoint.url, _EXAMPLE, range(1, 3), options)
+        address = Address(endpoint.url, _EXAMPLE, range(1, 3), options)
         super().__init__(address.part(1))
+        self._address = address
         self._options = endpoint.options
         self._folder = endpoint.folder
         conceal(self._options.private_key_passphrase or "")
@@ -90,10 +92,10 @@ class Snowflake(Warehouse):
         try:
             key = serialization.load_pem_private_key(path.read_bytes(), passphrase.encode() if passphrase else None)
         except (OSError, ValueError, TypeError, UnsupportedAlgorithm) as error:
-            reason = (
-                error.strerror if isinstance(error, OSError) else "it is not PEM in ASCII, or the passphrase is wrong"
-            )
-            if isinstance(error, TypeError):
+            reason: str | None = "it is not PEM in ASCII, or the passphrase is wrong"
+            if isinstance(error, OSError):
+                reason = error.strerror
+            elif isinstance(error, TypeError):
                 reason = "it has no passphrase, and one is given" if passphrase else "it needs a passphrase"
             raise UsageError(f"Cannot read the private key {path}: {reason}.", fix) from error
         if not isinstance(key, RSAPrivateKey):
@@ -141,8 +143,9 @@ class Snowflake(Warehouse):
                 raise Transient(message, fix) from error
             if number in _EXPIRED or not isinstance(error, faults.ProgrammingError | faults.IntegrityError):
                 raise Transient(message) from error
-            missing = error.sqlstate == "02000"
-            raise (TableError(message) if missing else by_sqlstate(error.sqlstate, message)) from error
+            if error.sqlstate == _NO_SUCH_OBJECT:
+                raise TableError(message) from error
+            raise by_sqlstate(error.sqlstate, message) from error
 
     def upload(self, stage: TableName, file: Path) -> None:
         # A table's own stage needs no grant, and goes with the table.

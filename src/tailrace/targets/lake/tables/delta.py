@@ -59,6 +59,8 @@ _OPERATIONS = {
     Purpose.COMPACT: "OPTIMIZE",
 }
 _CHECKPOINT_INTERVAL = 20
+_MEASURED_COLUMNS = 32
+"""Like Delta's other writers, Tailrace keeps statistics of a table's first columns only."""
 _OURS = re.compile(r"_delta_log|\d+-[0-9a-f]{24}\.parquet")
 _FIX = "Let Tailrace create the table: delete it, or write to another with `as`."
 
@@ -233,7 +235,7 @@ class DeltaTarget(TableTarget):
                 if len(found) > 1:
                     raise partitioning.changed()
                 values[column_name(term)] = spelled(found[0].as_py())
-            for column in edit.columns[:32]:
+            for column in edit.columns[:_MEASURED_COLUMNS]:
                 if column.name in values:
                     continue
                 nulls[column.name] = file.nulls(column)
@@ -268,11 +270,15 @@ class DeltaTarget(TableTarget):
 
 def _statistic(bound: Any, type_: Type) -> int | str | None:
     """Only what JSON holds exactly, since a reader skips files by it."""
-    if bound is None or type_.kind is Kind.INT:
-        return None if bound is None else int(bound)
+    if bound is None:
+        return None
+    if type_.kind is Kind.INT:
+        return int(bound)
     if type_.kind is Kind.DATE and abs(bound) < 100_000:
         return str(date(1970, 1, 1) + timedelta(bound))
-    return str(bound.decode()) if type_.kind is Kind.TEXT and len(bound) <= 64 else None
+    if type_.kind is Kind.TEXT and len(bound) <= 64:
+        return str(bound.decode())
+    return None
 
 
 def _partitioning(snapshot: DeltaSnapshot | None, edit: Edit) -> DeltaPartitioning:

@@ -29,7 +29,7 @@ from tailrace.targets.lake.tables.snapshot import (
     rows_without,
     take_rows,
 )
-from tailrace.targets.lake.values import as_numbers, identities
+from tailrace.targets.lake.values import as_comparable, identities
 
 BoundsOf = Callable[[str, StoredColumn], Bounds | None]
 """Given a file's path and a column, returns the least and greatest values there, if they are known."""
@@ -273,7 +273,7 @@ def _within(values: pa.Array, bounds: Bounds | None) -> Indices:
     # Bounds say nothing about NULL.
     if not bounds or values.null_count:
         return np.arange(len(values))
-    comparable = values.view(pa.binary()) if values.type == pa.string() else as_numbers(values)
+    comparable = as_comparable(values)
     low = pa.scalar(bounds[0], comparable.type)
     high = pa.scalar(bounds[1], comparable.type)
     return np.flatnonzero(as_mask(pc.and_(pc.greater_equal(comparable, low), pc.less_equal(comparable, high))))

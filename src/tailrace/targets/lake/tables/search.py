@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +13,7 @@ from tailrace.model.schema import ORDERED_KINDS, Kind
 from tailrace.model.scope import Scope
 from tailrace.targets.lake.journal import StoredColumn
 from tailrace.targets.lake.tables.snapshot import Bounds
-from tailrace.targets.lake.values import as_numbers, parse, spell
+from tailrace.targets.lake.values import as_comparable, parse, spell
 
 _EQUATABLE = ORDERED_KINDS | {Kind.TEXT, Kind.BINARY, Kind.BOOL}
 
@@ -66,16 +65,15 @@ class Search:
         ranges = []
         for bounds in scope.ranges:
             texts = pa.array([bounds.low, bounds.high], pa.string())
-            ends = _comparable(parse(texts, stored[bounds.column].type))
+            ends = as_comparable(parse(texts, stored[bounds.column].type))
             if ends.null_count != texts.null_count:
                 return None
             ranges.append(_TypedRange(stored[bounds.column], ends[0], ends[1], bounds.includes_high))
         if scope.values is None:
             return Search(tuple(ranges), (), None)
         columns = tuple(stored[name] for name in scope.values.columns)
-        return Search(
-            tuple(ranges), columns, _fitting(Rows.from_tuples(scope.values.columns, scope.values.rows), columns)
-        )
+        values = Rows.from_tuples(scope.values.columns, scope.values.rows)
+        return Search(tuple(ranges), columns, _fitting(values, columns))
 
     def may_be_in(self, bounds_of: Callable[[StoredColumn], Bounds | None]) -> bool:
         """Says whether a file with these bounds can have one of the rows."""
@@ -87,7 +85,7 @@ class Search:
         possible = np.ones(self.values.num_rows, np.bool_)
         for column in self.columns:
             if bounds := bounds_of(column):
-                values = _comparable(self.values[column.name].combine_chunks())
+                values = as_comparable(self.values[column.name].combine_chunks())
                 low = pa.scalar(bounds[0], values.type)
                 high = pa.scalar(bounds[1], values.type)
                 # Bounds say nothing about NULL.
@@ -96,7 +94,7 @@ class Search:
 
     def filter(self, rows: pa.Table) -> pa.Table:
         for wanted in self.ranges:
-            rows = rows.filter(wanted.holds(_comparable(rows[wanted.column.name].combine_chunks())))
+            rows = rows.filter(wanted.holds(as_comparable(rows[wanted.column.name].combine_chunks())))
         if self.values is None:
             return rows
         # Each column is tried by itself first, so that only a few rows have to be spelled.
@@ -121,8 +119,3 @@ def _fitting(texts: Rows, columns: tuple[StoredColumn, ...]) -> pa.Table:
     for name, parsed in values.items():
         fits &= as_mask(parsed.is_valid()) | as_mask(texts.column(name).is_null())
     return pa.table(values).filter(fits)
-
-
-def _comparable(values: Any) -> Any:
-    """Returns the values in the form in which a file's bounds are given."""
-    return values.view(pa.binary()) if values.type == pa.string() else as_numbers(values)

@@ -185,8 +185,10 @@ class TableTarget(LakeTarget):
             self._undone.discard(edit.table)
             return False
         # Zero proves nothing, since a Delta table can be set to forget its writers.
-        if 0 < snapshot.applied(stamp.writer) < self._last_commits.pop(edit.table, 0):
-            self._undone.add(edit.table)
+        if applied := snapshot.applied(stamp.writer):
+            last_commit = self._last_commits.pop(edit.table, 0)
+            if applied < last_commit:
+                self._undone.add(edit.table)
         if edit.table not in self._undone or edit.purpose is not Purpose.CHANGE:
             return False
         if entry.is_inherited:

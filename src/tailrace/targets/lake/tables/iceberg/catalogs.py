@@ -93,10 +93,10 @@ class FolderCatalog(Catalog):
     """The layout of Iceberg's Hadoop tables: metadata/vN.metadata.json, with N in version-hint.text for readers."""
 
     def _versions(self, name: TableName) -> list[int]:
-        names = self._folder.names(f"{table_path(name)}/metadata")
-        if any(re.fullmatch(r"\d+-.*\.metadata\.json", name) for name in names):
+        files = self._folder.names(f"{table_path(name)}/metadata")
+        if any(re.fullmatch(r"\d+-.*\.metadata\.json", file) for file in files):
             raise TableError(f"The Iceberg table {name} belongs to a catalog.", "Name that in the target's `catalog`.")
-        return sorted(int(match[1]) for name in names if (match := re.fullmatch(r"v(\d+)\.metadata\.json", name)))
+        return sorted(int(match[1]) for file in files if (match := re.fullmatch(r"v(\d+)\.metadata\.json", file)))
 
     def _path(self, name: TableName, version: int) -> str:
         return f"{table_path(name)}/metadata/v{version}.metadata.json"
@@ -198,7 +198,8 @@ class NamedCatalog(Catalog):
                 answer.set_exception(error if isinstance(error, TailraceError) else self._explain(error))
 
         with self._lock:
-            (thread := threading.Thread(target=run, name="catalog", daemon=True)).start()
+            thread = threading.Thread(target=run, name="catalog", daemon=True)
+            thread.start()
             thread.join(_PATIENCE)
             if not answer.done():
                 self._client = None

@@ -64,7 +64,8 @@ class FolderIO(FileIO):
     @staticmethod
     def of(folder: Folder) -> "FolderIO":
         """A catalog makes its own from these properties, which must be text."""
-        _folders[key := secrets.token_hex(8)] = folder
+        key = secrets.token_hex(8)
+        _folders[key] = folder
         return FolderIO({"py-io-impl": f"{__name__}.FolderIO", _FOLDER_KEY: key})
 
     def new_input(self, location: str) -> _File:

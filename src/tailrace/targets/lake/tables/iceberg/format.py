@@ -25,11 +25,7 @@ from tailrace.targets.lake.tables.iceberg.position_deletes import FILE_PATH
 from tailrace.targets.lake.tables.iceberg.schemas import iceberg_schema, iceberg_type, schema_updates
 from tailrace.targets.lake.tables.iceberg.snapshot import IcebergSnapshot
 from tailrace.targets.lake.tables.pending_table import PendingTable
-from tailrace.targets.lake.tables.snapshot import (
-    VERSION_PROPERTY,
-    Snapshot,
-    parquet_file,
-)
+from tailrace.targets.lake.tables.snapshot import VERSION_PROPERTY, Snapshot, parquet_file
 from tailrace.targets.lake.tables.target import Stamp, TableTarget
 
 _LONGEST_BOUND = 64

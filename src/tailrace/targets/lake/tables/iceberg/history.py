@@ -1,7 +1,9 @@
 """Removes an Iceberg table's old snapshots, and the files that only they need."""
 
 import time
+from collections.abc import Iterable
 
+from pyiceberg.manifest import ManifestFile
 from pyiceberg.table import Table, update
 from pyiceberg.table.snapshots import Snapshot as Version
 from pyiceberg.table.snapshots import ancestors_of
@@ -44,9 +46,8 @@ class History:
         for path in self._paths(loaded, earlier) - needed:
             if path.endswith(".parquet"):
                 self._folder.remove(path)
-        removals = (update.RemoveSnapshotsUpdate.model_validate({"snapshot-ids": [s.snapshot_id]}) for s in earlier)
         if earlier:
-            loaded = self._committed(table, loaded, tuple(removals))
+            loaded = self._committed(table, loaded, _removals(earlier))
         failpoint("purge.snapshots")
         home = path_in(self._folder, loaded.location())
         for folder in (f"{home}/data", f"{home}/metadata"):
@@ -63,8 +64,8 @@ class History:
 
     def _paths(self, table: Table, snapshots: list[Version]) -> set[str]:
         """Of all the files that make up these snapshots."""
-        manifests = {m.manifest_path: m for snapshot in snapshots for m in snapshot.manifests(table.io)}
-        files = {entry.data_file.file_path for m in manifests.values() for entry in m.fetch_manifest_entry(table.io)}
+        manifests = _manifests(table, snapshots)
+        files = _listed_files(table, manifests.values())
         lists = {snapshot.manifest_list for snapshot in snapshots}
         return {path_in(self._folder, location) for location in {*files, *manifests, *lists}}
 
@@ -80,17 +81,27 @@ class History:
         count = max(young + 1, int(loaded.properties.get("history.expire.min-snapshots-to-keep", 1)))
         if not (expired := line[count:]):
             return
-        io = loaded.io
         ids = {snapshot.snapshot_id for snapshot in expired}
-        kept = {m.manifest_path: m for s in loaded.snapshots() if s.snapshot_id not in ids for m in s.manifests(io)}
-        gone = {m.manifest_path: m for s in expired for m in s.manifests(io) if m.manifest_path not in kept}
-        needed, unneeded = (
-            {entry.data_file.file_path for m in manifests.values() for entry in m.fetch_manifest_entry(io)}
-            for manifests in (kept, gone)
-        )
-        # Older REST catalogs take one id in each.
-        removals = (update.RemoveSnapshotsUpdate.model_validate({"snapshot-ids": [id_]}) for id_ in ids)
-        if self._catalog.commit(table, loaded, tuple(removals)):
+        kept = _manifests(loaded, [snapshot for snapshot in loaded.snapshots() if snapshot.snapshot_id not in ids])
+        gone = {path: manifest for path, manifest in _manifests(loaded, expired).items() if path not in kept}
+        unneeded = _listed_files(loaded, gone.values()) - _listed_files(loaded, kept.values())
+        io = loaded.io
+        if self._catalog.commit(table, loaded, _removals(expired)):
             self._catalog.settle(table)
-            for location in [*(unneeded - needed), *gone, *(snapshot.manifest_list for snapshot in expired)]:
+            for location in [*unneeded, *gone, *(snapshot.manifest_list for snapshot in expired)]:
                 io.delete(location)
+
+
+def _manifests(table: Table, snapshots: Iterable[Version]) -> dict[str, ManifestFile]:
+    """Returns them by location."""
+    return {manifest.manifest_path: manifest for snapshot in snapshots for manifest in snapshot.manifests(table.io)}
+
+
+def _listed_files(table: Table, manifests: Iterable[ManifestFile]) -> set[str]:
+    return {entry.data_file.file_path for manifest in manifests for entry in manifest.fetch_manifest_entry(table.io)}
+
+
+def _removals(snapshots: Iterable[Version]) -> tuple[update.TableUpdate, ...]:
+    """Older REST catalogs take only one id in each."""
+    ids = [snapshot.snapshot_id for snapshot in snapshots]
+    return tuple(update.RemoveSnapshotsUpdate.model_validate({"snapshot-ids": [id_]}) for id_ in ids)

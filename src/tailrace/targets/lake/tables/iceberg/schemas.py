@@ -9,9 +9,7 @@ from pyiceberg.table import Table, update
 from tailrace.model.destination import DELETED
 from tailrace.model.schema import TEXT, Kind, Type
 from tailrace.targets.lake.journal import StoredColumn
-from tailrace.targets.lake.tables.snapshot import (
-    FOREIGN,
-)
+from tailrace.targets.lake.tables.snapshot import FOREIGN
 
 _ICEBERG_TYPES: dict[Type, types.PrimitiveType] = {
     TEXT: types.StringType(),
