@@ -130,7 +130,7 @@ def doubt_unmended(states: TableStates, mark: str) -> list[str]:
     for name, route in states.routes.items():
         quarantine = brought_up_to_date(route.state.quarantine, route.shape, states.checkpoints.draft.cycle_id)
         scope = _unmended_scope(route, quarantine, records)
-        if scope is not None and not states.can_mend(route.shape):
+        if scope is not None and not states.policy.mends:
             message = f"{name} is replicated both ways, so its rows on {states.target} cannot be read again."
             raise UsageError(message, "Update each row on the side that is right.")
         if scope is not None:

@@ -370,7 +370,7 @@ def _asked_scope(states: TableStates, name: str, where: str) -> Scope:
     from tailrace.shape.conditions import scope_of
 
     route = states.routes.get(name)
-    if route is None or not states.can_mend(route.shape):
+    if route is None or not states.policy.mends:
         why = f"is {states.state(name).phase}" if route is None else "is replicated both ways"
         raise UsageError(f"{name} {why} on {states.target}, so only all of it can be reloaded.", "Leave --where out.")
     try:

@@ -308,7 +308,7 @@ class CycleRunner:
 
     def _can_mend(self, route: Route, whole_table: bool) -> bool:
         states = self._states
-        return states.can_mend(route.shape) and not (whole_table and possible_swap(route.shape, states.plan.lineages))
+        return states.policy.mends and not (whole_table and possible_swap(route.shape, states.plan.lineages))
 
     def _recover_stale(self, route: Route, error: Stale) -> None:
         """The table is in a doubt that no mend can remove."""

@@ -5,12 +5,13 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from tailrace.engine.mend.touched import Touched, is_among
+from tailrace.engine.mend.touched import Touched
 from tailrace.engine.tables.route import Route
 from tailrace.engine.tables.unmended import brought_up_to_date, followed_columns, key_of, with_refused, without
 from tailrace.model.batch import Batch, Op, Rows
 from tailrace.model.checkpoint import Rejection
 from tailrace.model.quarantine import Key, Quarantine
+from tailrace.model.row_sets import is_among
 
 _REMOVED = -1
 _Events = Mapping[Key, Sequence[int]]

@@ -8,12 +8,12 @@ import numpy as np
 
 from tailrace.engine.context import Context
 from tailrace.engine.load.order import StartAgain
-from tailrace.engine.mend.touched import distinct
 from tailrace.engine.tables.layouts import Mismatch, conform
 from tailrace.engine.tables.stale import doubts_of
 from tailrace.model.batch import Batch, Op, Rows
 from tailrace.model.fold import complete, fold
 from tailrace.model.position import Position
+from tailrace.model.row_sets import distinct
 from tailrace.model.scope import Doubt
 from tailrace.model.source import Need
 

@@ -21,7 +21,6 @@ from tailrace.engine.load.changed_rows import Changes, read_changes
 from tailrace.engine.load.order import FinishedLoad, Instalment, LoadOrder, LoadResources
 from tailrace.engine.load.pace import Pace
 from tailrace.engine.load.readings import READING_SECONDS, Reading
-from tailrace.engine.mend.touched import is_among
 from tailrace.engine.tables.bad_rows import refuse_bad_rows
 from tailrace.engine.tables.doubts import add_doubts
 from tailrace.model.batch import Batch, Mask, Op, Rows, as_mask
@@ -29,6 +28,7 @@ from tailrace.model.checkpoint import Counts, LoadState
 from tailrace.model.errors import Side, TableError, arising_at
 from tailrace.model.failpoints import failpoint
 from tailrace.model.position import Position
+from tailrace.model.row_sets import is_among
 from tailrace.model.scope import Doubt, Range, Scope
 from tailrace.shape.shape import Memory, Outcome
 

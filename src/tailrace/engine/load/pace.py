@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 
 from tailrace.engine.load.order import LoadResources
-from tailrace.engine.tuning.throttle import Piece
+from tailrace.engine.tuning.metered import Piece
 from tailrace.model.batch import Packed, Rows
 from tailrace.model.errors import Side, Stopped, arising_at
 

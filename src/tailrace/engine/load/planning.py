@@ -31,7 +31,7 @@ def plan_loads(states: TableStates, shapes: Mapping[str, Shape]) -> list[LoadOrd
             states.suspend(name, str(error))
             continue
         has_rows = occupancy.get(shape.destination.name, Occupancy()).has_rows
-        if has_rows and _can_mend(states, name, shape, evolution):
+        if has_rows and _can_mend(states, name, evolution):
             states.take_over(name, shape, evolution)
             continue
         if evolution.first:
@@ -47,11 +47,11 @@ def plan_loads(states: TableStates, shapes: Mapping[str, Shape]) -> list[LoadOrd
     return orders
 
 
-def _can_mend(states: TableStates, name: str, shape: Shape, evolution: Evolution) -> bool:
+def _can_mend(states: TableStates, name: str, evolution: Evolution) -> bool:
     may_keep = evolution.old is not None or states.policy.settings.on_existing == "repair"
     target = states.checkpoints.target
     can_keep = name not in states.unalterable and keeps_rows(evolution) and target.reads_back(evolution.new)
-    return may_keep and can_keep and states.can_mend(shape)
+    return may_keep and can_keep and states.policy.mends
 
 
 def _suspend_unfit(states: TableStates, shapes: Mapping[str, Shape]) -> None:

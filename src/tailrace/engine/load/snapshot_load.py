@@ -7,7 +7,7 @@ from contextlib import suppress
 from tailrace.engine.load.order import FinishedLoad, LoadOrder, LoadResources
 from tailrace.engine.load.pace import Pace
 from tailrace.engine.tables.bad_rows import refuse_bad_rows
-from tailrace.engine.tuning.throttle import MeteredSnapshot, Piece
+from tailrace.engine.tuning.metered import MeteredSnapshot, Piece
 from tailrace.model.batch import Packed, Rows
 from tailrace.model.checkpoint import Counts, Rejection
 from tailrace.model.errors import BadRow, Stopped, TailraceError

@@ -20,7 +20,6 @@ from tailrace.engine.load.pace import Pace
 from tailrace.engine.load.readings import READING_SECONDS, Reading
 from tailrace.engine.load.sealing import seal_for
 from tailrace.engine.load.spans import Spans, write_shaped
-from tailrace.engine.mend.touched import distinct, is_among
 from tailrace.engine.tables.bad_rows import refuse_bad_rows
 from tailrace.engine.tables.doubts import add_doubts
 from tailrace.model.batch import Rows
@@ -29,6 +28,7 @@ from tailrace.model.errors import BadRow, Side, TableError, arising_at
 from tailrace.model.failpoints import failpoint
 from tailrace.model.position import Position
 from tailrace.model.resumable import ResumableLoader
+from tailrace.model.row_sets import distinct, is_among
 from tailrace.model.schema import ORDERED_KINDS, Kind
 from tailrace.model.scope import rows_with
 from tailrace.shape.masks import ColumnMask

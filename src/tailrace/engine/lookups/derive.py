@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from tailrace.engine.mend.touched import is_among
 from tailrace.model import search
 from tailrace.model.batch import Batch, Op, Rows
 from tailrace.model.destination import Mode
 from tailrace.model.foreign_keys import Collation
 from tailrace.model.key_events import KeyEvents
 from tailrace.model.position import LAST_MARK
+from tailrace.model.row_sets import is_among
 from tailrace.shape.lookup import Lookup
 from tailrace.shape.reference import Cells, Move, Row, cells_of, known_cells
 from tailrace.shape.shape import Shape

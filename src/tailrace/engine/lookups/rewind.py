@@ -11,14 +11,14 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from tailrace.engine.capture.spool import Segment
 from tailrace.engine.mend.filters import target_rows
 from tailrace.engine.tables.looked_up import doubts_about, readable
 from tailrace.engine.tables.route import Route
-from tailrace.model.batch import Batch, Op, Rows, as_mask
+from tailrace.model.batch import Batch, Op, Rows
 from tailrace.model.errors import Stale
+from tailrace.model.row_sets import is_among
 from tailrace.model.scope import MAX_VALUES, Doubt, rows_with
 from tailrace.model.target import Target
 from tailrace.shape.lookup import Lookup
@@ -183,7 +183,7 @@ class _Rewind:
 
     def _by_identity(self, rows: Rows, identities: Rows) -> dict[Cells, Row]:
         names = self._lookup.identity
-        found = rows.take(as_mask(pc.is_in(rows.encode(names), identities.encode(names))))
+        found = rows.take(is_among(rows, [identities], names))
         return {cells_of(row, names): row for row in known_cells(found, self._lookup.reads)}
 
     def _recovered(self, rows: list[Row], is_at_position: bool) -> list[Row]:
@@ -237,4 +237,4 @@ class _Rewind:
 
 
 def _not_among(rows: Rows, others: Rows, names: Sequence[str]) -> Rows:
-    return rows.take(~as_mask(pc.is_in(rows.encode(names), others.encode(names))))
+    return rows.take(~is_among(rows, [others], names))

@@ -17,13 +17,14 @@ from tailrace.engine.context import Context
 from tailrace.engine.mend.filters import rows_in_scope, target_rows
 from tailrace.engine.mend.sides import Sides
 from tailrace.engine.mend.step import StepOrder, StepResult
-from tailrace.engine.mend.touched import Touched, distinct, is_among
+from tailrace.engine.mend.touched import Touched
 from tailrace.engine.tables.route import Route
-from tailrace.engine.tuning.throttle import MeteredSnapshot
+from tailrace.engine.tuning.metered import MeteredSnapshot
 from tailrace.model.batch import Batch, Mask, Op, Packed, Rows
 from tailrace.model.errors import Side, Stopped, arising_at
 from tailrace.model.failpoints import failpoint
 from tailrace.model.position import LAST_MARK
+from tailrace.model.row_sets import distinct, is_among
 from tailrace.model.scope import MAX_VALUES, Doubt, Scope, rows_with
 from tailrace.model.target import Target, View
 from tailrace.shape.groups import Groups

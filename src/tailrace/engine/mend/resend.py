@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from tailrace.engine.mend.sides import Sides
-from tailrace.engine.mend.touched import is_among
 from tailrace.model.batch import Batch, Op, Rows
 from tailrace.model.destination import Destination
 from tailrace.model.fold import fold
 from tailrace.model.position import LAST_MARK
+from tailrace.model.row_sets import is_among
 from tailrace.model.scope import Doubt, Scope
 from tailrace.shape.shape import Shape
 

@@ -7,9 +7,9 @@ import pyarrow.compute as pc
 
 from tailrace.engine.mend.filters import rows_in_scope, rows_meeting, target_rows
 from tailrace.engine.mend.meaning import faithful
-from tailrace.engine.mend.touched import is_among
 from tailrace.model.batch import Rows
 from tailrace.model.destination import Destination
+from tailrace.model.row_sets import is_among
 from tailrace.model.schema import ORDERED_KINDS
 from tailrace.model.scope import MAX_VALUES, Scope, rows_with
 from tailrace.model.source import Part, Snapshot

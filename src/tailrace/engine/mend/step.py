@@ -17,7 +17,7 @@ from tailrace.engine.mend.overlaps import overlapping_keys
 from tailrace.engine.mend.sides import Sides
 from tailrace.engine.tables.archive import KEPT_ROWS_FIX, archived_scopes, would_lose_archived
 from tailrace.engine.tables.route import Route
-from tailrace.engine.tuning.throttle import MeteredSnapshot
+from tailrace.engine.tuning.metered import MeteredSnapshot
 from tailrace.model.batch import Batch, Op, Packed, Rows
 from tailrace.model.checkpoint import Rejection
 from tailrace.model.destination import Mode

@@ -4,17 +4,17 @@ A step reads the source and the target at slightly different moments. For a key 
 readings still hold. A key that was written whole, or deleted, is right by the stream, and the step leaves it alone.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tailrace.model.batch import Batch, Mask, Op, Rows, as_mask
+from tailrace.model.batch import Batch, Op, Rows, as_mask
 from tailrace.model.destination import Destination
 from tailrace.model.fold import fold
 from tailrace.model.key_events import KeyEvents, codes
+from tailrace.model.row_sets import distinct, is_among, keys_of
 
 _MARK = "tailrace_mark"
 
@@ -146,19 +146,3 @@ def with_passing_keys_deleted(batch: Batch, table: Destination) -> Batch:
     if not len(deletes):
         return batch
     return Batch.concat([replace(deletes, ops=np.full(len(deletes), Op.DELETE, np.uint8)), batch])
-
-
-def keys_of(batch: Batch, names: Sequence[str]) -> Rows:
-    """Of changes that alter no key."""
-    both = Rows.concat([batch.new.select(names), batch.old.select(names)])
-    return both.take(np.arange(len(batch)) + len(batch) * ~batch.has_new)
-
-
-def is_among(rows: Rows, others: Sequence[Rows], names: Sequence[str]) -> Mask:
-    known = pa.chunked_array([other.encode(names) for other in others], pa.binary())
-    return as_mask(pc.is_in(rows.encode(names), known))
-
-
-def distinct(rows: Rows, names: Sequence[str]) -> Rows:
-    encoded = rows.encode(names)
-    return rows.take(pc.index_in(pc.unique(encoded), encoded).to_numpy())

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 
 from tailrace.engine.mend.resend import doubted_keys, whole_table
 from tailrace.engine.mend.step import StepOrder, StepResult
-from tailrace.engine.mend.touched import Touched, is_among
+from tailrace.engine.mend.touched import Touched
 from tailrace.engine.tables.doubts import scope_of_keys
 from tailrace.model.batch import Batch, Rows
 from tailrace.model.checkpoint import Rejection
+from tailrace.model.row_sets import is_among
 from tailrace.model.scope import Doubt
 
 

@@ -33,6 +33,11 @@ class Policy:
         return self.on_bad_row == "quarantine"
 
     @property
+    def mends(self) -> bool:
+        """Rows that applications write too are not ours to correct."""
+        return not self.applications_write
+
+    @property
     def keeps_partitions(self) -> bool:
         return self.settings.on_partition_drop == "keep"
 

@@ -56,7 +56,7 @@ def follow(states: TableStates, name: str, planned: Planned, source: Source, res
     doubts = follower.doubts()
     if reshaped:
         doubts.insert(0, Doubt("its shape, or a table that it looks up, has changed"))
-    if not follower.keeps_rows() or (doubts and not states.can_mend(shape)):
+    if not follower.keeps_rows() or (doubts and not states.policy.mends):
         states.start_load(name, change or (doubts[0].reason if doubts else reason))
         return
     states.stream(name, follower.state(head.mark, is_altered), shape)

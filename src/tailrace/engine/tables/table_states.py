@@ -154,14 +154,10 @@ class TableStates:
         state = with_shape(state, shape)
         self._set(name, state, Route(name, state, shape, memory_for(state, shape, old)))
 
-    def can_mend(self, shape: Shape) -> bool:
-        """Rows that applications write too are not ours to correct."""
-        return not self.policy.applications_write
-
     def doubt(self, name: str, doubts: Sequence[Doubt]) -> None:
         """The table goes on streaming, and these rows of it will be mended."""
         route = self.routes[name]
-        if doubts and not self.can_mend(route.shape):
+        if doubts and not self.policy.mends:
             self.start_load(name, doubts[0].reason, doubts[0].asked)
         elif doubts:
             self._log_doubts(name, route.state, doubts)

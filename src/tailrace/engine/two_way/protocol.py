@@ -27,6 +27,7 @@ from tailrace.model.destination import Destination
 from tailrace.model.errors import TableError, TailraceError
 from tailrace.model.fold import fold
 from tailrace.model.key_events import KeyEvents, codes
+from tailrace.model.row_sets import is_among, keys_of
 from tailrace.model.target import Care, Cycle
 from tailrace.model.two_way import CONFLICTS, MESSAGES
 
@@ -358,11 +359,9 @@ def _source_rows(table: Destination, conflicts: Sequence[_Conflict]) -> Batch:
 def _net_steps(batch: Batch, touched: Rows, table: Destination) -> tuple[Rows, _Images, _Images]:
     """Returns every key that the batch touches, with the source's state of it before the batch and after."""
     net = fold(batch, table.key, table.names)
-    # A delete has its key in its old row, and any other change in its new row.
-    both = Rows.concat([net.new.select(table.key), net.old.select(table.key)])
-    keys = both.take(np.arange(len(net)) + len(net) * ~net.has_new)
+    keys = keys_of(net, table.key)
     # A key that came and went within the batch is an empty step, from no row to no row.
-    passing = touched.take(~as_mask(pc.is_in(touched.encode(table.key), keys.encode(table.key))))
+    passing = touched.take(~is_among(touched, [keys], table.key))
     no_rows = Rows(len(passing))
     absent = np.zeros(len(passing), np.bool_)
     old = _Images(Rows.concat([net.old, no_rows]), np.append(net.has_old, absent))

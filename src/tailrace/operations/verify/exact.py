@@ -18,7 +18,7 @@ from tailrace.engine.mend.watches import Watch
 from tailrace.engine.tables.archive import archived_scopes
 from tailrace.engine.tables.layouts import conform
 from tailrace.engine.tables.route import Route
-from tailrace.engine.tuning.throttle import MeteredSnapshot
+from tailrace.engine.tuning.metered import MeteredSnapshot
 from tailrace.model.batch import Batch, Op, Rows
 from tailrace.model.destination import Destination
 from tailrace.model.errors import Stale

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from tailrace.engine.mend.touched import is_among, keys_of
 from tailrace.formats.digests import digest_of
 from tailrace.model.batch import Batch, Op, Rows
 from tailrace.model.checkpoint import Rejection
 from tailrace.model.digests import Digest
+from tailrace.model.row_sets import is_among, keys_of
 from tailrace.operations.verify.report import RowDifference
 
 MAX_LISTED = 100
