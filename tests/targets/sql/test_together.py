@@ -8,7 +8,7 @@ import pytest
 from tailrace.conformance.target_suite.rig import Rig, batch_of, delete, insert, update
 from tailrace.model.batch import Rows
 from tailrace.model.destination import Evolution, Mode
-from tailrace.model.errors import BadRow, Fenced, TableError
+from tailrace.model.errors import BadRow, Fenced, TableError, Transient
 from tailrace.model.target import Care
 from tailrace.model.together import Join, TableFailed, Write
 from tests.targets.drivers import PostgresDriver
@@ -135,3 +135,30 @@ def test_postgres_does_not_round_an_insert_into_a_column_that_was_just_altered(p
     target.sql("ALTER TABLE shop.items ALTER n TYPE int")
     with pytest.raises(BadRow):
         postgres.apply(table, insert(id="2", body="", n="1.5"))
+
+
+def test_a_refused_delete_from_a_keyless_table_loses_no_copy(rig):
+    table = rig.create(rig.table(mode=Mode.SOFT_DELETE, keyed=False))
+    rig.apply(table, ROWS[0], ROWS[0], ROWS[1])
+    rig.driver.sql(f"ALTER TABLE {rig.driver.sql_name(table.name)} ADD CHECK (id <> 1 OR NOT _deleted)")
+    deletes = [replace(delete(""), old=row.new) for row in ROWS[:2]]
+    written = rig.apply(table, *deletes, care=Care(isolate=True))
+    assert [rejection.row["id"] for rejection in written.rejected] == ["1"]
+    assert rig.stored(table, "id", "_deleted") == Counter([("1", "f"), ("1", "f"), ("2", "t")])
+
+
+def test_a_lost_fence_is_not_blamed_on_a_sql_step(rig):
+    Rig(rig.driver, rig.stack)
+    with pytest.raises(Fenced):
+        rig.begin().execute("SELECT 1", {})
+
+
+def test_a_bad_row_does_not_hide_that_the_transaction_is_lost(rig):
+    def refuse(rows):
+        raise BadRow("it was rounded")
+
+    is_postgres = isinstance(rig.driver, PostgresDriver)
+    with pytest.raises(Transient), rig.target.dialect.session() as session:
+        session.send_check(refuse, "SELECT 1")
+        session.send_query("SELECT pg_terminate_backend(pg_backend_pid())" if is_postgres else "KILL CONNECTION_ID()")
+        session.flush()

@@ -87,6 +87,8 @@ class SqlCycle(WritingTogether):
     def execute(self, statement: str, parameters: Mapping[str, object]) -> None:
         # The step may read a table that has just joined, which must then have its name already.
         self._joining.give_up_stand_ins()
+        # The fence may still be queued, and its error is not the step's.
+        self._session.flush()
         for text, values in bind(statement, parameters, self._dialect.placeholder, self._dialect.quoted_text):
             if not self._dialect.transactional_ddl:
                 refuse_ddl(text, self._dialect.title)

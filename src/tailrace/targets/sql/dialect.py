@@ -162,6 +162,8 @@ class Session(ABC):
         self.query(setting)
         try:
             yield
+            # A statement that is still queued has to fail here, where its work can be undone.
+            self.flush()
         except BadRow as error:
             try:
                 self.query(undoing, *releasing)

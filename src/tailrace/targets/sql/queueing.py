@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from tailrace.model.errors import Locked, TableError, TailraceError
+from tailrace.model.errors import BadRow, Locked, TableError, TailraceError, Transient
 from tailrace.model.schema import TableName
 from tailrace.model.together import TableFailed
 from tailrace.targets.sql.dialect import Session
@@ -83,6 +83,9 @@ class QueueingSession(Session, Generic[Statement, Reply]):
             try:
                 request.value = request.read(reply)
             except TailraceError as error:
+                if isinstance(error, BadRow) and isinstance(failure, Transient):
+                    # A deadlock may have ended the transaction, and then no row can be set aside in it.
+                    break
                 raise self._blamed(request, error) from error.__cause__
             request.is_answered = True
         if failure:
