@@ -294,3 +294,87 @@ def test_pg_dump_goes_to_the_primary_with_no_secret_among_its_arguments(monkeypa
     programs.dump_schema(Server(url, "source"), "snapshot", ())
     assert "target_session_attrs=primary" in str(commands)
     assert "SECRET" not in str(commands)
+
+
+@pytest.mark.soak
+def test_kept_rows_stay_when_new_partitions_take_part_of_their_bounds(moving, source, target):
+    source.sql("""
+        CREATE TABLE sale (day int PRIMARY KEY) PARTITION BY RANGE (day);
+        CREATE TABLE sale_1 PARTITION OF sale FOR VALUES FROM (1) TO (10);
+        CREATE TABLE sale_2 PARTITION OF sale FOR VALUES FROM (10) TO (20);
+        CREATE TABLE sale_3 PARTITION OF sale FOR VALUES FROM (20) TO (30);
+        INSERT INTO sale VALUES (1), (8), (11), (18)
+    """)
+    moving.edit(target={"url": target.url, "copy_schema": True, "on_partition_drop": "keep"})
+    days = {1, 8, 11, 18}
+    with live(moving) as running:
+        source.sql("DROP TABLE sale_1, sale_2")
+        assert all_streaming(running)
+        for day, bound in [(6, "FOR VALUES FROM (5) TO (15)"), (16, "FOR VALUES FROM (15) TO (19)"), (50, "DEFAULT")]:
+            source.sql(f"CREATE TABLE with_{day} PARTITION OF sale {bound}; INSERT INTO sale VALUES ({day})")
+            days.add(day)
+            assert all_streaming(running)
+            assert target.sql("TABLE sale ORDER BY 1") == [(each,) for each in sorted(days)]
+        assert left_of(tailrace.cutover(moving.path)) == []
+    assert_same_schema(source, target)
+
+
+@pytest.mark.soak
+def test_the_users_own_indexes_outlast_a_new_order_of_columns(moving, source, target):
+    source.sql("CREATE TABLE items (id int PRIMARY KEY, a int, b int); INSERT INTO items VALUES (1, 2, 3)")
+    target.sql("""
+        CREATE TABLE items (b int CONSTRAINT own_check CHECK (b > 0), a int, id int CONSTRAINT own_key PRIMARY KEY);
+        CREATE INDEX own_index ON items (a, (b + 1)) WHERE b > 1
+    """)
+    own = """SELECT pg_get_indexdef(to_regclass('own_index')),
+                    (SELECT pg_get_constraintdef(oid) FROM pg_constraint WHERE conname = 'own_check')"""
+    before = target.sql(own)
+    tailrace.run(moving.path, until_caught_up=True)
+    assert left_of(tailrace.cutover(moving.path)) == []
+    assert target.sql("TABLE items") == [(1, 2, 3)]
+    assert target.sql(own) == before
+
+
+@pytest.mark.soak
+def test_a_type_that_only_held_back_columns_use_stays_home(moving, source, target):
+    source.sql("""
+        CREATE TYPE illness AS ENUM ('SECRET');
+        CREATE DOMAIN grave AS illness CHECK (VALUE::text <> 'SECRET2');
+        CREATE TYPE finding AS (illness grave);
+        CREATE TYPE faith AS ENUM ('SECRET3');
+        COMMENT ON TYPE faith IS 'SECRET4';
+        CREATE TYPE shared AS ENUM ('a');
+        CREATE TYPE blanked AS ENUM ('a');
+        CREATE TYPE named AS ENUM ('a');
+        CREATE TYPE unused AS ENUM ('a');
+        CREATE FUNCTION first_label() RETURNS text LANGUAGE sql AS $$ SELECT enum_first(NULL::named)::text $$;
+        CREATE TABLE person (id int PRIMARY KEY, drop_1 finding, drop_2 shared, drop_3 named, kept shared,
+                             hashed faith[] DEFAULT '{SECRET3}', blank blanked[]);
+        INSERT INTO person (id) VALUES (1)
+    """)
+    rules = [{"columns": ["drop_*"], "mask": "drop"}, {"columns": ["blank"], "mask": "nullify"}]
+    moving.edit(protect=[*rules, {"columns": ["hashed"], "mask": "hash", "secret": "0123456789abcdef0123"}])
+    tailrace.run(moving.path, until_caught_up=True)
+    types = {what for what in left_of(tailrace.cutover(moving.path)) if what.startswith("type ")}
+    assert types == {f"type public.{name}" for name in ("illness", "grave", "finding", "faith")}
+    assert "SECRET" not in "\n".join(dumped(target)) + str(target.sql("TABLE tailrace.tailrace_migration"))
+    assert target.value("SELECT first_label()") == "a"
+
+    # A type whose last column leaves the task later is no obstacle, although the target has it.
+    moving.edit(protect=[{"columns": ["drop_*", "blank", "kept", "hashed"], "mask": "drop"}])
+    tailrace.run(moving.path, until_caught_up=True)
+    assert "type public.shared" in left_of(tailrace.cutover(moving.path))
+
+
+@pytest.mark.soak
+def test_a_foreign_key_to_a_filtered_table_is_checked_against_the_streams_rows(moving, source, target):
+    source.sql("""
+        CREATE TABLE parent (id int PRIMARY KEY);
+        CREATE TABLE child (id int PRIMARY KEY, parent int REFERENCES parent);
+        INSERT INTO parent VALUES (1), (2)
+    """)
+    moving.edit(tables=[{"name": "public.parent", "where": "id = 1"}, "public.child"])
+    tailrace.run(moving.path, until_caught_up=True)
+    source.sql("INSERT INTO child VALUES (1, 2)")
+    with pytest.raises(TailraceError, match="Failed: table constraint child_parent_fkey"):
+        tailrace.cutover(moving.path)

@@ -9,7 +9,7 @@ from tailrace.migration.contract import Left, Moved
 from tailrace.migration.postgres.catalog import PG_CLASS, Catalog, Relation, Rule
 from tailrace.migration.postgres.dump import NAME, Address, Entry, around_brackets, first_name, split
 from tailrace.migration.postgres.items import Blueprint, Item, Stage
-from tailrace.migration.postgres.rules import altering, rule_removal
+from tailrace.migration.postgres.rules import rule_creation, rule_removal
 from tailrace.migration.postgres.withheld import PG_ATTRDEF, Part
 from tailrace.model.schema import Column, TableName
 from tailrace.targets.postgres.types import type_name
@@ -52,7 +52,7 @@ class Drafter:
         return self._withheld.get((*address, column))
 
     def _leave(self, what: str, cause: str) -> None:
-        self._left.append(Left(what, f"it depends on {cause}, which the task does not copy as it is"))
+        self._left.append(Left(what, f"it goes with {cause}, which the task does not copy as it is"))
 
     def _tables_left(self) -> Iterator[Left]:
         for relation in self._catalog.relations.values():
@@ -126,7 +126,16 @@ class Drafter:
         # The first two cannot be built beside writes. The others could refuse a row that the source holds.
         if rule.kind == "x" or (rule.kind == "f" and is_partitioned) or not rule.valid or item.runs_user_code:
             return Stage.CUTOVER
+        if rule.kind == "f" and self._refers_to_filtered_table(rule):
+            # The stream's rows are not checked, so only the cutover can tell whether each has its parent.
+            return Stage.CUTOVER
         return Stage.AFTER_LOAD
+
+    def _refers_to_filtered_table(self, foreign_key: Rule) -> bool:
+        for name, moved in self._copied.items():
+            if moved.shape.where and f"REFERENCES {self._catalog.relations[name].quoted}(" in foreign_key.definition:
+                return True
+        return False
 
     def _add_object(self, entry: Entry, label: str) -> None:
         item = Item(
@@ -187,7 +196,7 @@ class Drafter:
             self._leave(label, cause)
             return
         needs = tuple(self._catalog.labels[address] for address in uses if address in self._catalog.labels)
-        statement = f"{altering(rule)} ADD CONSTRAINT {quote(rule.name)} {rule.definition}"
+        statement = rule_creation(rule)
         self._add(Item(label, "CHECK CONSTRAINT", Stage.CUTOVER, (statement,), "", rule.address, needs, rule=rule))
 
     def _replace_primary_key(self, label: str) -> None:
@@ -201,7 +210,7 @@ class Drafter:
             self._left.pop()
             definition = f"PRIMARY KEY ({', '.join(map(quote, key))})"
             rule = replace(rule, definition=definition, index="", columns=key)
-            statement = f"{altering(rule)} ADD CONSTRAINT {quote(rule.name)} {definition}"
+            statement = rule_creation(rule)
             self._add(Item(label, "CONSTRAINT", Stage.BEFORE_LOAD, (statement,), "", rule.address, (table,), rule=rule))
 
     def _table_statements(self, entry: Entry, relation: Relation) -> tuple[str, ...]:

@@ -10,14 +10,10 @@ _SET_ASIDE = "tailrace_moving"
 
 
 def table_alterations(wanted: Relation, present: Relation) -> Iterator[tuple[str, list[str]]]:
-    """Gives each thing to alter, and the statements that do it in one transaction."""
+    """Gives each thing to alter but the columns' order, and the statements that do it in one transaction."""
     table = f"ALTER TABLE {wanted.quoted}"
     alone = f"ALTER TABLE ONLY {wanted.quoted}"
     columns = {column.name: column for column in present.columns}
-    if misplaced := _misplaced(wanted, present):
-        yield f"the columns of {wanted.quoted}", _placing(table, misplaced)
-        # That changes the facts, so the rest is left to the next round.
-        return
     for column in wanted.columns:
         found = columns.get(column.name)
         if found is None:
@@ -68,7 +64,10 @@ def _misplaced(wanted: Relation, present: Relation) -> Sequence[ColumnFacts]:
     return []
 
 
-def _placing(table: str, misplaced: Sequence[ColumnFacts]) -> list[str]:
+def column_placing(wanted: Relation, present: Relation) -> list[str]:
+    """Returns the statements that add the misplaced columns anew. The indexes and constraints on those are dropped."""
+    table = f"ALTER TABLE {wanted.quoted}"
+    misplaced = _misplaced(wanted, present)
     statements = [f"{table} DROP COLUMN {column.quoted}" for column in misplaced if column.generated]
     for column in misplaced:
         adding = f"{table} ADD COLUMN {column.quoted} {column.type}{column.collation}"

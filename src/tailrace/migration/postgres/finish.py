@@ -1,17 +1,17 @@
 """The cutover's part of a schema copy: whatever the target still lacks, or has in an outdated form."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
-from tailrace.drivers.postgres.connection import quote, run
+from tailrace.drivers.postgres.connection import quote
 from tailrace.migration.contract import Left
 from tailrace.migration.postgres.catalog import Relation
-from tailrace.migration.postgres.columns import table_alterations
+from tailrace.migration.postgres.columns import column_placing, table_alterations
 from tailrace.migration.postgres.items import Item, Stage
-from tailrace.migration.postgres.partitions import FORMER, follow_partitions
+from tailrace.migration.postgres.partitions import follow_partitions, is_former
 from tailrace.migration.postgres.restorer import Restorer, attempt
-from tailrace.migration.postgres.rules import rule_removal
+from tailrace.migration.postgres.rules import rule_creation, rule_removal
 from tailrace.model.errors import BadRow, TailraceError
 from tailrace.targets.sql.layout import INDEX_MARK
 
@@ -73,6 +73,10 @@ class Finisher:
         else:
             self._done.add(what)
 
+    def _try_once(self, what: str, work: Callable[[], object]) -> None:
+        if what not in self._done:
+            self._try(what, work)
+
     def _make(self, items: Iterable[Item]) -> None:
         for item in items:
             self._try(item.label, partial(self._restorer.make, item))
@@ -84,12 +88,28 @@ class Finisher:
             present = restorer.catalog.relations.get(wanted.name)
             if not present or wanted.kind == "m":
                 continue
-            for what, statements in table_alterations(wanted, present):
-                if what not in self._done:
-                    self._try(what, partial(restorer.execute, *statements))
+            if placing := column_placing(wanted, present):
+                # This changes the facts, so the other alterations are left to the next round.
+                self._try_once(f"the columns of {wanted.quoted}", partial(self._place_columns, placing))
+            else:
+                for what, statements in table_alterations(wanted, present):
+                    self._try_once(what, partial(restorer.execute, *statements))
             item = self._blueprint.items[wanted.label]
             if restorer.made.get(item.label) != item:
                 self._try(f"the storage of {wanted.quoted}", partial(restorer.run_for, item, item.statements[1:]))
+
+    def _place_columns(self, statements: Sequence[str]) -> None:
+        """The user's own indexes and constraints go with the columns, and no later step would make them again."""
+        restorer = self._restorer
+        before = restorer.catalog.rules
+        with restorer.transaction():
+            restorer.execute(*statements)
+            restorer.look_again()
+            for label, rule in before.items():
+                is_copied = label in self._blueprint.items or label in restorer.made
+                if not is_copied and not rule.inherited and label not in restorer.catalog.rules:
+                    restorer.execute(rule_creation(rule))
+            restorer.look_again()
 
     def _drop_our_own(self) -> None:
         """The engine's indexes and the former partitions served only the stream."""
@@ -99,15 +119,14 @@ class Finisher:
             if is_ours and rule.kind != "p" and rule.table in self._blueprint.tables:
                 self._try(f"the removal of {label}", partial(restorer.execute, rule_removal(rule)))
         for relation in restorer.catalog.relations.values():
-            is_former = relation.name.name.startswith(FORMER) and relation.bound
-            if is_former and not relation.parents[0].name.startswith(FORMER):
+            if relation.bound and is_former(relation.name) and not is_former(relation.parents[0]):
                 self._try(f"the removal of {relation.label}", partial(self._drop_if_empty, relation))
 
     def _drop_if_empty(self, partition: Relation) -> None:
         """With `on_partition_drop: keep`, it has rows that are meant to stay."""
         restorer = self._restorer
         with restorer.transaction():
-            if not run(restorer.connection, f"SELECT FROM {partition.quoted} LIMIT 1").rowcount:
+            if not restorer.has_rows(partition.name):
                 detaching = f"ALTER TABLE {quote(*partition.parents[0])} DETACH PARTITION {partition.quoted}"
                 restorer.execute(detaching, f"DROP TABLE {partition.quoted}")
 

@@ -66,6 +66,9 @@ class Blueprint:
 
     def spares(self, made: Item) -> bool:
         """A table that has only left the task keeps its copy, with the sequences, indexes and checks that it has."""
+        if made.type and any(left.what == made.label for left in self.left):
+            # The copy of a table or column that has left the task may still be of this type.
+            return True
         is_part = made.kind in ("TABLE", "SEQUENCE") or (made.rule is not None and made.rule.kind != "f")
         tables = (made.label, *made.needs) if is_part else ()
         return any(label in self.source_tables and label not in self.items for label in tables)

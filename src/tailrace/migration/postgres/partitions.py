@@ -13,14 +13,18 @@ from tailrace.migration.postgres.restorer import Restorer, attempt
 from tailrace.model.errors import TableError
 from tailrace.model.schema import TableName
 
-FORMER = "tailrace_former_"
+_FORMER = "tailrace_former_"
+
+
+def is_former(table: TableName) -> bool:
+    return table.name.startswith(_FORMER)
 
 
 def follow_partitions(restorer: Restorer, root: TableName) -> bool:
     """Returns whether it changed anything. The table itself must exist."""
     wanted = {r.name: r for r in restorer.blueprint.relations if r.root == root and r.bound}
     present = [r for r in restorer.catalog.relations.values() if r.root == root and r.bound]
-    formers = [r for r in present if not r.name.name.startswith(FORMER) and not _is_alike(r, wanted.get(r.name))]
+    formers = [r for r in present if not is_former(r.name) and not _is_alike(r, wanted.get(r.name))]
     # A partition of a former one is former too.
     formers += [r for r in present if r not in formers and any(r.parents[0] == former.name for former in formers)]
     staying = {relation.name for relation in present if relation not in formers}
@@ -50,8 +54,8 @@ def _set_aside(restorer: Restorer, relation: Relation) -> None:
     """Frees its name and those of its indexes, for the table that a detached partition becomes."""
     query = "SELECT indexrelid::regclass::text, indexrelid FROM pg_index WHERE indrelid = %s"
     for index, oid in restorer.connection.execute(query, [relation.oid]).fetchall():
-        restorer.execute(f"ALTER INDEX {index} RENAME TO {FORMER}{oid}")
-    restorer.execute(f"ALTER TABLE {relation.quoted} RENAME TO {FORMER}{relation.oid}")
+        restorer.execute(f"ALTER INDEX {index} RENAME TO {_FORMER}{oid}")
+    restorer.execute(f"ALTER TABLE {relation.quoted} RENAME TO {_FORMER}{relation.oid}")
     restorer.forget(relation.label)
 
 
@@ -67,11 +71,11 @@ def _add(restorer: Restorer, relation: Relation) -> None:
 
 
 def _add_by_moving_rows(restorer: Restorer, relation: Relation) -> None:
-    """The default partition or a former one has its bounds. A former one's rows all go to the default partition."""
+    """The default partition or a former one has its bounds, and hands over the rows that lie within them."""
     restorer.look_again()
     parent = quote(*relation.parents[0])
     siblings = [r for r in restorer.catalog.relations.values() if r.bound and r.parents == relation.parents]
-    donors = [r for r in siblings if r.name.name.startswith(FORMER) or r.bound == "DEFAULT"]
+    donors = [r for r in siblings if is_former(r.name) or r.bound == "DEFAULT"]
     # A foreign key would keep the rows from moving. It is built again later.
     root = restorer.catalog.relations[relation.root].label
     for item in list(restorer.made.values()):
@@ -85,27 +89,48 @@ def _add_by_moving_rows(restorer: Restorer, relation: Relation) -> None:
     for newcomer in newcomers:
         if not restorer.exists(newcomer.label):
             restorer.make(restorer.blueprint.items[newcomer.label])
-    _move_rows(restorer, relation.parents[0], donors)
-    has_default = any(not donor.name.name.startswith(FORMER) for donor in donors)
-    for donor in donors:
-        attaching = f"ALTER TABLE {parent} ATTACH PARTITION {donor.quoted} {donor.bound}"
-        if not donor.name.name.startswith(FORMER):
-            restorer.execute(attaching)
-        # One that was not in the way goes back, since it may have rows that `on_partition_drop: keep` has kept.
-        elif has_default or attempt(partial(restorer.execute, attaching)):
-            restorer.execute(f"DROP TABLE {donor.quoted}")
+    _move_fitting_rows(restorer, relation.parents[0], donors)
+    _attach_again(restorer, relation.parents[0], donors)
 
 
-def _move_rows(restorer: Restorer, parent: TableName, donors: Sequence[Relation]) -> None:
-    """Rows that fit no partition go to the default one. Without one, the source cannot have them any more."""
+def _move_fitting_rows(restorer: Restorer, parent: TableName, donors: Sequence[Relation]) -> None:
     tree = f"pg_partition_tree({literal(quote(*parent))})"
     query = f"SELECT coalesce(pg_get_partition_constraintdef(relid), 'true') FROM {tree} WHERE isleaf"
     fits = " OR ".join(f"({condition})" for (condition,) in run(restorer.connection, query)) or "false"
-    default = next((donor for donor in donors if not donor.name.name.startswith(FORMER)), None)
     for donor in donors:
-        columns = ", ".join(column.quoted for column in donor.columns if not column.generated)
-        taken = f"WITH taken AS (DELETE FROM {donor.quoted} WHERE {fits} RETURNING {columns})"
-        inserting = f"({columns}) OVERRIDING SYSTEM VALUE SELECT {columns}"
-        restorer.execute(f"{taken} INSERT INTO {quote(*parent)} {inserting} FROM taken")
-        if default and donor is not default:
-            restorer.execute(f"INSERT INTO {default.quoted} {inserting} FROM {donor.quoted}")
+        _move_rows(restorer, donor, quote(*parent), fits)
+
+
+def _attach_again(restorer: Restorer, parent: TableName, donors: Sequence[Relation]) -> None:
+    """No row is dropped with a former partition, since `on_partition_drop: keep` may have kept it."""
+    attaching = f"ALTER TABLE {quote(*parent)} ATTACH PARTITION"
+    default = next((donor for donor in donors if donor.bound == "DEFAULT"), None)
+    source_has_default = default is not None and not is_former(default.name)
+    for donor in donors:
+        if donor.bound == "DEFAULT":
+            continue
+        if not source_has_default:
+            overlap = attempt(partial(restorer.execute, f"{attaching} {donor.quoted} {donor.bound}"))
+            if overlap is None:
+                continue
+        if default:
+            _move_rows(restorer, donor, default.quoted, "true")
+        elif restorer.has_rows(donor.name):
+            # Only a default partition can hold what is left of its bounds, so it becomes that.
+            default = donor
+            continue
+        restorer.execute(f"DROP TABLE {donor.quoted}")
+    if default is None:
+        return
+    attach_default = partial(restorer.execute, f"{attaching} {default.quoted} DEFAULT")
+    if source_has_default or restorer.has_rows(default.name):
+        attach_default()
+    elif attempt(attach_default):
+        # The source has a new default partition, which has taken all of its rows.
+        restorer.execute(f"DROP TABLE {default.quoted}")
+
+
+def _move_rows(restorer: Restorer, donor: Relation, receiver: str, condition: str) -> None:
+    columns = ", ".join(column.quoted for column in donor.columns if not column.generated)
+    taken = f"WITH taken AS (DELETE FROM {donor.quoted} WHERE {condition} RETURNING {columns})"
+    restorer.execute(f"{taken} INSERT INTO {receiver} ({columns}) OVERRIDING SYSTEM VALUE SELECT {columns} FROM taken")

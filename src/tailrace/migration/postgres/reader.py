@@ -71,7 +71,7 @@ class SchemaReader:
             ((snapshot,),) = connection.execute("SELECT pg_export_snapshot()").fetchall()
             catalog = read_catalog(connection)
             copied = copied_tables(catalog, tables)
-            drafter = Drafter(catalog, copied, withheld_parts(connection, catalog, copied))
+            drafter = Drafter(catalog, copied, withheld_parts(connection, catalog, tables))
             checks_needs = _checks_needs(connection)
             left = [Left(what, why) for what, why in run(connection, _BEYOND_A_DUMP)]
             relations = catalog.relations.values()

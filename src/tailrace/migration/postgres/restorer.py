@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from tailrace.drivers.postgres.connection import Connection, Server, run
+from tailrace.drivers.postgres.connection import Connection, Server, quote, run
 from tailrace.migration.postgres import notes
 from tailrace.migration.postgres.catalog import Catalog, Rule, read_catalog
 from tailrace.migration.postgres.items import Blueprint, Item
@@ -16,6 +16,7 @@ from tailrace.migration.postgres.rules import LOCK_TIMEOUT, rule_removal, rule_r
 from tailrace.migration.postgres.types import type_alterations
 from tailrace.model.checkpoint import from_json, to_json
 from tailrace.model.errors import TableError, TailraceError, Transient
+from tailrace.model.schema import TableName
 
 _NOTE = "object "
 _HOLD_DATA = {"TABLE", "SCHEMA", "EXTENSION", "TYPE", "DOMAIN", "SEQUENCE"}
@@ -71,6 +72,10 @@ class Restorer:
 
     def exists(self, label: str) -> bool:
         return bool(self.catalog) and label in self._labels
+
+    def has_rows(self, table: TableName) -> bool:
+        with self.server.errors():
+            return bool(run(self.connection, f"SELECT FROM {quote(*table)} LIMIT 1").rowcount)
 
     def is_current(self, item: Item) -> bool:
         made = self.made.get(item.label)

@@ -12,6 +12,13 @@ def altering(rule: Rule) -> str:
     return f"ALTER {'DOMAIN' if rule.kind == 'd' else 'TABLE'} {quote(*rule.table)}"
 
 
+def rule_creation(rule: Rule) -> str:
+    if rule.kind == "i":
+        # The catalog spells a partitioned table's index as if its partitions were to have none.
+        return rule.index.replace(" ON ONLY ", " ON ", 1)
+    return f"{altering(rule)} ADD CONSTRAINT {quote(rule.name)} {rule.definition}"
+
+
 def rule_removal(rule: Rule) -> str:
     if rule.kind == "i":
         return f"DROP INDEX IF EXISTS {quote(rule.table.schema, rule.name)}"

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 
-from tailrace.drivers.postgres.connection import Server, quote, run
+from tailrace.drivers.postgres.connection import Server, quote
 from tailrace.migration.contract import Left, Moved, SchemaCopy
 from tailrace.migration.postgres import notes
 from tailrace.migration.postgres.finish import Finisher
@@ -41,7 +41,8 @@ class PostgresSchemaCopy(SchemaCopy):
         self._server = Server(target_url, "target", **settings)
         self._task = task
         self._way_made_for: Blueprint | None = None
-        self._built_for: tuple[Blueprint, set[TableName]] | None = None
+        self._built_for: Blueprint | None = None
+        self._built_tables: set[TableName] = set()
         self._before_cutover: tuple[Blueprint, set[str]] | None = None
         """These are the labels of what had been made when this cutover began."""
 
@@ -83,7 +84,8 @@ class PostgresSchemaCopy(SchemaCopy):
     def after_load(self, tables: Sequence[Moved], catch_up: Callable[[], None]) -> None:
         blueprint = self._reader.read(tables)
         streaming = {moved.name for moved in tables if moved.streaming}
-        if not streaming or (self._built_for and self._built_for[0] is blueprint and self._built_for[1] == streaming):
+        is_built = blueprint is self._built_for and streaming == self._built_tables
+        if not streaming or is_built:
             return
         catch_up()
         with self._restoring(blueprint) as restorer:
@@ -100,7 +102,8 @@ class PostgresSchemaCopy(SchemaCopy):
             usable = [item for item in chosen if item.kind != "FK CONSTRAINT" or silences]
             due = [item for item in blueprint.with_needs(usable) if item.table is None or item.table in streaming]
             self._build_all(restorer, [item for item in due if item.kind != "TABLE"])
-        self._built_for = blueprint, streaming
+        self._built_for = blueprint
+        self._built_tables = streaming
 
     def _build_all(self, restorer: Restorer, items: Sequence[Item]) -> None:
         """A table that someone keeps locked does not hold up the others."""
@@ -174,7 +177,7 @@ def _make_table(restorer: Restorer, item: Item, moved: Moved) -> None:
         if earlier is None:
             # The table is the user's, or one that the engine has made.
             return
-        if earlier.statements != item.statements and _is_empty(restorer, moved.name):
+        if earlier.statements != item.statements and not restorer.has_rows(moved.name):
             # The source has altered it while it was loading, and the engine alters only tables that have joined.
             restorer.drop(earlier)
             restorer.look_again()
@@ -198,8 +201,3 @@ def _make_keys(restorer: Restorer, moved: Moved) -> None:
     if key and not is_indexed:
         index = quote(f"key{INDEX_MARK}{moved.table.id}")
         restorer.execute(f"CREATE INDEX IF NOT EXISTS {index} ON {quote(*moved.name)} ({', '.join(map(quote, key))})")
-
-
-def _is_empty(restorer: Restorer, table: TableName) -> bool:
-    with restorer.server.errors():
-        return not run(restorer.connection, f"SELECT FROM {quote(*table)} LIMIT 1").rowcount

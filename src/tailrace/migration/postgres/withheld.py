@@ -2,18 +2,20 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from tailrace.drivers.postgres.connection import Connection, run
 from tailrace.migration.contract import Moved
 from tailrace.migration.postgres.catalog import FIRST_USER_OID, PG_CLASS, Catalog, Relation
 from tailrace.migration.postgres.traits import not_of_an_extension
 from tailrace.model.schema import TableName
+from tailrace.targets.postgres.types import definitions
 
 Part = tuple[int, int, int]
 """This is an address, and then a column's number, or 0 for the whole object."""
 
 PG_ATTRDEF = 2604
+_PG_TYPE = 1247
 _PG_PROC = 1255
 _PG_TRIGGER = 2620
 
@@ -36,6 +38,14 @@ _TRIGGERS = """
 SELECT oid::bigint, tgrelid::bigint, tgfoid::bigint, replace(encode(tgargs, 'escape'), '\\000', ' ')
 FROM pg_trigger WHERE NOT tgisinternal
 """
+_TYPE_USERS = f"""
+SELECT t.oid::bigint, nspname, typname, json_agg(ARRAY[classid::bigint, objid::bigint, objsubid])
+FROM pg_type t JOIN pg_namespace n ON n.oid = typnamespace
+JOIN pg_depend ON refclassid = t.tableoid AND refobjid IN (t.oid, typarray) AND deptype = 'n'
+WHERE t.oid >= {FIRST_USER_OID} AND {not_of_an_extension("pg_type", "t.oid")}
+  AND (typtype IN ('d', 'e') OR (SELECT relkind = 'c' FROM pg_class WHERE oid = typrelid))
+GROUP BY 1, 2, 3
+"""
 
 
 def copied_tables(catalog: Catalog, tables: Sequence[Moved]) -> dict[TableName, Moved]:
@@ -48,8 +58,9 @@ def copied_tables(catalog: Catalog, tables: Sequence[Moved]) -> dict[TableName, 
     return copied
 
 
-def withheld_parts(connection: Connection, catalog: Catalog, copied: Mapping[TableName, Moved]) -> dict[Part, str]:
+def withheld_parts(connection: Connection, catalog: Catalog, tables: Sequence[Moved]) -> dict[Part, str]:
     """Maps each part that must not be copied to the table or column that is the cause."""
+    copied = copied_tables(catalog, tables)
     causes: dict[Part, str] = {}
     columns: list[tuple[Relation, str]] = []
     for relation in catalog.relations.values():
@@ -67,10 +78,11 @@ def withheld_parts(connection: Connection, catalog: Catalog, copied: Mapping[Tab
     causes |= _mentions(connection, bodies, columns)
     followers = _followers(connection)
     names = {(kind, oid, 0): TableName(schema, name) for kind, oid, schema, name in run(connection, _NAMES)}
+    type_users = _type_users(connection, bodies, tables)
     withheld: dict[Part, str] = {}
     while causes:
         withheld = _with_dependants(followers, withheld | causes)
-        causes = _users(bodies, names, withheld)
+        causes = _users(bodies, names, withheld) | _unused_types(type_users, withheld)
     return withheld
 
 
@@ -111,6 +123,33 @@ def _users(bodies: _Bodies, names: Mapping[Part, TableName], withheld: Mapping[P
         for oid in users:
             if (_PG_PROC, oid, 0) not in withheld:
                 causes[_PG_PROC, oid, 0] = withheld[part]
+    return causes
+
+
+def _type_users(connection: Connection, bodies: _Bodies, tables: Sequence[Moved]) -> dict[Part, list[Part]]:
+    """Maps each type to the parts that use it. It leaves out those of the target's columns, such as a renamed one's."""
+    arriving = set()
+    for moved in tables:
+        for column in moved.shape.destination.columns:
+            for definition in definitions(column.type):
+                arriving.add((definition.schema, definition.name))
+    type_users = {}
+    for oid, schema, name, dependants in run(connection, _TYPE_USERS):
+        if (schema, name) not in arriving:
+            functions = [(_PG_PROC, function, 0) for function in bodies.naming(name)]
+            type_users[_PG_TYPE, oid, 0] = [*map(tuple, dependants), *functions]
+    return type_users
+
+
+def _unused_types(type_users: Mapping[Part, Collection[Part]], withheld: Mapping[Part, str]) -> dict[Part, str]:
+    """Finds more types that only withheld parts use. An enum's labels or a domain's checks tell of their values."""
+    causes = {}
+    for type_, users in type_users.items():
+        reasons = []
+        for catalog, oid, number in users:
+            reasons.append(withheld.get((catalog, oid, number)) or withheld.get((catalog, oid, 0), ""))
+        if all(reasons) and type_ not in withheld:
+            causes[type_] = min(reasons)
     return causes
 
 
