@@ -83,7 +83,7 @@ def test_derived_column_follows_large_values_that_the_log_leaves_out(source, tar
         source.sql("UPDATE accounts SET phone = '7'")
         task.sync()
     assert target.sql("SELECT size, label FROM accounts") == [(16000, "c4c7")]
-    assert "can only be derived by a reload" in caplog.text
+    assert "the row is read again to derive label" in caplog.text
 
 
 def test_lookup_follows_its_reference_table(source, target, make_task, caplog):

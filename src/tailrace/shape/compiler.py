@@ -220,7 +220,7 @@ class _Compiler:
         for name in self._outputs.computed:
             inputs = self._outputs.source_inputs([name]) - set(self._table.key)
             if len(inputs) > 1 and inputs & large:
-                return f"if the log leaves an unchanged large value out, {name} can only be derived by a reload"
+                return f"if the log leaves an unchanged large value out, the row is read again to derive {name}"
         return ""
 
     def _destination(self, columns: list[Column], key: tuple[str, ...], primary_key: tuple[str, ...]) -> Destination:
@@ -244,7 +244,7 @@ class _Compiler:
         return replace(destination, partition_by=tuple(terms))
 
     def _fingerprint(self, destination: Destination, where: "Expression | None", looked_up: list[object]) -> str:
-        """Targets store this. What goes into it must not change between releases, or every table would reload."""
+        """Targets store this. What goes into it must not change between releases, or every table would be mended."""
         expressions = list(self._outputs.computed.values())
         if where:
             expressions.append(where)

@@ -1,16 +1,13 @@
 """What the task file asks for one table on one target."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from tailrace.model.destination import Mode
 from tailrace.model.names import split_name, unquote
 from tailrace.model.schema import Table, TableName
 from tailrace.model.settings import Protection, TableSettings, TargetSettings
 from tailrace.shape.masks import Withholding, rule_for, strictest, withheld_by_entry
-
-if TYPE_CHECKING:
-    pass
 
 
 class CarriedRule(NamedTuple):
