@@ -178,7 +178,7 @@ def _definer_span(statement: str) -> tuple[int, int]:
     start = None
     for at, word in located_tokens(statement):
         if word.upper() in _AFTER_DEFINER:
-            return at if start is None else start, at
+            return (at, at) if start is None else (start, at)
         if word == "DEFINER":
             start = at
     return 0, 0

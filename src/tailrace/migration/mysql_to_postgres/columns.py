@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from decimal import Decimal
 
 from tailrace.drivers.mysql.types import family
 from tailrace.drivers.postgres.connection import literal, quote
@@ -72,7 +73,7 @@ def default_of(column: Part, type_: Type, schema: str) -> str | None:
 
 def _constant(text: str, type_: Type) -> str:
     if type_.kind in _NUMERIC_KINDS and _NUMBER.fullmatch(text):
-        return literal(text if type_.kind is not Kind.INT else str(int(float(text)) if "." in text else int(text)))
+        return literal(str(int(Decimal(text))) if type_.kind is Kind.INT else text)
     if type_.kind in (Kind.DATE, Kind.TIMESTAMP, Kind.TIMESTAMPTZ):
         if not _REAL_DATE.match(text):
             raise Untranslatable("PostgreSQL has no such date")

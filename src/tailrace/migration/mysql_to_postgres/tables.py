@@ -97,11 +97,9 @@ class TargetTable:
 
     def drop_if_outgrown(self) -> None:
         """The task follows changes of columns only in a table that it owns. Until then, it is made again."""
-        if (
-            self.translated.moved.owned
-            or not self.exists()
-            or not self._made.is_outgrown(str(self._name), self._layout)
-        ):
+        if self.translated.moved.owned or not self.exists():
+            return
+        if not self._made.is_outgrown(str(self._name), self._layout):
             return
         if not run(self._connection, f"SELECT FROM {self._relation} LIMIT 1").rowcount:
             self._run(f"DROP TABLE {self._relation}")
@@ -140,11 +138,9 @@ class TargetTable:
         has_changed = False
         for column in self._destination.columns:
             stored = stored_columns.get(column.name)
-            if (
-                not stored
-                or column.name in self.translated.unknown
-                or not (stored.labels or stored.declared == "boolean")
-            ):
+            if not stored or column.name in self.translated.unknown:
+                continue
+            if not stored.labels and stored.declared != "boolean":
                 continue
             retyping = self.translated.retypings.get(column.name)
             name = quote(column.name)
@@ -181,7 +177,7 @@ class TargetTable:
                 if column.name in translated.defaults:
                     default = translated.defaults[column.name]
                     self._alter(f"ALTER {name} DROP IDENTITY IF EXISTS")
-                    self._alter(f"ALTER {name} {f'SET DEFAULT {default}' if default else 'DROP DEFAULT'}")
+                    self._alter(f"ALTER {name} SET DEFAULT {default}" if default else f"ALTER {name} DROP DEFAULT")
         with self._trying("the comments"):
             for column_name, comment in translated.comments.items():
                 subject = f"COLUMN {self._relation}.{quote(column_name)}" if column_name else f"TABLE {self._relation}"
