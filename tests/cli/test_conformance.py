@@ -14,6 +14,7 @@ from tailrace.conformance.live.report import describe
 from tailrace.conformance.live.runner import run
 from tailrace.conformance.live.subject import Subject
 from tailrace.model.errors import TailraceError
+from tests.servers.mysql import MariaDBServer
 from tests.simulators.targets.engines import Db2, Oracle, SqlServer
 from tests.simulators.warehouses.bigquery import BigQuery
 from tests.simulators.warehouses.doris import Doris
@@ -78,6 +79,16 @@ def test_postgresql_passes_and_is_left_as_it_was(source, tmp_path, end, only):
     assert "passed, 0 failed" in report and " 0 passed" not in report
     assert source.sql(OBJECTS) == before and source.sql("SELECT * FROM items") == [(1, "of the user")]
     assert not source.slots() and not source.publications()
+
+
+@pytest.mark.soak
+def test_a_load_does_not_replace_a_table_of_the_users_where_there_is_one_schema(tmp_path):
+    with MariaDBServer() as server, server.create_database() as database:
+        database.sql("CREATE TABLE items (id bigint PRIMARY KEY, body text, n bigint)")
+        database.sql("INSERT INTO items VALUES (9, 'of the user', NULL)")
+        status, report, _ = finish(start(tmp_path, "target", database.url, "--only", "a load goes on", "--yes"))
+        assert database.value("SELECT group_concat(body) FROM items") == "of the user"
+        assert status == 1 and "which the suite would change" in report
 
 
 def test_a_report_names_neither_the_server_nor_its_user():

@@ -11,7 +11,8 @@ import pytest
 
 import tailrace
 from tailrace.conformance.target_suite.by_url import UrlDriver
-from tailrace.conformance.target_suite.rig import COLUMNS, Model, insert
+from tailrace.conformance.target_suite.model import Model
+from tailrace.conformance.target_suite.rig import COLUMNS, insert
 from tailrace.model.batch import Rows
 from tailrace.model.destination import DELETED, VALID_FROM, VALID_TO, Evolution, Mode
 from tailrace.model.errors import Transient

@@ -97,7 +97,8 @@ class SourceConformance(ScopeConformance, ThreadConformance):
             writer.update("items", 1, (1, None))
             writer.update("items", 2, (3, _blank(rig)))
             writer.delete("items", 1)
-        follower, key = rig.follow(), rig.items.key[0]
+        follower = rig.follow()
+        key = rig.items.key[0]
         changes = follower.catch_up()
         assert [tuple(change.new.values()) for change in changes[:2]] == [("1", "x"), ("2", "x")]
         assert rig.items.inexact or [change.op for change in changes[:2]] == [Op.INSERT, Op.INSERT]
@@ -161,7 +162,9 @@ class SourceConformance(ScopeConformance, ThreadConformance):
                 time.sleep(0.002)
                 writer.insert("items", [(id_ + 1, "x")])
 
-        finish, follower, heads = rig.meanwhile(write), rig.follow(), []
+        finish = rig.meanwhile(write)
+        follower = rig.follow()
+        heads = []
         while len(follower.changes) < 40:
             heads.append(rig.source.head())
             follower.read()
@@ -225,7 +228,8 @@ class SourceConformance(ScopeConformance, ThreadConformance):
         assert replay(bag, Counter(), rig.follow().catch_up()) == rig.rows(bag) == {("4", None): 2, ("3", "x"): 1}
 
     def test_another_process_resumes_after_a_position(self, rig: Rig) -> None:
-        follower, positions = rig.follow(), []
+        follower = rig.follow()
+        positions = []
         for id_ in (1, 2, 3):
             rig.insert(id_)
             follower.catch_up()
@@ -309,7 +313,9 @@ class SourceConformance(ScopeConformance, ThreadConformance):
                     writer.delete("items", id_ - 5 or -1)
 
         rig.insert(0)
-        finish, follower, snapshots = rig.meanwhile(write), rig.follow(), []
+        finish = rig.meanwhile(write)
+        follower = rig.follow()
+        snapshots = []
         for _ in range(4):
             while not follower.catch_up():
                 time.sleep(0.005)
@@ -336,7 +342,8 @@ class SourceConformance(ScopeConformance, ThreadConformance):
     def test_an_altered_table_reads_as_it_was_or_is_stale(self, rig: Rig) -> None:
         rig.require(Capability.ALTER)
         rig.insert(1, table="others")
-        others, snapshot = table_named(rig.source, "others"), rig.snapshot()
+        others = table_named(rig.source, "others")
+        snapshot = rig.snapshot()
         rig.driver.drop_column("others", "body")
         assert table_named(rig.source, "others") != others
         with suppress(Stale):

@@ -132,7 +132,8 @@ class TargetConformance(
     def test_open_fences_a_load_and_removes_what_it_left(self, rig: Rig) -> None:
         table = rig.create(rig.table())
         before = rig.driver.footprint()
-        loader, rows = rig.loader(Evolution(table, table)), Rows.from_tuples(table.names, [("1", None, None)])
+        loader = rig.loader(Evolution(table, table))
+        rows = Rows.from_tuples(table.names, [("1", None, None)])
         loader.write(rows, isolate=False)
         Rig(rig.driver, rig.stack)
         with pytest.raises(Fenced):
@@ -203,8 +204,10 @@ class TargetConformance(
     def test_the_users_sql_is_part_of_the_cycle(self, rig: Rig) -> None:
         if not (rig.target.runs_sql and rig.target.sql_in_cycle):
             pytest.skip("This target runs no SQL inside a cycle.")
-        table, copy = rig.create(rig.table(mode=Mode.MIRROR)), rig.create(rig.table("silver", Mode.MIRROR))
-        source, into = rig.driver.sql_name(table.name), rig.driver.sql_name(copy.name)
+        table = rig.create(rig.table(mode=Mode.MIRROR))
+        copy = rig.create(rig.table("silver", Mode.MIRROR))
+        source = rig.driver.sql_name(table.name)
+        into = rig.driver.sql_name(copy.name)
         values = rig.driver.sql_column("id"), rig.driver.sql_concat(":text", "' 100% :id'"), ":id"
         step = f"INSERT INTO {into} SELECT {', '.join(values)} FROM {source} /* :text; */ -- it's"
         parameters = {"text": "'); --", "id": 7}

@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import pytest
 
-from tailrace.conformance.target_suite.rig import Model, Rig, insert, update
+from tailrace.conformance.target_suite.model import Model
+from tailrace.conformance.target_suite.rig import Rig, insert, update
 from tailrace.model.checkpoint import Phase, TableState
 from tailrace.model.destination import Evolution, Mode
 from tailrace.model.errors import Transient

@@ -12,7 +12,8 @@ import pyarrow.parquet as pq
 import pytest
 from pyiceberg.manifest import DataFileContent
 
-from tailrace.conformance.target_suite.rig import Model, Rig, delete, insert, update
+from tailrace.conformance.target_suite.model import Model
+from tailrace.conformance.target_suite.rig import Rig, delete, insert, update
 from tailrace.model.batch import Rows
 from tailrace.model.checkpoint import Phase, TableState
 from tailrace.model.destination import Evolution, Mode

@@ -6,6 +6,7 @@ import pytest
 
 from tailrace.conformance.target_suite.by_url import driver_for
 from tailrace.conformance.target_suite.rig import Rig, insert
+from tailrace.model.destination import Evolution
 from tailrace.model.schema import BIGINT, TableName
 from tests.harness.capabilities import PinnedTarget
 from tests.targets.warehouses.drivers import split
@@ -26,6 +27,8 @@ def test_the_suite_leaves_a_database_of_the_users_as_it_was(engine):
         assert list(rig.stored(table)) == [("1", "one", None)]
         with pytest.raises(pytest.exit.Exception, match=r"has a table shop\.theirs"):
             rig.create(rig.table("theirs"))
+        with pytest.raises(pytest.exit.Exception, match=r"has a table shop\.theirs"):
+            rig.target.resumable_loader(Evolution(None, rig.table("theirs")), "")
         with pytest.raises(pytest.exit.Exception, match="control tables"):
             driver_for(url, options)
     assert list(engine.tables) == [("shop", "theirs")]

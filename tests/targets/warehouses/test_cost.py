@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import pytest
 
-from tailrace.conformance.target_suite.rig import COLUMNS, Model, batch_of, delete, insert, spelled, update
+from tailrace.conformance.target_suite.model import Model
+from tailrace.conformance.target_suite.rig import COLUMNS, batch_of, delete, insert, spelled, update
 from tailrace.model.destination import DELETED, VALID_FROM, VALID_TO, Evolution, Mode
 from tailrace.model.errors import TableError, Transient
 from tailrace.model.read_ahead import Upcoming

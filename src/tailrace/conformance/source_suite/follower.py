@@ -33,7 +33,8 @@ class Change(NamedTuple):
 def within(seconds: float, call: Callable[[], Answer]) -> Answer:
     """A call that waits by design is slow every time. A busy machine is given three tries."""
     for _ in range(3):
-        began, answer = time.monotonic(), call()
+        began = time.monotonic()
+        answer = call()
         if time.monotonic() - began < seconds:
             return answer
     raise AssertionError(f"each of three calls took over {seconds} s")
@@ -76,9 +77,12 @@ def images(rows: Rows, names: Sequence[str]) -> list[Image]:
 
 def unpack(batch: Batch) -> Iterator[Change]:
     assert len(batch) == len(batch.new) == len(batch.old) == len(batch.marks) == len(batch.times) > 0
-    old, new, marks = images(batch.old, batch.layout), images(batch.new, batch.layout), batch.marks.to_pylist()
+    old = images(batch.old, batch.layout)
+    new = images(batch.new, batch.layout)
+    marks = batch.marks.to_pylist()
     for i, op in enumerate(map(Op, batch.ops.tolist())):
-        before, after = old[i] if op in (Op.UPDATE, Op.DELETE) else {}, new[i] if op <= Op.UPDATE else {}
+        before = old[i] if op in (Op.UPDATE, Op.DELETE) else {}
+        after = new[i] if op <= Op.UPDATE else {}
         yield Change(batch.table, op, before, after, marks[i], int(batch.times[i]))
 
 
@@ -109,7 +113,9 @@ def replay(table: Table, rows: Counter[Row], changes: Iterable[Change]) -> Count
 class Follower:
     def __init__(self, source: Source, after: Position, shared_marks: bool = True) -> None:
         """`shared_marks` says that the changes of a transaction have one mark."""
-        self._source, self._after, self._shared_marks = source, after, shared_marks
+        self._source = source
+        self._after = after
+        self._shared_marks = shared_marks
         self._latest: dict[str, str] = {}
         self._unfinished: set[str] = set()
         self.position = after
@@ -139,14 +145,17 @@ class Follower:
         if chunk.position and chunk.position >= self._after:
             assert chunk.position >= self.position, "the position went back"
             assert max(self._unfinished, default="") <= chunk.position.mark, "a chunk runs past its position"
-            self.position, self._unfinished = chunk.position, set()
+            self.position = chunk.position
+            self._unfinished = set()
         assert len(self._unfinished) <= 1 or not self._shared_marks, "a chunk holds a commit, but has no position"
         self.chunks.append(chunk)
         return chunk
 
     def catch_up(self, position: Position | None = None) -> list[Change]:
         """The changes read on the way to `position`, by default the head."""
-        goal, known, deadline = position or self._source.head(), len(self.changes), time.monotonic() + PATIENCE
+        goal = position or self._source.head()
+        known = len(self.changes)
+        deadline = time.monotonic() + PATIENCE
         while self.position < goal:
             assert time.monotonic() < deadline, f"the stream stays at {self.position}, short of {goal}"
             self.read()

@@ -19,7 +19,8 @@ class Rig:
     """A task that has begun keeping the log of `items`, beside a table `others` that it does not take."""
 
     def __init__(self, driver: SourceDriver, stack: ExitStack) -> None:
-        self.driver, self.stack = driver, stack
+        self.driver = driver
+        self.stack = stack
         driver.create("items")
         driver.create("others")
         self.untouched = driver.footprint()

@@ -21,8 +21,9 @@ class SourceThreads(list[threading.Thread]):
 
 @contextmanager
 def watching_threads() -> Iterator[SourceThreads]:
-    """Those started within a method of a source, stream or snapshot, or by such a thread. None may outlive this."""
-    threads, start = SourceThreads(), threading.Thread.start
+    """Notes the threads that a source, stream or snapshot starts, and those that they start. None may outlive it."""
+    threads = SourceThreads()
+    start = threading.Thread.start
 
     def noting(thread: threading.Thread) -> None:
         # That one serves the whole process, and ends by itself soon after the last connection.
@@ -46,7 +47,8 @@ class ThreadConformance:
 
     @pytest.mark.parametrize("closed", ["stream", "source"])
     def test_no_thread_outlives_close(self, rig: Rig, threads: SourceThreads, closed: str) -> None:
-        before, follower = threads.alive(), rig.follow()
+        before = threads.alive()
+        follower = rig.follow()
         rig.insert(1)
         follower.catch_up()
         for _ in range(3):

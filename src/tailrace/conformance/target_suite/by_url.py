@@ -28,7 +28,8 @@ class UrlDriver(ScratchDriver):
         if self.dialect.title == "SQLite":
             self.unfit = (Type(Kind.FLOAT, 64), "1.5", "NaN")  # It keeps any decimal, as text.
         self.evicts = not isinstance(self.dialect, DbapiDialect)
-        self.snapshots, self.empty_text = self.dialect.has_snapshots, self.dialect.title != "Oracle"
+        self.snapshots = self.dialect.has_snapshots
+        self.empty_text = self.dialect.title != "Oracle"
         if self.dialect.title == "Oracle":  # It has no name with a double quote.
             names = ["select", "Mixed Case", "it's; -- \\", "100%s {0} $1 ? :x", "長さ", "t", "s", "c0", "n"]
             self.awkward_names = "Pick.List %s $1 ", names
@@ -36,8 +37,11 @@ class UrlDriver(ScratchDriver):
 
     def read(self, table: TableName, columns: Sequence[Column]) -> Sequence[Row] | None:
         with self.dialect.session(write=False) as session:
-            if (stored := session.glance(table)) is None or not columns:
-                return None if stored is None else []
+            stored = session.glance(table)
+            if stored is None:
+                return None
+            if not columns:
+                return []
             bound = SqlTable(self.dialect, Destination(table, tuple(columns)), stored, "")
             rows = bound.read(session, bound.refs(bound.names), f"FROM {stored.relation} t")
             return list(zip(*(rows.column(name).to_pylist() for name in bound.names), strict=True))
@@ -69,5 +73,6 @@ def driver_for(url: str, options: Mapping[str, object]) -> UrlDriver | Warehouse
             return UrlDriver(url, options)
         if not isinstance(target, WarehouseTarget):
             pytest.exit("That target needs a driver of its own: see docs/internals/connectors.md.")
-    (driver := WarehouseDriver(url, options)).require_empty()
+    driver = WarehouseDriver(url, options)
+    driver.require_empty()
     return driver

@@ -28,9 +28,11 @@ def _require_moves(rig: Rig, tables: Sequence[Destination], moves: int) -> None:
 class RecoveryConformance:
     def test_a_cycle_in_doubt_is_settled_by_opening_again(self, rig: Rig) -> None:
         """Without a key, so that a row which arrives twice shows."""
-        table, start = rig.create(rig.table(keyed=False)), rig.checkpoint
+        table = rig.create(rig.table(keyed=False))
+        start = rig.checkpoint
         for commits in (False, True):
-            rig.checkpoint, cycle = start, rig.begin()
+            rig.checkpoint = start
+            cycle = rig.begin()
             rig.write(cycle, table, [_ONE])
             if commits:
                 rig.commit(cycle)

@@ -1,6 +1,5 @@
-"""Plays the engine towards a target, and keeps a plain row-by-row model of what the target should hold."""
+"""Plays the engine towards a target."""
 
-import random
 import secrets
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -58,9 +57,11 @@ def batch_of(changes: Sequence[Change], names: Sequence[str]) -> Batch:
         missing = {name: np.array([image is not None and name not in image for image in images]) for name in names}
         return cells.with_cells(cells.cells, missing)
 
-    ops, seconds = np.array([c.op for c in changes], np.uint8), np.array([c.second for c in changes], np.int64)
+    ops = np.array([c.op for c in changes], np.uint8)
+    seconds = np.array([c.second for c in changes], np.int64)
     marks = pa.array([f"{second:08}" for second in seconds])
-    new, old = rows([change.new for change in changes]), rows([change.old for change in changes])
+    new = rows([change.new for change in changes])
+    old = rows([change.old for change in changes])
     return Batch("", ops, new, old, marks, seconds * 1_000_000, tuple(names))
 
 
@@ -68,7 +69,9 @@ class Rig:
     """A task that has opened its target."""
 
     def __init__(self, driver: TargetDriver, stack: ExitStack, task: str = "conformance") -> None:
-        self.driver, self.stack, self.task = driver, stack, task
+        self.driver = driver
+        self.stack = stack
+        self.task = task
         self.target = stack.enter_context(closing(driver.open(task)))
         self.owner = f"owner {secrets.token_hex(8)}"
         self.checkpoint = self.target.open(self.owner, again=False)
@@ -153,70 +156,3 @@ class Rig:
 
 def counted(parts: Sequence[Rows], names: Sequence[str]) -> Counter[Row]:
     return Counter(row for part in parts for row in zip(*(part.column(n).to_pylist() for n in names), strict=True))
-
-
-class Model:
-    """Makes random changes to a small table, one at a time, and notes what each mode keeps of them."""
-
-    def __init__(self, seed: int, keyed: bool, missing: bool, empty_text: bool = True) -> None:
-        self._texts = [text for text in TEXTS if empty_text or text != ""]
-        self.chance, self._keyed, self._missing = random.Random(seed), keyed, missing and keyed
-        self._second = 0
-        self.live: list[Row] = []
-        self._since: list[int] = []
-        self._closed: list[Row] = []
-        self._deleted: list[Row] = []
-        self.log: list[Row] = []
-
-    def expected(self, mode: Mode) -> Counter[Row]:
-        """The table's columns, then `_deleted`, or `_valid_from` and `_valid_to`."""
-        if mode is Mode.SOFT_DELETE:
-            return Counter([(*row, "f") for row in self.live] + [(*row, "t") for row in self._deleted])
-        if mode is Mode.HISTORY:
-            current = zip(self.live, self._since, strict=True)
-            return Counter([(*row, spelled(since), None) for row, since in current] + self._closed)
-        return Counter(self.live)
-
-    def step(self) -> Change:
-        chance, names = self.chance, [column.name for column in COLUMNS]
-        self._second += chance.random() < 0.6
-        free = [str(id_) for id_ in range(8) if not self._keyed or all(row[0] != str(id_) for row in self.live)]
-        body, n = chance.choice(self._texts if self._keyed else self._texts[:2]), chance.choice([None, "1"])
-        roll = chance.random()
-        if roll < 0.02:
-            for row in list(self.live):
-                self._remove(row)
-            self.log.append((None, None, None, "truncate"))
-            return Change(Op.TRUNCATE, second=self._second)
-        if free and (roll < 0.4 or not self.live):
-            new = self._add((chance.choice(free[: 8 if self._keyed else 2]), body, n))
-            self.log.append((*new, "insert"))
-            return Change(Op.INSERT, None, dict(zip(names, new, strict=True)), self._second)
-        old = chance.choice(self.live)
-        whole = not self._keyed or chance.random() < 0.3
-        before, logged = (
-            dict(zip(names if whole else ["id"], old, strict=False)),
-            old if whole else (old[0], None, None),
-        )
-        self._remove(old)
-        if roll < 0.6:
-            self.log.append((*logged, "delete"))
-            return Change(Op.DELETE, before, None, self._second)
-        skips = self._missing and not whole and chance.random() < 0.6
-        id_ = chance.choice(free) if free and self._keyed and chance.random() < 0.4 else old[0]
-        new = self._add((id_, old[1] if skips else body, n if self._keyed else "1" if old[2] is None else None))
-        self.log += [(*logged, "update_before")] * (whole or id_ != old[0]) + [(*new, "update")]
-        after = {name: value for name, value in zip(names, new, strict=True) if not (skips and name == "body")}
-        return Change(Op.UPDATE, before, after, self._second)
-
-    def _add(self, row: Row) -> Row:
-        self._deleted = [other for other in self._deleted if not self._keyed or other[0] != row[0]]
-        self.live.append(row)
-        self._since.append(self._second)
-        return row
-
-    def _remove(self, row: Row) -> None:
-        """The oldest of its copies."""
-        place = self.live.index(row)
-        self._closed.append((*self.live.pop(place), spelled(self._since.pop(place)), spelled(self._second)))
-        self._deleted.append(row)

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import pytest
 
-from tailrace.conformance.target_suite.rig import COLUMNS, Change, Model, Rig, delete, insert, spelled, update
+from tailrace.conformance.target_suite.model import Model
+from tailrace.conformance.target_suite.rig import COLUMNS, Change, Rig, delete, insert, spelled, update
 from tailrace.model.batch import Op, Rows
 from tailrace.model.destination import DELETED, VALID_FROM, VALID_TO, Conversion, Destination, Evolution, Mode
 from tailrace.model.errors import BadRow, TableError
@@ -14,7 +15,8 @@ from tailrace.model.schema import BIGINT, TEXT, Column, Kind, TableName, Type
 from tailrace.model.target import Care
 
 _MARKS = {Mode.MIRROR: (), Mode.SOFT_DELETE: (DELETED,), Mode.HISTORY: (VALID_FROM, VALID_TO)}
-_ONE, _TWO = insert(id="1", body="one", n="1"), insert(id="2", body="two", n="2")
+_ONE = insert(id="1", body="one", n="1")
+_TWO = insert(id="2", body="two", n="2")
 _ISOLATE = Care(isolate=True)
 
 stateful = pytest.mark.parametrize("mode", list(_MARKS))
@@ -126,12 +128,14 @@ class RowConformance:
         if rig.driver.awkward_names:
             with pytest.raises(TableError, match="does not allow"):
                 rig.create(Destination(TableName(rig.driver.schema, stem), tuple(Column(name, TEXT) for name in names)))
-            stem, names = rig.driver.awkward_names[0], list(rig.driver.awkward_names[1])
+            stem = rig.driver.awkward_names[0]
+            names = list(rig.driver.awkward_names[1])
         columns = tuple(Column(name, TEXT) for name in names)
         for key in (tuple(names[:2]), ()):
             name = TableName(rig.driver.schema, f"{stem}{len(key)}")
             table = rig.create(Destination(name, columns, key, key, rig.target.modes[0]))
-            first, second = {name: name for name in names}, {name: name.upper() for name in names}
+            first = {name: name for name in names}
+            second = {name: name.upper() for name in names}
             rig.apply(table, Change(Op.INSERT, None, first))
             rig.apply(table, Change(Op.UPDATE, first, second))
             rig.apply(table, Change(Op.UPDATE, second, {**second, "n": None}))
@@ -177,7 +181,8 @@ class RowConformance:
 
     def test_a_load_isolates_bad_rows(self, rig: Rig) -> None:
         table, good, bad = _with_unfit(rig)
-        loader, rows = rig.loader(Evolution(None, table)), Rows.from_tuples(table.names, [("1", bad), ("2", good)])
+        loader = rig.loader(Evolution(None, table))
+        rows = Rows.from_tuples(table.names, [("1", bad), ("2", good)])
         with pytest.raises(BadRow):
             loader.write(rows, isolate=False)
         assert [(r.table, r.key) for r in loader.write(rows, isolate=True).rejected] == [(str(table.name), {"id": "1"})]

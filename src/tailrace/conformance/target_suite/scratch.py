@@ -22,7 +22,9 @@ class ScratchDriver(TargetDriver):
     unfit: tuple[Type, str, str] | None = (Type(Kind.DECIMAL, 10, 2), "1.50", "1.505")
 
     def __init__(self, url: str, options: Mapping[str, object] | None = None) -> None:
-        self._url, self._options, self._made = url, options or {}, set[TableName]()
+        self._url = url
+        self._options = options or {}
+        self._made: set[TableName] = set()
         self._reader = create_target(url, self._options, "reader")
 
     def require_empty(self) -> None:
@@ -34,18 +36,19 @@ class ScratchDriver(TargetDriver):
 
     def open(self, task: str) -> Any:
         target = create_target(self._url, self._options, task)
-
-        def noting(method: Any) -> Any:
-            def noted(evolution: Evolution) -> Any:
-                name = evolution.new.name
-                if name not in self._made and self.read(name, ()) is not None:
-                    pytest.exit(
-                        f"That database has a table {name}, which the suite would change. Give it an empty one."
-                    )
-                self._made.add(name)
-                return method(evolution)
-
-            return noted
-
-        target.evolve, target.loader = noting(target.evolve), noting(target.loader)
+        target.evolve = self._noting(target.evolve)
+        target.loader = self._noting(target.loader)
+        target.resumable_loader = self._noting(target.resumable_loader)
         return target
+
+    def _noting(self, method: Any) -> Any:
+        """Wraps a method of the target that makes or replaces a table."""
+
+        def noted(evolution: Evolution, *arguments: object) -> Any:
+            name = evolution.new.name
+            if name not in self._made and self.read(name, ()) is not None:
+                pytest.exit(f"That database has a table {name}, which the suite would change. Give it an empty one.")
+            self._made.add(name)
+            return method(evolution, *arguments)
+
+        return noted

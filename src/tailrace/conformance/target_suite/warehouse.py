@@ -37,7 +37,9 @@ class Hooks:
 
     @contextmanager
     def outage(self, number: int, side: str, error: Exception) -> Iterator[list[str]]:
-        seen, begun, usual = itertools.count(), list[str](), (self.before, self.after)
+        seen = itertools.count()
+        begun: list[str] = []
+        usual = (self.before, self.after)
 
         def stay_down(statement: str) -> None:
             if begun:
@@ -48,7 +50,8 @@ class Hooks:
                 begun.append(statement)
             stay_down(statement)
 
-        self.before, self.after = (trip, stay_down) if side == "before" else (stay_down, trip)
+        self.before = trip if side == "before" else stay_down
+        self.after = stay_down if side == "before" else trip
         try:
             with suppress(Transient):
                 yield begun
@@ -72,7 +75,8 @@ class WarehouseDriver(ScratchDriver):
     def __init__(self, url: str, options: Mapping[str, object] | None = None) -> None:
         super().__init__(url, options)
         self.reader: Warehouse = self._reader.warehouse
-        self.atomic, self.awkward_names = self.reader.transactional, _AWKWARD.get(self.reader.title)
+        self.atomic = self.reader.transactional
+        self.awkward_names = _AWKWARD.get(self.reader.title)
         self._hooks = Hooks()
 
     def open(self, task: str) -> Any:
@@ -100,8 +104,11 @@ class WarehouseDriver(ScratchDriver):
 
     def read(self, table: TableName, columns: Sequence[Column]) -> Sequence[Row] | None:
         reader = self.reader
-        if (stored := reader.find(table)) is None or not columns:
-            return None if stored is None else []
+        stored = reader.find(table)
+        if stored is None:
+            return None
+        if not columns:
+            return []
         types = [stored.columns[reader.normalise_name(column.name)].type or TEXT for column in columns]
         values = [f"{reader.column(column.name)} AS c{place}" for place, column in enumerate(columns)]
         query = f"SELECT {', '.join(values)} FROM {reader.table(table)}"
