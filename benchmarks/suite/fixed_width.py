@@ -9,7 +9,8 @@ from decimal import Decimal
 import pyarrow as pa
 
 from tailrace.formats.mainframe.copybook.tree import parse_copybook
-from tailrace.formats.mainframe.layout import Layout, as_json
+from tailrace.formats.mainframe.layout import Layout
+from tailrace.formats.mainframe.nested import as_json
 from tailrace.formats.mainframe.options import RecordOptions
 from tailrace.formats.mainframe.records import RecordReader
 

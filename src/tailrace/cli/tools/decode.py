@@ -122,7 +122,7 @@ def _sink(output: Path | None) -> Iterator[BinaryIO]:
 
 def _json_lines(layout: "Layout", source: BinaryIO, sink: BinaryIO) -> None:
     from tailrace.formats.json_lines import joined
-    from tailrace.formats.mainframe.layout import as_json
+    from tailrace.formats.mainframe.nested import as_json
     from tailrace.formats.mainframe.records import RecordReader
 
     for piece in RecordReader(layout).read(source):
@@ -133,7 +133,7 @@ def _parquet(layout: "Layout", source: BinaryIO, sink: BinaryIO) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    from tailrace.formats.mainframe.layout import as_typed
+    from tailrace.formats.mainframe.nested import as_typed
     from tailrace.formats.mainframe.records import RecordReader
 
     reader = RecordReader(layout)

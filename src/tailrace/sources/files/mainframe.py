@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from tailrace.formats.mainframe.copybook.tree import read_copybook, spelled
-from tailrace.formats.mainframe.layout import Layout, Member, as_json
+from tailrace.formats.mainframe.layout import Layout, Member
+from tailrace.formats.mainframe.nested import as_json
 from tailrace.formats.mainframe.records import Piece, RecordReader
 from tailrace.model.batch import Rows
 from tailrace.model.errors import BadRow, Stale, UsageError
