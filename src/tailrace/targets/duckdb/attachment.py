@@ -48,7 +48,7 @@ def errors() -> Iterator[None]:
 
 
 def attachment(path: Path, memory_limit: str) -> "Attachment":
-    """One per file: the system's lock does not keep two parts of one process apart."""
+    """Each file has one, since the system's lock does not keep two parts of one process apart."""
     with _registry:
         found = _attachments.get(path) or Attachment(path, memory_limit)
         _attachments[path] = found
@@ -57,21 +57,30 @@ def attachment(path: Path, memory_limit: str) -> "Attachment":
 
 class Attachment:
     def __init__(self, path: Path, memory_limit: str) -> None:
-        self.path, self._memory_limit = path, memory_limit
+        self.path = path
+        self._memory_limit = memory_limit
         self._database: duckdb.DuckDBPyConnection | None = None
         self._changed = threading.Condition()
-        self._attached = self._writable = self._watched = False
+        self._attached = False
+        self._writable = False
+        self._watched = False
         self._watcher: threading.Thread | None = None
         self.written = False
         self.holder: str | None = None
         """The program that had the file when we last tried to take it, if one did."""
         self.creating = threading.Lock()
         self._holders = 0
-        self._due = self._used = self._returns = self._detaching = 0.0
+        self._due = 0.0
+        """At this time it is the readers' turn."""
+        self._used = 0.0
+        self._returns = 0.0
+        """Until this time the file is left to readers."""
+        self._detaching = 0.0
+        """The last DETACH took this many seconds."""
 
     @contextmanager
     def hold(self, write: bool) -> Iterator[duckdb.DuckDBPyConnection]:
-        """A connection on which the file is the catalog `ALIAS`. A file that is only read need not exist."""
+        """Gives a connection on which the file is the catalog `ALIAS`. A file that is only read need not exist."""
         with self._changed, errors():
             cursor = self._admit(write).cursor()
             self._holders += 1
@@ -88,7 +97,7 @@ class Attachment:
                     self.let_go()
 
     def let_go(self) -> None:
-        """Unless the file is in use."""
+        """Detaches the file, unless it is in use."""
         with self._changed:
             if self._attached and self._database and not self._holders:
                 started = time.monotonic()
@@ -172,7 +181,9 @@ class Attachment:
                     message = f"{self.path} is locked by another program; waiting for it."
                     raise Transient(message, "Close the file there, or read a copy of it.") from error
                 time.sleep(0.02)
-        self._attached, self._writable, self.holder = True, write, None
+        self._attached = True
+        self._writable = write
+        self.holder = None
         self.written |= write
         # Detaching writes a checkpoint, which must not take most of the time.
         self._due = time.monotonic() + max(_TURN, 4 * self._detaching)

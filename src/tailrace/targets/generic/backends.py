@@ -33,7 +33,8 @@ def create_target(endpoint: Endpoint) -> BoundTarget:
     url = f"sql+{endpoint.url}" if endpoint.url.lower().startswith("sqlite") else endpoint.url
     server = Server(url, "target", endpoint.folder)
     known = {"sqlite": SQLite, "postgresql": PostgreSQL, "mysql": MySQL, "mariadb": MySQL, "firebird": Firebird}
-    return BoundTarget(endpoint, known.get(server.url.get_backend_name(), GenericDialect)(endpoint, server))
+    dialect_class = known.get(server.url.get_backend_name(), GenericDialect)
+    return BoundTarget(endpoint, dialect_class(endpoint, server))
 
 
 class _Known(GenericDialect):
@@ -115,9 +116,8 @@ class SQLite(_Known):
         return f"{left} = {right} COLLATE BINARY"
 
     def type_name(self, type_: Type) -> str:
-        return {Kind.BOOL: "BOOLEAN", Kind.INT: "BIGINT", Kind.FLOAT: "DOUBLE", Kind.BINARY: "BLOB"}.get(
-            type_.kind, "TEXT"
-        )
+        names = {Kind.BOOL: "BOOLEAN", Kind.INT: "BIGINT", Kind.FLOAT: "DOUBLE", Kind.BINARY: "BLOB"}
+        return names.get(type_.kind, "TEXT")
 
     def literal(self, value: object) -> str:
         if isinstance(value, datetime):

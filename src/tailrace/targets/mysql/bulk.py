@@ -23,12 +23,16 @@ from tailrace.targets.mysql.inserts import acceptable
 from tailrace.targets.mysql.sending import Outcomes, exchange, pieces
 from tailrace.targets.relational.catalog import StoredColumn
 
-_BULK_EXECUTE, _WITH_TYPES, _UNSIGNED = 0xFA, b"\x80\0", 0x80
+_BULK_EXECUTE = 0xFA
+_WITH_TYPES = b"\x80\0"
+_UNSIGNED = 0x80
 # A cell's lead is 1 if it is NULL. Otherwise it is 0 and, unless the value is a number, the value's length.
 _LONG = 251
 """From this length on, the length takes more than a byte."""
 _LEADS = pa.array([*(bytes([0, length]) for length in range(_LONG)), b"\0", b"\1", b""], pa.binary())
-_NUMBER, _NULL, _NOTHING = range(_LONG, len(_LEADS))
+_NUMBER = _LONG
+_NULL = _LONG + 1
+_NOTHING = _LONG + 2
 _NUMBERS = {
     bytes([FIELD_TYPE.LONGLONG, 0]): pa.int64(),
     bytes([FIELD_TYPE.LONGLONG, _UNSIGNED]): pa.uint64(),

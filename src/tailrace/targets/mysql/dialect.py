@@ -1,6 +1,5 @@
 """MySQL and MariaDB as a SQL target."""
 
-from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from datetime import datetime
@@ -169,7 +168,8 @@ class MySQLDialect(MySQLGrammar, Dialect):
         return PARAMETER
 
     def among(self, pairs: Sequence[tuple[str, str]], source: str, condition: str = "") -> str:
-        ours, theirs = (", ".join(side) for side in zip(*pairs, strict=True))
+        ours = ", ".join(left for left, _ in pairs)
+        theirs = ", ".join(right for _, right in pairs)
         # Left to itself, MySQL may read the whole stage again for each of the table's rows.
         hint = "/*+ SUBQUERY(MATERIALIZATION) */"
         return f"({ours}) IN (SELECT {hint} {theirs} FROM {source}{condition and f' WHERE {condition}'})"
@@ -192,7 +192,9 @@ class _Snapshot(SqlSnapshot):
             return session.glance(name)
 
     def scan(self, query: str, outputs: Outputs) -> Iterator[Rows]:
-        deque(self._reading, 0)
+        # The connection takes no query until the rows of the last one have been read.
+        for _ in self._reading:
+            pass
         reading = self._session.scan(query, outputs)
         self._reading = reading
         for rows in reading:

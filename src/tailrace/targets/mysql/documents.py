@@ -12,21 +12,25 @@ import pyarrow.compute as pc
 from tailrace.drivers.mysql.connection import literal
 from tailrace.model.batch import Mask, as_mask
 
-_MAX_DIGITS, _MAX_SCALE = 65, 30
+_MAX_DIGITS = 65
+_MAX_SCALE = 30
 _SUSPECT = r"[\d.]{16}|\d[eE][-+]?\d{3}|\.\d+0\b|0\.0000"
 
 
 class _Number(str):
-    """As the document spells it."""
+    """A number as the document spells it."""
 
     @property
     def is_decimal(self) -> bool:
         digits = re.fullmatch(r"-?(\d+)(?:\.(\d+))?", self)
-        return bool(digits and len(scale := digits[2] or "") <= _MAX_SCALE and len(digits[1] + scale) <= _MAX_DIGITS)
+        if not digits:
+            return False
+        fraction = digits[2] or ""
+        return len(fraction) <= _MAX_SCALE and len(digits[1] + fraction) <= _MAX_DIGITS
 
     @property
     def survives(self) -> bool:
-        """Whether the parser keeps it; where it could be a decimal, its spelling too."""
+        """Says whether the parser keeps its value and, where it could be a decimal, its spelling too."""
         if self.lstrip("-").isdigit() and len(self) <= 20 and -(1 << 63) <= int(self) < 1 << 64:
             return True
         return repr(float(self)) == self if self.is_decimal else Decimal(repr(float(self))) == Decimal(self)
@@ -56,7 +60,7 @@ def _at_risk(documents: pa.Array) -> Iterator[tuple[int, list[tuple[str, _Number
 
 
 def rounded(documents: pa.Array) -> Mask:
-    """The documents with a number that neither a double nor a decimal can hold."""
+    """Finds the documents with a number that neither a double nor a decimal can hold."""
     found = np.zeros(len(documents), np.bool_)
     for row, numbers in _at_risk(documents):
         found[row] = not all(number.is_decimal for _, number in numbers)
@@ -64,7 +68,7 @@ def rounded(documents: pa.Array) -> Mask:
 
 
 def with_decimals(documents: pa.Array, constants: pa.Array) -> pa.Array:
-    """The documents' SQL constants, with those numbers put back as decimals."""
+    """Returns the documents' SQL constants, with those numbers put back as decimals."""
     exact = {
         row: "".join(f", {literal(path)}, {number}" for path, number in numbers if number.is_decimal)
         for row, numbers in _at_risk(documents)

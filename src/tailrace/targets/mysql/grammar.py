@@ -10,17 +10,22 @@ from tailrace.targets.sql.grammar import Grammar, listed
 
 
 def exact_collation(engine: str) -> str:
-    """The one that tells every two texts apart, by case and by trailing spaces too."""
+    """Names the collation that tells every two texts apart, by case and by trailing spaces too."""
     return "utf8mb4_nopad_bin" if engine == "mariadb" else "utf8mb4_0900_bin"
 
 
 def cast(value: str, declared: str) -> str:
-    """To the nearest of the few types that CAST knows."""
+    """Casts to the nearest of the few types that CAST knows."""
     name = declared.lower().replace(", ", ",").partition(" ")[0].replace("timestamp", "datetime")
-    if not name.startswith(("decimal", "float", "double", "date", "time")):
-        whole = re.match(r"\w*(?<!po)int|bit|year", name)
-        name = "DECIMAL(65,0)" if whole else "CHAR" if re.match(r"\w*(char|text)|enum|set|json", name) else "BINARY"
-    return f"CAST({value} AS {name})"
+    if name.startswith(("decimal", "float", "double", "date", "time")):
+        nearest = name
+    elif re.match(r"\w*(?<!po)int|bit|year", name):
+        nearest = "DECIMAL(65,0)"
+    elif re.match(r"\w*(char|text)|enum|set|json", name):
+        nearest = "CHAR"
+    else:
+        nearest = "BINARY"
+    return f"CAST({value} AS {nearest})"
 
 
 class MySQLGrammar(Grammar):

@@ -19,7 +19,8 @@ from tailrace.targets.mysql.documents import with_decimals
 from tailrace.targets.mysql.sending import Outcomes, exchange, pieces
 from tailrace.targets.relational.catalog import StoredColumn
 
-_BACKSLASH, _QUOTE = b"\\'"
+_BACKSLASH = ord("\\")
+_QUOTE = ord("'")
 
 
 def insert(
@@ -42,7 +43,7 @@ def insert(
 
 
 def acceptable(values: pa.Array, column: StoredColumn) -> pa.Array:
-    """Canonical text as the server spells it, and bytes as bare hexadecimal digits."""
+    """Returns canonical text as the server spells it, and bytes as bare hexadecimal digits."""
     match column.type.kind:
         case Kind.BOOL:
             return pc.replace_substring(pc.replace_substring(values, "t", "1"), "f", "0")
@@ -58,11 +59,15 @@ def acceptable(values: pa.Array, column: StoredColumn) -> pa.Array:
 
 def constants(values: pa.Array, column: StoredColumn) -> pa.Array:
     """Whatever a value holds, it stays between its quotes."""
-    opening, closing = "X'" if column.type.kind is Kind.BINARY else "'", "'"
-    given = values = acceptable(values, column)
+    opening = "X'" if column.type.kind is Kind.BINARY else "'"
+    closing = "'"
+    given = acceptable(values, column)
+    values = given
     data = contents(values)
     if column.declared.startswith(("bit", "year")):
-        opening, closing = "CAST('", "' AS UNSIGNED)"  # As text they would be bytes, and '0' the year 2000.
+        # As text they would be bytes, and '0' the year 2000.
+        opening = "CAST('"
+        closing = "' AS UNSIGNED)"
         if pc.any(pc.starts_with(values, "-")).as_py():
             raise BadRow(f"column {column.name} cannot hold a negative number")
     if (data == _BACKSLASH).any():
@@ -74,7 +79,7 @@ def constants(values: pa.Array, column: StoredColumn) -> pa.Array:
 
 
 def error_values(values: pa.Array, column: StoredColumn) -> int:
-    """How many are the empty text that a lenient source stored in an ENUM in place of a wrong label."""
+    """Counts the empty texts that a lenient source stored in an ENUM in place of a wrong label."""
     if not column.declared.startswith("enum(") or "" in re.findall(r"'((?:[^']|'')*)'", column.declared):
         return 0
     return int(pc.sum(pc.equal(pc.binary_length(values), 0), min_count=0).as_py())

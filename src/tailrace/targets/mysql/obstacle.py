@@ -30,9 +30,8 @@ def obstacle(session: MySQLSession, writers: str) -> Problem | None:
         for (waiting,) in session.query(f"{mine} AND trx_state = 'LOCK WAIT'"):
             waits = True
             with suppress(TailraceError):
-                holders += [
-                    str(int(t)) for (t,) in session.query(_ROW_LOCKS[session.types.engine].format(int(waiting)))
-                ]
+                blockers = session.query(_ROW_LOCKS[session.types.engine].format(int(waiting)))
+                holders += [str(int(transaction)) for (transaction,) in blockers]
         # Where the server does not say, the oldest other transaction is the likeliest.
         which = f"trx_id IN ({', '.join(holders)})" if holders else f"p.id NOT IN ({ours})"
         for process, user, command, seconds, query in session.query(_TRANSACTIONS.format(which)) if waits else ():

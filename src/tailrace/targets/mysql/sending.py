@@ -13,7 +13,7 @@ REQUEST_BYTES = 1 << 20
 
 
 class Outcome(NamedTuple):
-    """Of one request."""
+    """What the server reports of one request."""
 
     rows: int
     warnings: int
@@ -25,13 +25,17 @@ Outcomes = Generator[Outcome, None, None]
 def pieces(
     arrays: Sequence[pa.Array], encode: Callable[[list[pa.Array]], pa.Array], overhead: int, limit: int
 ) -> Iterator[memoryview]:
-    """The bytes of whole rows, to each of which `encode` gives one value. `limit` is max_allowed_packet."""
-    count, room = len(arrays[0]), limit - overhead - 16
-    step = max(count * REQUEST_BYTES // max(sum(array.nbytes for array in arrays), 1), 1)
+    """Yields the bytes of whole rows, to each of which `encode` gives one value. `limit` is max_allowed_packet."""
+    count = len(arrays[0])
+    room = limit - overhead - 16
+    total_bytes = max(sum(array.nbytes for array in arrays), 1)
+    step = max(count * REQUEST_BYTES // total_bytes, 1)
     for first in range(0, count, step):
         rows = encode([array[first : first + step] for array in arrays])
         _, offsets, data = rows.buffers()
-        bounds, text, start = np.frombuffer(offsets, np.int32, len(rows) + 1), memoryview(data or b""), 0
+        bounds = np.frombuffer(offsets, np.int32, len(rows) + 1)
+        text = memoryview(data or b"")
+        start = 0
         while start < len(rows):
             reach = int(bounds[start]) + min(2 * REQUEST_BYTES, room)
             end = max(int(np.searchsorted(bounds, reach, "right")) - 1, start + 1)

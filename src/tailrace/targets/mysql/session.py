@@ -19,8 +19,9 @@ from tailrace.model.errors import BadRow, Problem, TableError, TailraceError, Tr
 from tailrace.model.row_values import without_values
 from tailrace.model.schema import Column, Kind, TableName, Type
 from tailrace.targets.mysql import bulk, documents, inserts
-from tailrace.targets.mysql.catalog import TRIGGERS_FIX, MySQLCatalog, triggers_message
+from tailrace.targets.mysql.catalog import MySQLCatalog
 from tailrace.targets.mysql.exchange import Reply, Statement, run_together
+from tailrace.targets.mysql.readiness import TRIGGERS_FIX, Readiness, triggers_message
 from tailrace.targets.mysql.types import Types, is_native, plain
 from tailrace.targets.sql.dialect import Outputs, Stored, StoredColumn
 from tailrace.targets.sql.fitting import REPEATED_KEY, repeats_keys
@@ -99,6 +100,7 @@ class MySQLSession(QueueingSession[Statement, Reply]):
             raise
         self.types = types
         self._catalog = MySQLCatalog(self._ask, types, server.database, bool(ignores_case))
+        self._readiness = Readiness(self._ask, self._catalog, types.engine, server.database)
 
     def alive(self) -> bool:
         return self.connection.alive()
@@ -259,10 +261,10 @@ class MySQLSession(QueueingSession[Statement, Reply]):
         """Every table goes in the URL's database, and no type needs making."""
 
     def problems(self, tables: Sequence[tuple[Destination, Stored | None]], control: Stored | None) -> list[Problem]:
-        return self._catalog.problems(tables)
+        return self._readiness.problems(tables)
 
     def require_sight_of_triggers(self) -> None:
-        if problem := self._catalog.blindness():
+        if problem := self._readiness.blindness():
             raise TailraceError(problem.message, "\n".join([problem.fix, *problem.statements]))
 
     def execute(self, statement: str, values: Sequence[object]) -> None:

@@ -37,14 +37,14 @@ _LARGE = re.compile(rf"(\w*(text|blob)|json|vector|{'|'.join(SPATIAL)})\b")
 
 
 def plain(declared: str) -> str:
-    """Without what the engines and their versions spell differently and does not matter."""
+    """Leaves out what the engines and their versions spell differently and does not matter."""
     if not declared.startswith("tinyint(1)") and "zerofill" not in declared:
         declared = re.sub(r"^(\w*int|year)\(\d+\)", r"\1", declared)
     return re.sub(r" CHARACTER SET utf8 COLLATE utf8_(\w+)$", r" CHARACTER SET utf8mb3 COLLATE utf8mb3_\1", declared)
 
 
 def is_large(declared: str) -> bool:
-    """Stored outside the row, and so unfit for a key."""
+    """Such a type is stored outside the row, and so is unfit for a key."""
     return bool(_LARGE.match(declared))
 
 
@@ -62,7 +62,7 @@ def holding(column: StoredColumn, source: Type) -> StoredColumn:
 
 @dataclass(frozen=True)
 class Types:
-    """Of one server."""
+    """The types that one server has."""
 
     engine: str
     version: tuple[int, ...]
@@ -91,7 +91,8 @@ class Types:
     def name(self, type_: Type) -> str:
         if native := self._native(type_):
             return native
-        size, scale = type_.precision, type_.scale or 0
+        size = type_.precision
+        scale = type_.scale or 0
         digits = 6 if size is None else size
         fraction = f"({digits})" if digits else ""
         match type_.kind:
@@ -177,11 +178,11 @@ def _keeps_length(type_: Type) -> bool:
 
 
 def _character_bytes(declared: str) -> int:
-    """At most."""
+    """Returns the most bytes that one character takes."""
     found = re.search(r" CHARACTER SET (\w+) COLLATE \w+$", declared)
-    if not found:
+    if not found or _SINGLE_BYTE.fullmatch(found[1]):
         return 1
-    return 1 if _SINGLE_BYTE.fullmatch(found[1]) else 3 if found[1] == "utf8mb3" else 4
+    return 3 if found[1] == "utf8mb3" else 4
 
 
 def _width(declared: str) -> int:

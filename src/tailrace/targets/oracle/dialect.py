@@ -186,7 +186,9 @@ class OracleDialect(VendorDialect):
         name = self.type_name(to)
         if name.endswith("LOB"):
             return f"TO_{name}({value})"
-        return f"CAST({f'TO_CHAR({value})' if column.declared == 'CLOB' else value} AS {name})"
+        if column.declared == "CLOB":
+            value = f"TO_CHAR({value})"
+        return f"CAST({value} AS {name})"
 
     def make_stage(self, session: Session, parts: Sequence[str]) -> str:
         """A global temporary table is made once for all sessions, and on another one, as making it commits."""

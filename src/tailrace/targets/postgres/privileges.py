@@ -44,7 +44,8 @@ def problems(
     rights: dict[tuple[Any, ...], tuple[Any, ...]] = {row[:2]: row[2:] for row in connection.execute(_TABLES, names)}
     found = []
     for name, present in exists.items():
-        where, schema = None if name == control else str(name), quote(name.schema)
+        where = None if name == control else str(name)
+        schema = quote(name.schema)
         usable, creatable = schemas.get(name.schema, (may_create, may_create))
         if not usable or not (present or creatable):
             grant = f"USAGE, CREATE ON SCHEMA {schema}" if name.schema in schemas else f"CREATE ON DATABASE {database}"
@@ -65,7 +66,7 @@ def problems(
 
 
 def silencing_problems(connection: Connection, noisy: Sequence[TableName]) -> list[Problem]:
-    """For tables that have triggers, rules or foreign keys. A refusal ends the open transaction, if there is one."""
+    """`noisy` have triggers, rules or foreign keys. A refusal ends the open transaction, if there is one."""
     if not noisy:
         return []
     ((role,),) = connection.execute("SELECT quote_ident(current_user)").fetchall()

@@ -36,15 +36,17 @@ def is_native(type_: Type) -> bool:
 
 
 def type_name(type_: Type) -> str:
-    """As format_type spells it."""
+    """Spells the type as format_type does."""
     if type_.native and is_native(type_):
         return type_.native.name
     if type_.element:
         return f"{type_name(type_.element)}[]"
     size = type_.precision
     match type_.kind:
+        case Kind.INT if (size or 64) <= 16:
+            return "smallint"
         case Kind.INT:
-            return "smallint" if (size or 64) <= 16 else "integer" if (size or 64) <= 32 else "bigint"
+            return "integer" if (size or 64) <= 32 else "bigint"
         case Kind.FLOAT:
             return "real" if (size or 64) <= 32 else "double precision"
         case Kind.DECIMAL:
@@ -77,7 +79,8 @@ def provide_type(connection: Connection, wanted: Definition) -> None:
             provide_schema(connection, wanted.schema)
             run(connection, f"CREATE EXTENSION {quote(wanted.name)} SCHEMA {quote(wanted.schema)} CASCADE")
         return
-    name, members = quote(wanted.schema, wanted.name), list(wanted.members)
+    name = quote(wanted.schema, wanted.name)
+    members = list(wanted.members)
     found = connection.execute(_MEMBERS, [wanted.schema, wanted.name]).fetchone()
     if found is None:
         provide_schema(connection, wanted.schema)

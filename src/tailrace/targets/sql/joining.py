@@ -219,7 +219,7 @@ class Joining:
         """Puts a stand-in's rows in the table itself, within the cycle's transaction."""
         dialect = self._dialect
         evolution = stand_in.loader.evolution
-        new = stand_in.loader.evolution.new
+        new = evolution.new
         stored = self._adapt(evolution, replacing=True) if stand_in.aside else None
         table = SqlTable(dialect, new, stored or self._create(new), self._task)
         names = table.writable([column.name for column in new.all_columns])

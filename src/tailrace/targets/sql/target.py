@@ -218,8 +218,9 @@ class SqlTarget(LoadingTogether):
                     with suppress(TableError):
                         if self._takes_shadow(evolution, found, may_create):
                             filling[self._new_loader(evolution, found)] = rows
-                for loader in fill_together(self._dialect, self._control, session, filling) if filling else ():
-                    finished[loader.evolution.new.name] = loader
+                if filling:
+                    filled = fill_together(self._dialect, self._control, session, filling)
+                    finished = {loader.evolution.new.name: loader for loader in filled}
         finally:
             discard_together(self._dialect, [loader for loader in filling if loader.evolution.new.name not in finished])
         return [finished.get(evolution.new.name) for evolution, _ in loads]
