@@ -67,6 +67,10 @@ class Readings:
         finally:
             self.give_back(reading)
 
+    @property
+    def open_count(self) -> int:
+        return len(self._borrowers)
+
     def borrow_again(self, reading: Reading) -> None:
         """Keeps a reading that is lent open, until `give_back`."""
         with self._lock:

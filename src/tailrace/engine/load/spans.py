@@ -111,9 +111,12 @@ class Spans:
 
     def _lifetime(self, reading: Reading) -> float:
         """No span begins under an older reading."""
-        if reading.snapshot.is_cheap and self._may_mix_readings:
-            return min(max(_LIFETIME_PER_COST * reading.cost_seconds, _LEAST_LIFETIME), READING_SECONDS)
-        return READING_SECONDS
+        if not reading.snapshot.is_cheap or not self._may_mix_readings:
+            return READING_SECONDS
+        seconds = max(_LIFETIME_PER_COST * reading.cost_seconds, _LEAST_LIFETIME)
+        # Each open reading takes a connection, and they pile up while the spans of several tables wait their turn.
+        others = self._resources.readings.open_count - 1
+        return min(seconds * max(others, 1), READING_SECONDS)
 
     def _begin_next(self, reading: Reading, may_repeat: bool) -> None:
         number, span = self._next(reading.snapshot)

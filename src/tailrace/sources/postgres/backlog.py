@@ -10,7 +10,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from queue import Empty, Full, Queue
 
 import psycopg
@@ -63,8 +63,10 @@ class BacklogStream(Stream):
         self._queue: Queue[Messages | StepEnd | Exception | None] = Queue(_PIECES_AHEAD)
         self._ending = threading.Event()
         self._connection = server.connect()
-        with server.errors():
+        with ExitStack() as on_failure, server.errors():
+            on_failure.callback(self._connection.close)
             read_name = ask_for_own_bytes(self._connection, server)
+            on_failure.pop_all()
         self._inbox = Inbox(ROW_HEADER, read_name, stream.position, stream.position.resume, finish)
         steps = read_steps(self._connection, slot, stream.sender, self._inbox.received, first_step, self._ending)
         self._reader = threading.Thread(target=self._read_ahead, args=[steps], name="backlog", daemon=True)
