@@ -6,7 +6,8 @@ import pytest
 
 from tailrace.model import connector, secrets
 from tailrace.model.errors import UsageError
-from tailrace.taskfile import MAX_BYTES, create_source, parse_task, read_task
+from tailrace.task_connectors import create_source
+from tailrace.taskfile import MAX_BYTES, parse_task, read_task
 
 ENDS = "source: sqlite:///shop.db\ntarget: duckdb:///shop.duckdb\n"
 SOURCE = "source: sqlite:///shop.db\n"

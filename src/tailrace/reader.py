@@ -21,7 +21,8 @@ from tailrace.model.position import LAST_MARK, Position
 from tailrace.model.schema import Table, TableName
 from tailrace.model.secrets import SecretScope
 from tailrace.model.source import Need
-from tailrace.taskfile import create_source, task_from_values
+from tailrace.task_connectors import create_source
+from tailrace.taskfile import task_from_values
 
 log = logging.getLogger(__name__)
 

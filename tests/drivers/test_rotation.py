@@ -6,7 +6,8 @@ import pytest
 
 from tailrace.model.errors import TailraceError, Transient
 from tailrace.model.secrets import redact
-from tailrace.taskfile import create_source, create_target, parse_task
+from tailrace.task_connectors import create_source, create_target
+from tailrace.taskfile import parse_task
 from tests.harness.compare import assert_equal
 from tests.harness.live import live
 from tests.servers.minio import MinioServer

@@ -6,7 +6,8 @@ import pytest
 
 from tailrace.model import connector
 from tailrace.model.errors import UsageError
-from tailrace.taskfile import create_source, create_target, task_from_values
+from tailrace.task_connectors import create_source, create_target
+from tailrace.taskfile import task_from_values
 from tests.harness.command import Command
 from tests.simulators.sources.ibmi.driver import pyodbc
 

@@ -7,7 +7,8 @@ import pytest
 import tailrace
 from tailrace.operations import commands
 from tailrace.targets.sql.target import SqlTarget
-from tailrace.taskfile import create_target, read_task
+from tailrace.task_connectors import create_target
+from tailrace.taskfile import read_task
 from tests.harness.compare import assert_equal, wait_equal
 
 

@@ -17,7 +17,8 @@ from tailrace.drivers.storage import Storage, StorageOptions
 from tailrace.model.errors import Transient, UsageError
 from tailrace.sources.shared.copy_diff.source import Unfinished
 from tailrace.targets.lake.folder import Folder, table_path
-from tailrace.taskfile import create_source, task_from_values
+from tailrace.task_connectors import create_source
+from tailrace.taskfile import task_from_values
 from tests.peers import lakes
 from tests.servers.hdfs import HdfsServer
 from tests.servers.hive_metastore import HiveMetastore

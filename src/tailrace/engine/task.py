@@ -23,7 +23,7 @@ from tailrace.model.checkpoint import Counts
 from tailrace.model.errors import TailraceError, Transient, UsageError
 from tailrace.model.names import match_tables, suggest
 from tailrace.model.settings import TaskSettings
-from tailrace.taskfile import create_source, create_target
+from tailrace.task_connectors import create_source, create_target
 
 log = logging.getLogger(__name__)
 

@@ -30,7 +30,7 @@ from tailrace.operations.running_task import RunningTask
 from tailrace.operations.status.collect import saved_status
 from tailrace.operations.status.report import Status, TargetStatus, at_rest
 from tailrace.operations.verify.report import Verification
-from tailrace.taskfile import create_target
+from tailrace.task_connectors import create_target
 
 log = logging.getLogger(__name__)
 

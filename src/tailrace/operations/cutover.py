@@ -22,7 +22,7 @@ from tailrace.model.secrets import redact
 from tailrace.model.settings import TargetSettings, TaskSettings
 from tailrace.operations.source_watch import SourceWatch
 from tailrace.operations.unapplied import incomplete_tables, require_started
-from tailrace.taskfile import create_source, create_target
+from tailrace.task_connectors import create_source, create_target
 
 QUIET_SECONDS = 2.0
 """The source counts as stopped once it has committed nothing for this long."""

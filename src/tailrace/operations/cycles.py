@@ -15,7 +15,7 @@ from tailrace.model.settings import TaskSettings
 from tailrace.model.target import Target
 from tailrace.operations.offline import chosen_targets, take_over
 from tailrace.operations.running_task import RunningTask
-from tailrace.taskfile import create_target
+from tailrace.task_connectors import create_target
 
 CycleLists = dict[str, list[CycleRecord]]
 

@@ -20,7 +20,7 @@ from tailrace.model.target import Target
 from tailrace.operations.purge import PurgeReport, foresee
 from tailrace.operations.quarantine import ExceptionLists, Page, QuarantineReport, list_rows
 from tailrace.operations.unapplied import never_applied
-from tailrace.taskfile import create_source, create_target
+from tailrace.task_connectors import create_source, create_target
 
 log = logging.getLogger(__name__)
 

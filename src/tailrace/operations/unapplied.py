@@ -15,7 +15,7 @@ from tailrace.model.secrets import redact
 from tailrace.model.settings import TaskSettings
 from tailrace.model.source import Source
 from tailrace.model.target import Target
-from tailrace.taskfile import create_source
+from tailrace.task_connectors import create_source
 
 _READING_SECONDS = 10
 _STOPPING_SECONDS = 3

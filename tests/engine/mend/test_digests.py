@@ -11,7 +11,8 @@ from tailrace.model.destination import Destination
 from tailrace.model.digests import Buckets, Digest
 from tailrace.model.schema import TEXT, Column, Kind, TableName, Type
 from tailrace.model.scope import Scope
-from tailrace.taskfile import create_source, create_target, read_task
+from tailrace.task_connectors import create_source, create_target
+from tailrace.taskfile import read_task
 from tests.servers.mysql import MariaDBServer
 from tests.servers.postgres_database import PostgresDatabase
 

@@ -3,7 +3,8 @@ import pytest
 import tailrace
 from tailrace.conformance.source_suite.follower import load, needs
 from tailrace.model.errors import TableError
-from tailrace.taskfile import create_source, task_from_values
+from tailrace.task_connectors import create_source
+from tailrace.taskfile import task_from_values
 
 
 @pytest.fixture

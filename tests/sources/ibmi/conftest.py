@@ -4,7 +4,8 @@ from contextlib import closing
 import pytest
 
 from tailrace.conformance.source_suite.follower import Follower, publish
-from tailrace.taskfile import create_source, task_from_values
+from tailrace.task_connectors import create_source
+from tailrace.taskfile import task_from_values
 from tests.simulators.sources.ibmi.driver import pyodbc
 from tests.simulators.sources.ibmi.system import System
 

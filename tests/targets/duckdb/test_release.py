@@ -3,7 +3,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from tailrace.taskfile import create_target, task_from_values
+from tailrace.task_connectors import create_target
+from tailrace.taskfile import task_from_values
 
 
 @pytest.mark.parametrize("in_use", [False, True])

@@ -9,7 +9,8 @@ import pytest
 from tailrace.model.errors import TailraceError, Transient, UsageError
 from tailrace.model.secrets import redact
 from tailrace.targets.kafka.registry import Registry
-from tailrace.taskfile import create_target, parse_task
+from tailrace.task_connectors import create_target
+from tailrace.taskfile import parse_task
 from tests.servers.process import LOOPBACK, free_port
 
 

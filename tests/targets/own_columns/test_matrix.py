@@ -19,7 +19,8 @@ from tailrace.model.destination import Destination, Mode
 from tailrace.model.errors import BadRow
 from tailrace.model.schema import TableName
 from tailrace.operations.check.check import check
-from tailrace.taskfile import create_source, read_task
+from tailrace.task_connectors import create_source
+from tailrace.taskfile import read_task
 from tests.harness.live import live
 from tests.servers.postgres_database import PINNED
 from tests.targets.drivers import DuckDBDriver, PostgresDriver

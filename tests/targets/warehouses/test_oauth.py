@@ -9,7 +9,7 @@ import httpx
 import pytest
 from databricks.sql.auth.authenticators import ExternalAuthProvider
 
-from tailrace import taskfile
+from tailrace import task_connectors, taskfile
 from tailrace.model.errors import TailraceError, Transient, UsageError
 from tests.simulators.warehouses.vendors import Databricks
 from tests.targets.warehouses.drivers import create_target
@@ -58,7 +58,7 @@ def test_a_secret_in_a_file_is_read_again_for_each_token(workspace, tmp_path):
     secret.write_text("outdated")
     target = f"{{url: '{URL}', client_id: etl, client_secret: '${{file:secret}}'}}"
     settings = taskfile.parse_task(f"source: sqlite:///a.db\ntarget: {target}\n", tmp_path / "shop.yaml")
-    with closing(taskfile.create_target(settings, "default")) as created:
+    with closing(task_connectors.create_target(settings, "default")) as created:
         secret.write_text("hunter2")
         created.peek()
     assert workspace.tokens == 1

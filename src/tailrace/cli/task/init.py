@@ -41,7 +41,8 @@ def command(
 ) -> None:
     """Write a commented task file from what the source has. A password goes into a variable, not into the file."""
     from tailrace.model.source import Need
-    from tailrace.taskfile import create_source, parse_task
+    from tailrace.task_connectors import create_source
+    from tailrace.taskfile import parse_task
 
     urls: dict[str, str] = {}
     secrets: dict[str, str] = {}

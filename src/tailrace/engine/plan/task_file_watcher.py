@@ -14,7 +14,8 @@ from tailrace.model.secrets import current
 from tailrace.model.settings import EndpointSettings, TaskSettings
 from tailrace.model.source import Source
 from tailrace.model.target import Target
-from tailrace.taskfile import MAX_BYTES, create_target, parse_task
+from tailrace.task_connectors import create_target
+from tailrace.taskfile import MAX_BYTES, parse_task
 
 log = logging.getLogger(__name__)
 

@@ -28,7 +28,8 @@ from tailrace.model.secrets import redact
 from tailrace.model.signals import stop_on_signals
 from tailrace.operations.status.report import Status
 from tailrace.process_setup import make_process_lean
-from tailrace.taskfile import create_source, create_target, parse_task
+from tailrace.task_connectors import create_source, create_target
+from tailrace.taskfile import parse_task
 
 _GRACE_SECONDS = 6
 

@@ -20,7 +20,7 @@ from tailrace.model.settings import TableSettings, TaskSettings
 from tailrace.model.source import Part, Snapshot, Source
 from tailrace.operations.check.check import check
 from tailrace.shape.shape import Outcome, Shape
-from tailrace.taskfile import create_source, create_target
+from tailrace.task_connectors import create_source, create_target
 
 _SAMPLED = 1000
 _SHOWN = 20

@@ -16,7 +16,7 @@ from tailrace.model.target import Target
 from tailrace.operations.check.exposure import Withheld, exposure_warnings, withheld_columns
 from tailrace.operations.purge import foresee, warnings
 from tailrace.operations.status.alerts import require_sendable
-from tailrace.taskfile import create_source, create_target
+from tailrace.task_connectors import create_source, create_target
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ from tailrace.operations.diagnose.verdicts import (
 )
 from tailrace.operations.running_task import RunningTask
 from tailrace.operations.status.report import Status
-from tailrace.taskfile import create_source, create_target
+from tailrace.task_connectors import create_source, create_target
 
 
 def _report(status: Status, verdict: Verdict, target: str | None, source: SourceSamples) -> Diagnosis:
