@@ -7,7 +7,8 @@ from decimal import Decimal
 import pyarrow as pa
 import pytest
 
-from tailrace.drivers.postgres.connection import Server, select_text
+from tailrace.drivers.postgres.arrays import select_text
+from tailrace.drivers.postgres.connection import Server
 from tailrace.formats import typed
 from tailrace.model.batch import Rows
 from tailrace.model.schema import Column, Kind, Type

@@ -8,8 +8,9 @@ from datetime import date, datetime, timedelta
 import pyarrow as pa
 import pytest
 
+from tailrace.drivers.postgres.arrays import run
 from tailrace.drivers.postgres.binary import BINARY_ROWS, encode_rows
-from tailrace.drivers.postgres.connection import Server, run
+from tailrace.drivers.postgres.connection import Server
 from tailrace.drivers.postgres.copy import copy_in, copy_in_packed, packing_of
 from tailrace.model.batch import Rows
 from tailrace.model.errors import BadRow

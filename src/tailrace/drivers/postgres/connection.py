@@ -1,28 +1,23 @@
-"""Connections to PostgreSQL, its errors, and statements that take columns."""
+"""Connections to PostgreSQL, its errors, and how it quotes names."""
 
 import re
 import select
-import struct
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from functools import partial
 from itertools import cycle
 from typing import Any
 
 import psycopg
-import pyarrow as pa
 from psycopg.conninfo import conninfo_to_dict
-from psycopg.pq.abc import PGconn, PGresult
+from psycopg.pq.abc import PGconn
 
 from tailrace.drivers import links
 from tailrace.drivers.address import CHECK_ADDRESS, require_known_options
 from tailrace.drivers.error_codes import PASSING_STATES, without_names
 from tailrace.drivers.postgres import pooler
-from tailrace.drivers.postgres.binary import encode_elements
-from tailrace.model.batch import Rows
 from tailrace.model.errors import BadRow, Locked, TableError, TailraceError, Transient, Unreachable, UsageError
 from tailrace.model.row_values import RAISED_BY_USER_CODE, raised_by_user_code, without_values
 from tailrace.model.schema import TableName
@@ -233,63 +228,3 @@ def wait_readable(pgconn: PGconn, seconds: float) -> bool:
     poller = select.poll()
     poller.register(pgconn.socket, select.POLLIN)
     return bool(poller.poll(max(seconds, 0) * 1000))
-
-
-def run(
-    connection: Connection, statement: str, arrays: Sequence[pa.Array] = (), types: Sequence[str] = ()
-) -> psycopg.RawCursor[tuple[Any, ...]]:
-    """Runs a statement in which $1, $2 and so on are these columns as arrays, and % means nothing.
-
-    Each is a text[], or an array of its entry in `types` where that is quicker. So the statement has to cast them.
-    """
-    parameters = array_parameters(arrays, types or ["text"] * len(arrays))
-    return psycopg.RawCursor(connection).execute(statement, parameters or None)
-
-
-def select_text(connection: Connection, query: str, arrays: Sequence[pa.Array], names: Sequence[str]) -> Rows:
-    """A query's result as the server spells it, which a cast to text does not always give."""
-    result = run(connection, query, arrays).pgresult
-    assert result
-    return texts(result, names)
-
-
-def texts(result: PGresult, names: Sequence[str]) -> Rows:
-    rows = range(result.ntuples)
-    cells = {}
-    for index, name in enumerate(names):
-        cells[name] = pa.array([result.get_value(row, index) for row in rows], pa.string())
-    return Rows(len(rows), cells)
-
-
-@dataclass(frozen=True)
-class ArrayParameter:
-    oid: int
-    data: bytes
-
-
-def array_parameters(arrays: Sequence[pa.Array], types: Sequence[str]) -> list[ArrayParameter]:
-    """Each is a text[], or an array of its entry in `types` where that is quicker."""
-    parameters = []
-    for values, (type_, elements) in zip(arrays, encode_elements(arrays, types), strict=True):
-        known = psycopg.postgres.types[type_]
-        header = struct.pack(">5i", 1, 1, known.oid, len(values), 1)
-        parameters.append(ArrayParameter(known.array_oid, header + elements))
-    return parameters
-
-
-class _ArrayDumper(psycopg.adapt.Dumper):
-    format = psycopg.pq.Format.BINARY
-
-    def get_key(self, obj: ArrayParameter, format: psycopg.adapt.PyFormat) -> Any:
-        return ArrayParameter, obj.oid
-
-    def upgrade(self, obj: ArrayParameter, format: psycopg.adapt.PyFormat) -> "_ArrayDumper":
-        dumper = _ArrayDumper(ArrayParameter)
-        dumper.oid = obj.oid
-        return dumper
-
-    def dump(self, obj: ArrayParameter) -> bytes:
-        return obj.data
-
-
-psycopg.adapters.register_dumper(ArrayParameter, _ArrayDumper)

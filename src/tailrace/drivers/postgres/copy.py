@@ -9,8 +9,9 @@ from psycopg.pq import ExecStatus
 from psycopg.pq.abc import PGconn, PGresult
 from pyarrow import csv
 
+from tailrace.drivers.postgres.arrays import run
 from tailrace.drivers.postgres.binary import BINARY_ROWS, ENCODERS, encode_rows
-from tailrace.drivers.postgres.connection import Connection, quote, run, wait_readable
+from tailrace.drivers.postgres.connection import Connection, quote, wait_readable
 from tailrace.model.batch import Packed, Rows
 from tailrace.model.source import CHUNK_BYTES
 

@@ -9,7 +9,8 @@ from psycopg.adapt import Transformer
 from psycopg.pq import ExecStatus, Format
 from psycopg.pq.abc import PGconn, PGresult
 
-from tailrace.drivers.postgres.connection import ArrayParameter, Connection
+from tailrace.drivers.postgres.arrays import ArrayParameter
+from tailrace.drivers.postgres.connection import Connection
 from tailrace.drivers.postgres.copy import raise_if_failed
 
 

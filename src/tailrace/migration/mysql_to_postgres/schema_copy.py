@@ -5,7 +5,8 @@ from contextlib import contextmanager
 
 from tailrace.drivers.mysql import connection as mysql
 from tailrace.drivers.pool import Pool
-from tailrace.drivers.postgres.connection import Server, quote, run
+from tailrace.drivers.postgres.arrays import run
+from tailrace.drivers.postgres.connection import Server, quote
 from tailrace.migration.contract import Left, Moved, SchemaCopy
 from tailrace.migration.mysql.database import Database
 from tailrace.migration.mysql.dependants import UNREADABLE, as_warnings, departed

@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from tailrace.drivers.postgres.connection import Connection, Server, literal, quote, run, sqlstate
+from tailrace.drivers.postgres.arrays import run
+from tailrace.drivers.postgres.connection import Connection, Server, literal, quote, sqlstate
 from tailrace.migration.contract import Left
 from tailrace.migration.mysql.made import Made
 from tailrace.migration.mysql_to_postgres.columns import Retyping

@@ -4,7 +4,8 @@ from collections.abc import Collection
 from typing import Any
 
 from tailrace.drivers.pool import Pool
-from tailrace.drivers.postgres.connection import Server, literal, quote, run
+from tailrace.drivers.postgres.arrays import run
+from tailrace.drivers.postgres.connection import Server, literal, quote
 from tailrace.migration.application import Application, ColumnName, Counter, Trait
 from tailrace.migration.postgres import notes
 from tailrace.migration.postgres.traits import RELATIONS, TRAITS

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from tailrace.drivers.postgres.connection import Connection, run
+from tailrace.drivers.postgres.arrays import run
+from tailrace.drivers.postgres.connection import Connection
 from tailrace.migration.postgres.dump import Address
 from tailrace.migration.postgres.traits import USER_SCHEMA, not_of_an_extension
 from tailrace.model.checkpoint import from_json

@@ -4,7 +4,8 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from tailrace.drivers.postgres.connection import Connection, Server, quote, run
+from tailrace.drivers.postgres.arrays import run
+from tailrace.drivers.postgres.connection import Connection, Server, quote
 from tailrace.migration.contract import Left, Moved
 from tailrace.migration.postgres import notes
 from tailrace.migration.postgres.restorer import Restorer, attempt

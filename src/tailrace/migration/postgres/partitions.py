@@ -7,7 +7,8 @@ target keeps such a partition under another name, until the cutover or until a n
 from collections.abc import Sequence
 from functools import partial
 
-from tailrace.drivers.postgres.connection import literal, quote, run
+from tailrace.drivers.postgres.arrays import run
+from tailrace.drivers.postgres.connection import literal, quote
 from tailrace.migration.postgres.catalog import Relation
 from tailrace.migration.postgres.restorer import Restorer, attempt
 from tailrace.model.errors import TableError

@@ -7,7 +7,8 @@ from contextlib import closing, suppress
 from dataclasses import replace
 
 from tailrace.drivers.pool import Pool
-from tailrace.drivers.postgres.connection import Connection, Server, run
+from tailrace.drivers.postgres.arrays import run
+from tailrace.drivers.postgres.connection import Connection, Server
 from tailrace.migration.contract import Left, Moved
 from tailrace.migration.postgres.blueprint import Drafter
 from tailrace.migration.postgres.catalog import catalog_version, read_catalog

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from contextlib import closing
 
-from tailrace.drivers.postgres.connection import Connection, Server, quote, run
+from tailrace.drivers.postgres.arrays import run
+from tailrace.drivers.postgres.connection import Connection, Server, quote
 from tailrace.migration.contract import Moved
 from tailrace.migration.postgres.items import Blueprint
 from tailrace.migration.postgres.programs import program_problem

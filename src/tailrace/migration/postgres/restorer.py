@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from tailrace.drivers.postgres.connection import Connection, Server, quote, run
+from tailrace.drivers.postgres.arrays import run
+from tailrace.drivers.postgres.connection import Connection, Server, quote
 from tailrace.migration.postgres import notes
 from tailrace.migration.postgres.catalog import Catalog, Rule, read_catalog
 from tailrace.migration.postgres.items import Blueprint, Item

@@ -4,7 +4,8 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
-from tailrace.drivers.postgres.connection import Connection, run
+from tailrace.drivers.postgres.arrays import run
+from tailrace.drivers.postgres.connection import Connection
 from tailrace.migration.contract import Moved
 from tailrace.migration.postgres.catalog import FIRST_USER_OID, PG_CLASS, Catalog, Relation
 from tailrace.migration.postgres.traits import not_of_an_extension

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from tailrace.drivers.postgres.connection import Connection, quote, select_text
+from tailrace.drivers.postgres.arrays import select_text
+from tailrace.drivers.postgres.connection import Connection, quote
 from tailrace.model.batch import Batch, Indices, Mask, Rows
 from tailrace.model.errors import Transient
 from tailrace.model.schema import Table

@@ -9,7 +9,8 @@ from dataclasses import replace
 import numpy as np
 import pyarrow.compute as pc
 
-from tailrace.drivers.postgres.connection import Connected, quote, select_text
+from tailrace.drivers.postgres.arrays import select_text
+from tailrace.drivers.postgres.connection import Connected, quote
 from tailrace.model.batch import Batch, Op, Rows, as_mask
 from tailrace.model.errors import BadRow, Locked, TableError
 from tailrace.model.schema import Table

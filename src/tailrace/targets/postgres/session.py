@@ -9,15 +9,8 @@ import pyarrow as pa
 from psycopg.pq import PipelineStatus, TransactionStatus
 from psycopg.pq.abc import PGresult
 
-from tailrace.drivers.postgres.connection import (
-    ArrayParameter,
-    Connection,
-    Server,
-    array_parameters,
-    literal,
-    quote,
-    texts,
-)
+from tailrace.drivers.postgres.arrays import ArrayParameter, array_parameters, texts
+from tailrace.drivers.postgres.connection import Connection, Server, literal, quote
 from tailrace.drivers.postgres.copy import copy_in, copy_in_packed
 from tailrace.drivers.postgres.pipeline import Statement, run_together, tuples
 from tailrace.model.batch import Packed, Rows

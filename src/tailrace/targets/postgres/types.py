@@ -1,6 +1,7 @@
 """Names PostgreSQL's types for logical ones, and creates those that a PostgreSQL source defined."""
 
-from tailrace.drivers.postgres.connection import Connection, literal, quote, run
+from tailrace.drivers.postgres.arrays import run
+from tailrace.drivers.postgres.connection import Connection, literal, quote
 from tailrace.drivers.postgres.types import ENGINE
 from tailrace.model.errors import TableError
 from tailrace.model.schema import Definition, Kind, Type

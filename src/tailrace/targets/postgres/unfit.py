@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tailrace.drivers.postgres.connection import Connection, Server, run, select_text, sqlstate
+from tailrace.drivers.postgres.arrays import run, select_text
+from tailrace.drivers.postgres.connection import Connection, Server, sqlstate
 from tailrace.drivers.postgres.money import SPELLED_DECIMALS, currency_decimals, holds_money
 from tailrace.formats.lossy import lossy_pattern
 from tailrace.model.batch import Indices, Mask, as_mask
