@@ -9,7 +9,7 @@ import pytest
 from tailrace.conformance.source_suite.follower import Follower, load, publish, replay, table_named
 from tailrace.model.batch import Op
 from tailrace.model.errors import Gap, TableError, TailraceError, Transient, UsageError
-from tailrace.sources.mysql import snapshot, transactions
+from tailrace.sources.mysql import read_view, snapshot, transactions
 from tailrace.sources.mysql.place import Place
 from tests.harness.waiting import wait_until
 
@@ -197,7 +197,7 @@ def test_a_snapshot_under_lock_gives_way_to_an_open_writer(database, open_source
 
 
 def test_a_load_in_ranges_survives_an_abandoned_part_and_holds_no_lock_afterwards(database, open_source, monkeypatch):
-    monkeypatch.setattr(snapshot, "_ROWS_PER_PART", 2)
+    monkeypatch.setattr(read_view, "_ROWS_PER_PART", 2)
     monkeypatch.setattr(snapshot, "_CONNECTIONS", 1)
     monkeypatch.setattr("tailrace.drivers.mysql.rows.CHUNK_BYTES", 1000)
     ids = [-(2**31), *range(12), 2**31 - 1]

@@ -14,7 +14,7 @@ from tailrace.model.schema import Table
 from tailrace.sources.mysql.binlog import Binlog
 from tailrace.sources.mysql.gtids import read_gtids
 from tailrace.sources.mysql.place import Place, number_in_file
-from tailrace.sources.mysql.snapshot import BEGIN, NOT_YET_VISIBLE, SETTLE_SECONDS, ReadView, snapshot_end
+from tailrace.sources.mysql.read_view import BEGIN, NOT_YET_VISIBLE, SETTLE_SECONDS, ReadView, snapshot_end
 
 _VISIBLE_SECONDS = 10
 
