@@ -164,6 +164,27 @@ def test_an_interrupted_verification_goes_on_where_it_was(source, target, make_t
     assert tailrace.verify(task.path)["tables"][0]["missing"] == 2
 
 
+@pytest.mark.soak
+@pytest.mark.parametrize("moment", ["repaired", "saved"])
+def test_a_resumed_verification_reports_what_was_repaired_before(source, target, make_task, monkeypatch, moment):
+    source.sql("CREATE TABLE t (id int PRIMARY KEY); INSERT INTO t SELECT generate_series(1, 300)")
+    task = make_task(source, target, tables=["t"])
+    tailrace.run(task.path, until_caught_up=True)
+    target.sql("DELETE FROM t WHERE id IN (50, 250)")
+    monkeypatch.setattr(verify_table, "_FIRST_ROWS", 100)
+    monkeypatch.setattr(verify_table, "_SAVE_SECONDS", 0)
+    repair = verify_table.TableVerifier._repair
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(verify_table, "failpoint", lambda _: 1 / 0)
+        if moment == "repaired":
+            patch.setattr(verify_table.TableVerifier, "_repair", lambda *given: repair(*given) or 1 / 0)
+        tailrace.verify(task.path, repair=True)
+    assert target.sql("SELECT id FROM t WHERE id IN (50, 250)") == [(50,)]
+    (resumed,) = tailrace.verify(task.path, repair=True)["tables"]
+    assert (resumed["verdict"], resumed["missing"], resumed["source_rows"]) == ("repaired", 2, 300)
+    assert tailrace.verify(task.path)["tables"][0]["verdict"] == "equal"
+
+
 @pytest.mark.heavy
 def test_damage_is_found_under_writes_even_in_a_group_that_never_rests(source, target, make_task):
     bank = Bank(source, 1)

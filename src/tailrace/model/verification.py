@@ -14,10 +14,14 @@ class Progress:
     """A digest of the table's load, shape and key, and of the condition. Once any changes, it has to start again."""
     started_at: datetime
     from_position: str
-    below: str
-    """A value of the key's first column."""
+    below: str | None
+    """A value of the key's first column. None if it has only begun a repair in its first range."""
     digest: Digest
     saved_at: datetime
+    missing: int = 0
+    """This and the next two count the rows that it has repaired."""
+    extra: int = 0
+    changed: int = 0
 
 
 @dataclass(frozen=True)

@@ -88,9 +88,8 @@ class TableVerifier:
         seconds = step.read_at - began
         found = step.tally
         if self._request.repair and found.differing and not found.repeats_keys and walk.repairing is None:
-            self._repair(route, step)
+            self._repair(walk, route, step)
             # The same rows are now verified again.
-            walk.repairing = found
             return False
         walk.add(step)
         if step.below is None:
@@ -107,11 +106,16 @@ class TableVerifier:
         doubt = Doubt("it is being verified", scope, mended_below=walk.below)
         return take_step(self._stepper, route, doubt, walk.rows, walk.left)
 
-    def _repair(self, route: Route, step: Step) -> None:
+    def _repair(self, walk: "_Walk", route: Route, step: Step) -> None:
+        """What is repaired is stored with its doubt, since a resumed verification would find those rows equal."""
         doubt = Doubt("a verification found differences", _differing_rows(route, step), step.through, asked=True)
+        walk.repairing = step.tally
+        progress = walk.progress()
 
         def raise_doubt(session: Session) -> None:
             if self._name in session.states.routes:
+                verified = session.states.state(self._name).verified
+                session.states.note_verified(self._name, self._with_progress(verified, progress))
                 session.states.doubt(self._name, [doubt])
 
         self._task.result(self._applier, self._applier.ask(raise_doubt))
@@ -125,13 +129,16 @@ class TableVerifier:
         def amend(verified: Verified) -> Verified:
             if difference:
                 return verified.differing(difference, self._request.scheduled)
-            if progress is None:
-                return verified
-            return replace(verified, sweep=progress) if self._request.scheduled else replace(verified, asked=progress)
+            return self._with_progress(verified, progress)
 
         store_verified(self._task, self._applier, {self._name: amend})
         walk.saved_at = time.monotonic()
         failpoint("verify.saved")
+
+    def _with_progress(self, verified: Verified, progress: Progress | None) -> Verified:
+        if progress is None:
+            return verified
+        return replace(verified, sweep=progress) if self._request.scheduled else replace(verified, asked=progress)
 
     def _result(self, walk: "_Walk", route: Route) -> TableVerification:
         left = walk.left
@@ -191,6 +198,7 @@ class _Walk:
             walk.from_position = progress.from_position
             walk.below = progress.below
             walk.left.source = progress.digest
+            walk.repaired = Tally(missing=progress.missing, extra=progress.extra, changed=progress.changed)
         return walk
 
     def add(self, step: Step) -> None:
@@ -202,10 +210,20 @@ class _Walk:
         self.below = step.below
 
     def progress(self) -> Progress | None:
-        if self.below is None or not self.left.is_equal:
+        if not self.left.is_equal:
             return None
-        now = datetime.now(UTC)
-        return Progress(self.subject, self.started_at, self.from_position, self.below, self.left.source, now)
+        repairing = self.repairing or Tally()
+        return Progress(
+            self.subject,
+            self.started_at,
+            self.from_position,
+            self.below,
+            self.left.source,
+            saved_at=datetime.now(UTC),
+            missing=self.repaired.missing + repairing.missing,
+            extra=self.repaired.extra + repairing.extra,
+            changed=self.repaired.changed + repairing.changed,
+        )
 
 
 def store_verified(task: RunningTask, applier: Applier, changes: Mapping[str, Callable[[Verified], Verified]]) -> None:
