@@ -120,6 +120,7 @@ class Connection(simulator.Connection):
             "QUOTENAME": lambda text: f"[{text}]",
             "COLLATIONPROPERTY": lambda collation, _: _CODE_PAGES.get(collation),
             "USER_NAME": lambda: "cdc",
+            "SUSER_SNAME": lambda: "cdc",
             "GETDATE": now,
             "TYPE_NAME": lambda type_: type_,
             "SERVERPROPERTY": lambda _: self.setting("edition") or 3,
@@ -291,7 +292,8 @@ class SqlServer(simulator.Database):
     scheme, schema, transaction = "sqlserver", "dbo", Transaction
     fold = staticmethod(str)
     views = {  # noqa: RUF012
-        "sys.databases": "name, is_cdc_enabled, service_broker_guid, database_id, snapshot_isolation_state",
+        "sys.databases": "name, is_cdc_enabled, service_broker_guid, database_id, snapshot_isolation_state, "
+        "create_date",
         "sys.database_recovery_status": "database_id, recovery_fork_guid",
         "sys.change_tracking_databases": "database_id",
         "sys.change_tracking_tables": "object_id PRIMARY KEY, begin_version, min_valid_version",
@@ -322,7 +324,7 @@ class SqlServer(simulator.Database):
         super().__init__()
         self.log, self.scanned = [], 0
         self.commits_a_scan = 500
-        self.store.put("sys.databases", self.name, 0, "6F9619FF-8B86-D011-B42D-00C04FC964FF", 5, 0)
+        self.store.put("sys.databases", self.name, 0, "6F9619FF-8B86-D011-B42D-00C04FC964FF", 5, 0, "2030-01-01")
         self.store.put("sys.database_recovery_status", 5, "first")
         self.store.put("sys.schemas", 1, "dbo")
         self.store.put("cdc.cdc_jobs", "cleanup", 4320, 0)

@@ -30,6 +30,35 @@ def test_a_restore_is_mended_though_the_server_has_passed_the_task_again(simulat
     assert duckdb_target.sql("SELECT id FROM dbo.items ORDER BY id") == [(1,), (3,)]
 
 
+@pytest.mark.soak
+@pytest.mark.parametrize("options", [{}, TRACKING], ids=["cdc", "change tracking"])
+def test_a_restored_copy_in_the_place_of_an_azure_sql_database_is_mended(simulate, duckdb_target, options):
+    database = simulate("sqlserver")
+    database.set("edition", 5)
+    database.allow_tracking()
+    database.create("items", ITEMS)
+    task = {"name": "shop", "source": {"url": database.url, "prepare": "auto", **options}, "target": duckdb_target.url}
+    database.insert("items", (1, "kept"), (2, "after the backup"))
+    tailrace.run(task, until_caught_up=True)
+    database.sql('DELETE FROM "dbo.items" WHERE id = 2')
+    database.sql('UPDATE "sys.databases" SET create_date = ?', "2030-02-02")
+    database.insert("items", (3, "after the restore"))
+    tailrace.run(task, until_caught_up=True)
+    assert duckdb_target.sql("SELECT id FROM dbo.items ORDER BY id") == [(1,), (3,)]
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("options", [{}, TRACKING], ids=["cdc", "change tracking"])
+def test_a_login_that_could_not_see_a_restore_is_refused(simulate, duckdb_target, options):
+    database = simulate("sqlserver")
+    database.allow_tracking()
+    database.create("items", ITEMS)
+    database.sql('DELETE FROM "sys.database_recovery_status"')
+    task = {"name": "shop", "source": {"url": database.url, "prepare": "auto", **options}, "target": duckdb_target.url}
+    with pytest.raises(tailrace.TailraceError, match="GRANT VIEW ANY DATABASE"):
+        tailrace.run(task, until_caught_up=True)
+
+
 def test_azure_sql_database_is_not_asked_for_a_recovery_fork(simulate):
     database = simulate("sqlserver")
     database.create("items", ITEMS)

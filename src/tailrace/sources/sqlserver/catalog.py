@@ -64,11 +64,11 @@ def is_azure_database(session: Session) -> bool:
     return bool(session.value("SELECT CONVERT(int, SERVERPROPERTY('EngineEdition'))") == AZURE_DATABASE)
 
 
-def _recovery_fork(session: Session) -> list[Record]:
+def recovery_fork(session: Session) -> list[Record]:
     """A restore that loses commits starts another fork, on which their LSNs and versions are used again."""
     if is_azure_database(session):
-        # It lacks the view, and restores only into a new database.
-        return []
+        # It lacks the view, and restores only into a new database. That has its own date, even under the old name.
+        return session.rows("SELECT create_date FROM sys.databases WHERE name = DB_NAME()")
     return session.rows("SELECT recovery_fork_guid FROM sys.database_recovery_status WHERE database_id = DB_ID()")
 
 
@@ -85,7 +85,7 @@ def read_catalog(session: Session, with_captures: bool = True) -> list[Tracked]:
     instances = _by_table(session.rows(_INSTANCES) if enabled else [])
     switches = {id_: lsn.hex() for id_, lsn in session.rows(_SWITCHES)} if enabled else {}
     storage = _by_table(session.rows(_STORAGE) if enabled else [])
-    fork = _recovery_fork(session)
+    fork = recovery_fork(session)
     persisted = _by_table(session.rows(computed.PERSISTED))
     found = []
     for id_, schema, name, rows in tables:

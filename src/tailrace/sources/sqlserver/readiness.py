@@ -10,7 +10,7 @@ from tailrace.model.errors import Problem, TableError
 from tailrace.model.source import Need
 from tailrace.sources.shared.change_tables.contract import Tracked
 from tailrace.sources.shared.change_tables.source import STALLED_SECONDS
-from tailrace.sources.sqlserver.catalog import AZURE_DATABASE, WITHOUT_OLD_VALUE, is_enabled
+from tailrace.sources.sqlserver.catalog import AZURE_DATABASE, WITHOUT_OLD_VALUE, is_enabled, recovery_fork
 
 _EXPRESS = 4
 OURS = "tailrace_"
@@ -81,6 +81,19 @@ def server_problems(session: Session) -> Iterator[Problem]:
             enabling = f"EXEC msdb.dbo.rds_cdc_enable_db {literal(database)};"
         yield Problem("Change data capture is off in this database.", fix, (enabling,), automatic=True)
     yield from lacking(session, *_NEEDED)
+    yield from hidden_restores(session)
+
+
+def hidden_restores(session: Session) -> Iterator[Problem]:
+    """The server gives a login without the permission no row, rather than an error."""
+    if not recovery_fork(session):
+        message = "This login cannot see whether the database has been restored, which would leave wrong rows."
+        grant = f"EXEC master.sys.sp_executesql {literal(f'GRANT VIEW ANY DATABASE TO {_login(session)}')};"
+        yield Problem(message, "Have a DBA run this, and lift any DENY of it to the login's roles:", (grant,))
+
+
+def _login(session: Session) -> str:
+    return quote(session.value("SELECT SUSER_SNAME()"))
 
 
 def lacking(session: Session, *permissions: str) -> Iterator[Problem]:

@@ -43,6 +43,7 @@ def _database_problems(session: Session) -> Iterator[Problem]:
         statement = "ALTER DATABASE CURRENT SET ALLOW_SNAPSHOT_ISOLATION ON;"
         yield Problem("Change Tracking can be read consistently only under snapshot isolation.", _DBA, (statement,))
     yield from readiness.lacking(session, "VIEW DEFINITION")
+    yield from readiness.hidden_restores(session)
 
 
 def _table_problem(session: Session, need: Need, tracked: Tracked, is_tracked: bool) -> Problem | None:
