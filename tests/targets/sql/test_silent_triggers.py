@@ -7,7 +7,7 @@ from contextlib import closing
 import psycopg
 import pytest
 
-from tailrace.conformance.target_suite.rig import Rig, delete, insert
+from tailrace.conformance.target_suite.rig import Rig, delete, insert, update
 from tailrace.model.destination import Evolution
 from tailrace.model.errors import TableError, TailraceError
 from tailrace.targets import generic
@@ -83,6 +83,47 @@ def test_a_role_that_may_not_silence_it_writes_nothing_until_it_has_the_grant(ta
     assert rig.stored(table, "id") == Counter([("2",)])
     assert_nothing_fired(target)
     cleanup.close()
+
+
+LARGE = insert(id="3", body="x" * 300_000, n="3")
+
+
+@pytest.mark.parametrize("when", ["ALWAYS", "REPLICA"])
+def test_postgres_lets_no_active_rule_or_trigger_take_a_row(postgres, target, when):
+    table = written_once(postgres)
+    # The plain trigger makes the session a replica's.
+    target.sql(OUTBOX + ADDITIONS["trigger"])
+
+    def require_refused(message):
+        for change in (TWO, LARGE, update("1", body="new", n="1")):
+            with pytest.raises(TableError, match=message):
+                postgres.apply(table, change)
+        with pytest.raises(TableError, match=message):
+            postgres.load(Evolution(table, table), [("2", "two", "2")])
+        assert postgres.stored(table, "id", "body") == Counter([("1", "one")])
+        assert_nothing_fired(target)
+
+    target.sql(f"""
+        CREATE RULE divert AS ON INSERT TO shop.items DO INSTEAD INSERT INTO public.outbox VALUES (NEW.id);
+        ALTER TABLE shop.items ENABLE {when} RULE divert""")
+    require_refused("rule divert")
+    target.sql(f"""
+        DROP RULE divert ON shop.items;
+        CREATE FUNCTION skip() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END';
+        CREATE TRIGGER skip BEFORE INSERT OR UPDATE ON shop.items FOR EACH ROW EXECUTE FUNCTION skip();
+        ALTER TABLE shop.items ENABLE {when} TRIGGER skip""")
+    require_refused("skipped 1 of 1 rows")
+
+
+def test_postgres_runs_an_active_rule_for_small_and_large_inserts(postgres, target):
+    table = written_once(postgres)
+    target.sql(f"""{OUTBOX}
+        CREATE RULE note AS ON INSERT TO shop.items DO ALSO INSERT INTO public.outbox VALUES (NEW.id);
+        ALTER TABLE shop.items ENABLE ALWAYS RULE note""")
+    postgres.apply(table, TWO)
+    postgres.apply(table, LARGE)
+    postgres.load(Evolution(table, table), [("4", "four", "4")])
+    assert target.sql("SELECT id FROM outbox ORDER BY id") == [(2,), (3,), (4,)]
 
 
 def just_before_the_write(monkeypatch, action):

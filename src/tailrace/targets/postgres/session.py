@@ -15,7 +15,7 @@ from tailrace.drivers.postgres.copy import copy_in, copy_in_packed
 from tailrace.drivers.postgres.pipeline import Statement, run_together, tuples
 from tailrace.model.batch import Packed, Rows
 from tailrace.model.destination import Destination
-from tailrace.model.errors import Problem, TailraceError
+from tailrace.model.errors import Problem, TableError, TailraceError, Transient
 from tailrace.model.schema import Column, TableName, Type
 from tailrace.targets.postgres import geometry, privileges
 from tailrace.targets.postgres.catalog import PostgresCatalog
@@ -26,7 +26,7 @@ from tailrace.targets.postgres.staging import staged
 from tailrace.targets.postgres.types import definitions, has_schema, provide_schema, provide_type
 from tailrace.targets.postgres.unfit import money_problems, unfit
 from tailrace.targets.relational.checks import refuse
-from tailrace.targets.sql.dialect import Outputs, Stored, StoredColumn
+from tailrace.targets.sql.dialect import Outputs, Stored, StoredColumn, require_written
 from tailrace.targets.sql.lock_holder import lock_problem
 from tailrace.targets.sql.pending import Pending, Value
 from tailrace.targets.sql.queueing import QueueingSession, Tuples
@@ -64,6 +64,8 @@ class PostgresSession(QueueingSession[Statement, PGresult]):
         self._looks: dict[TableName, Look] = {}
         self._altered: set[TableName] = set()
         """These tables no longer have the columns that they were described with."""
+        self._intercepted: set[TableName] = set()
+        """See `Look.intercepts`."""
         self._ran_user_sql = False
         try:
             # The source's log is released on our commits, so they must be on disk.
@@ -109,6 +111,7 @@ class PostgresSession(QueueingSession[Statement, PGresult]):
         self._expected.clear()
         self._looks.clear()
         self._altered.clear()
+        self._intercepted.clear()
 
     def _restore_settings(self) -> None:
         """The user's SQL may have changed any setting."""
@@ -154,11 +157,21 @@ class PostgresSession(QueueingSession[Statement, PGresult]):
 
     def send_append(self, table: Stored, columns: Sequence[StoredColumn], arrays: Sequence[pa.Array]) -> Pending[None]:
         # COPY reads a value by the column's present type, where an INSERT might round it from the one that we know.
-        if table.name in self._altered or sum(array.nbytes for array in arrays) >= _COPY_BYTES:
+        needs_copy = table.name in self._altered
+        # COPY passes over rules, and only an INSERT has its rows counted.
+        needs_insert = table.name in self._intercepted
+        if needs_copy and needs_insert:
+            raise Transient(f"The columns of {table.name} have just been changed on the target.")
+        is_large = sum(array.nbytes for array in arrays) >= _COPY_BYTES
+        if needs_copy or (is_large and not needs_insert):
             return super().send_append(table, columns, arrays)
         names = ", ".join(quote(column.name) for column in columns)
         insert = f"INSERT INTO {quote(*table.name)} ({names}) OVERRIDING SYSTEM VALUE SELECT * FROM {staged(columns)} s"
-        return self._queue_steered(Statement(insert, _parameters(columns, arrays)), lambda _: None)
+        statement = Statement(insert, _parameters(columns, arrays))
+        return self._queue_steered(statement, lambda result: require_written(table, _count(result), len(arrays[0])))
+
+    def may_skip_rows(self, table: Stored) -> bool:
+        return table.name in self._intercepted
 
     def append(self, table: Stored, columns: Sequence[StoredColumn], arrays: Sequence[pa.Array]) -> None:
         cells = {column.name: geometry.sendable(array, column) for column, array in zip(columns, arrays, strict=True)}
@@ -243,6 +256,12 @@ class PostgresSession(QueueingSession[Statement, PGresult]):
 
     def prepare(self, table: Stored, searches: int, indexed: bool) -> None:
         look = self._look(table)
+        if look.instead_rule:
+            message = f"The rule {look.instead_rule} of {table.name} on the target would act instead of our writes."
+            enable = f"ALTER TABLE {quote(*table.name)} ENABLE RULE {quote(look.instead_rule)};"
+            raise TableError(message, f"Drop it, or have it act only on other programs' writes: {enable}")
+        if look.intercepts:
+            self._intercepted.add(table.name)
         if not look.agrees_with(table):
             self._altered.add(table.name)
         # Triggers are silenced only where there are some, since doing so also turns off checks of deferrable keys.

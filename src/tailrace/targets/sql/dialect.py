@@ -27,6 +27,12 @@ Outputs = Mapping[str, StoredColumn]
 """A query selects its values as v0, v1 and so on. This gives each one's name and stored type, in that order."""
 
 
+def require_written(table: Stored, written: int, expected: int) -> None:
+    if written < expected:
+        message = f"A trigger of {table.name} on the target skipped {expected - written:,} of {expected:,} rows."
+        raise TableError(message, "Have it return every row, or enable it without ALWAYS or REPLICA.")
+
+
 class Session(ABC):
     """One connection. Errors are raised as the kinds in `errors`.
 
@@ -138,6 +144,10 @@ class Session(ABC):
         It must look for triggers itself, since `table` may be older than they are. If it cannot silence them, it
         raises `TableError`.
         """
+
+    def may_skip_rows(self, table: Stored) -> bool:
+        """Says, after `prepare`, whether a trigger that cannot be silenced may keep a row from being written."""
+        return False
 
     def confirm_silent(self, table: Stored) -> None:  # noqa: B027
         """Raises `TableError` if a trigger appeared during a write, where `prepare` cannot lock new ones out."""

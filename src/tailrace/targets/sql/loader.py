@@ -14,7 +14,7 @@ from tailrace.targets.relational.catalog import Key
 from tailrace.targets.relational.naming import ALWAYS, both
 from tailrace.targets.sql.bad_rows import RowChecker
 from tailrace.targets.sql.control import Control
-from tailrace.targets.sql.dialect import Dialect, Session, Stored
+from tailrace.targets.sql.dialect import Dialect, Session, Stored, require_written
 from tailrace.targets.sql.layout import create_statements, inline_keys, key_statements, keys_of, outcome
 from tailrace.targets.sql.pending import Pending, known
 from tailrace.targets.sql.table import SqlTable
@@ -201,13 +201,18 @@ class SqlLoader(Loader):
             values["_cycle_id"] = str(cycle_id)
         values |= table.stamp_constants
         columns = ", ".join(dialect.quote(table.column(name).name) for name in values)
-        statements = [
+        insert = (
             f"INSERT INTO {dialect.table(table.stored.name)} ({columns}) {dialect.inserting} "
             f"SELECT {', '.join(values.values())} FROM {shadow} WHERE {is_new}"
-        ]
+        )
+        if session.may_skip_rows(table.stored):
+            expected = session.send_query(f"SELECT count(*) FROM {shadow} WHERE {is_new}")
+            require_written(table.stored, session.run(insert), expected.result()[0][0])
+        else:
+            session.send_query(insert)
         if dialect.transactional_ddl:
-            statements += dialect.analyze(table.stored.name)
-        session.send_query(*statements)
+            for statement in dialect.analyze(table.stored.name):
+                session.send_query(statement)
 
 
 def _reconcile_by_key(session: Session, table: SqlTable, shadow: str, values: dict[str, str], time: int) -> str:

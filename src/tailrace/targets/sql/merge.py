@@ -19,7 +19,7 @@ from tailrace.model.fold import complete, fold
 from tailrace.model.key_events import KeyEvents, codes
 from tailrace.model.target import Care, Written
 from tailrace.targets.sql.bad_rows import RowChecker, at_once
-from tailrace.targets.sql.dialect import Session
+from tailrace.targets.sql.dialect import Session, require_written
 from tailrace.targets.sql.keyless import end_by_value
 from tailrace.targets.sql.pending import Pending, Steps, known
 from tailrace.targets.sql.table import SqlTable
@@ -352,9 +352,12 @@ class Merge:
         found = update.found.result()
         if not len(absent) or (found == len(absent) and self._table.key_is_unique):
             return 0
-        if found:
+        may_skip_rows = self._session.may_skip_rows(self._table.stored)
+        if found or may_skip_rows:
             present = self._table.present(self._session, absent, live=False)
             yield
+            if may_skip_rows:
+                require_written(self._table.stored, found, int(present.result().sum()))
             absent = absent.take(~present.result())
         incomplete = absent.lacks(update.names)
         self._written.incomplete += int(incomplete.sum())
