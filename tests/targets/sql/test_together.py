@@ -3,12 +3,13 @@
 from collections import Counter
 from dataclasses import replace
 
+import psycopg
 import pytest
 
 from tailrace.conformance.target_suite.rig import Rig, batch_of, delete, insert, update
 from tailrace.model.batch import Rows
 from tailrace.model.destination import Evolution, Mode
-from tailrace.model.errors import BadRow, Fenced, TableError, Transient
+from tailrace.model.errors import BadRow, Fenced, Locked, TableError, Transient
 from tailrace.model.target import Care
 from tailrace.model.together import Join, TableFailed, Write
 from tests.targets.drivers import PostgresDriver
@@ -162,3 +163,14 @@ def test_a_bad_row_does_not_hide_that_the_transaction_is_lost(rig):
         session.send_check(refuse, "SELECT 1")
         session.send_query("SELECT pg_terminate_backend(pg_backend_pid())" if is_postgres else "KILL CONNECTION_ID()")
         session.flush()
+
+
+def test_a_lock_on_the_control_table_is_not_blamed_on_a_table(postgres, target):
+    table = postgres.create(postgres.table())
+    with postgres.target.dialect.session() as session:
+        session.query("SET lock_timeout = '50ms'")
+    with psycopg.connect(target.url) as holder:
+        holder.execute("LOCK TABLE tailrace.tailrace_status")
+        with pytest.raises(Transient, match="control tables") as failure:
+            postgres.apply(table, ROWS[0])
+    assert not isinstance(failure.value, Locked)

@@ -21,6 +21,8 @@ class _Request(Generic[Statement, Reply]):
     statement: Statement
     read: Callable[[Reply], Any]
     working_for: TableName | None
+    is_check: bool = False
+    """It belongs to `send_check`, and so to no table's work, whichever is under way."""
     is_answered: bool = False
     value: Any = None
 
@@ -46,7 +48,10 @@ class QueueingSession(Session, Generic[Statement, Reply]):
         return self._queue_all(statements, list)
 
     def send_check(self, check: Callable[[Tuples], None], *statements: str) -> None:
+        earlier = len(self._queued)
         self._queue_all(statements, check)
+        for request in self._queued[earlier:]:
+            request.is_check = True
 
     def _queue_all(self, statements: Sequence[str], read: Callable[[Tuples], Value]) -> Pending[Value]:
         *earlier, last = statements
@@ -95,6 +100,10 @@ class QueueingSession(Session, Generic[Statement, Reply]):
 
     def _blamed(self, request: _Request[Statement, Reply], error: TailraceError) -> Exception:
         """The table whose work happens to send the queue must not take another's error for its own."""
+        if request.is_check and isinstance(error, Locked):
+            # The engine would hold back a table for `Locked`.
+            message = f"Another session has locked Tailrace's control tables on the target. {error.message}"
+            return Transient(message, "End its transaction. Nothing is lost.")
         if request.working_for == self.working_for or not isinstance(error, TableError | Locked):
             return error
         if request.working_for:
