@@ -1,15 +1,19 @@
 """Another program writes its own commit over ours, as Spark can where the storage does not stop it."""
 
 import shutil
+from contextlib import closing
+from dataclasses import replace
 
 import pytest
 
+from tailrace.conformance.target_suite.rig import insert
+from tailrace.model.checkpoint import Phase, TableState
 from tailrace.model.schema import TableName
+from tailrace.targets.lake.folder import table_path
 from tests.harness.live import live
 
-pytestmark = pytest.mark.heavy
 
-
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("lake", "mode", "next_statement"),
     [
@@ -37,3 +41,26 @@ def test_a_table_that_has_lost_a_commit_is_loaded_again(
 
     assert sorted(lake.table(TableName("public", "items"))["id"].to_pylist()) == [1, 2, 3, 4]
     assert caplog.text.count("public.items lacks the changes") == 1
+
+
+@pytest.mark.parametrize("lake", ["local-delta", "local-iceberg"], indirect=True)
+def test_opening_finds_a_commit_that_was_lost_before_the_restart(rig, lake, tmp_path_factory):
+    def reopened():
+        (state,) = rig.target.open("next", again=False).tables.values()
+        return state.phase
+
+    table = rig.create(rig.table())
+    rig.apply(table, insert(id="1", body=None, n=None))
+    folder = f"{lake.store.root}/{table_path(table.name)}"
+    before = tmp_path_factory.mktemp("undone") / "before"
+    shutil.copytree(folder, before)
+    rig.apply(table, insert(id="2", body=None, n=None))
+    states = {"items": TableState(Phase.STREAMING, destination=table)}
+    rig.begin().commit(replace(rig.checkpoint, tables=states), states, None, ())
+    assert reopened() is Phase.STREAMING
+    shutil.rmtree(folder)
+    shutil.copytree(before, folder)
+
+    rig.target = rig.stack.enter_context(closing(rig.driver.open(rig.target.task)))
+    assert reopened() is Phase.LOADING
+    assert reopened() is Phase.LOADING

@@ -105,6 +105,8 @@ class Entry:
     format_version: int = FORMAT_VERSION
     failed: tuple[int, ...] = ()
     """The ids of the latest cycles with `has_failed`, oldest first. Their manifests have the rest."""
+    table_commits: dict[str, int] = field(default_factory=dict)
+    """By a table's path, the number of the last work that was committed to it. A table that says less has lost it."""
 
     @property
     def is_inherited(self) -> bool:
@@ -119,6 +121,8 @@ class Journal:
         self.home = f"{CONTROL}/{escape(task)}/{escape(target)}"
         self.last = Entry(secrets.token_hex(4), format_)
         """Our own last entry, once the journal is open."""
+        self.table_commits: dict[str, int] = {}
+        """What the next entry will store as `Entry.table_commits`."""
         self._lock = threading.Lock()
 
     def head(self) -> Entry | None:
@@ -142,6 +146,7 @@ class Journal:
                 number = head.number + 1
                 entry = replace(head, format=self._format, number=number, epoch=number, owner=owner, work=work)
                 if self._create(entry):
+                    self.table_commits = dict(entry.table_commits)
                     return entry
         raise Transient(f"Another copy of this task keeps writing to {self._folder.storage.url}.")
 
@@ -161,7 +166,7 @@ class Journal:
                     failed.discard(record.id)
             work = replace(work, number=number)
             entry = replace(self.last, number=number, checkpoint=checkpoint, pending=pending, work=work)
-            entry = replace(entry, failed=tuple(sorted(failed)[-_FAILED_KEPT:]))
+            entry = replace(entry, failed=tuple(sorted(failed)[-_FAILED_KEPT:]), table_commits=dict(self.table_commits))
             if not self._create(entry):
                 self._require_owner()
                 raise Transient(f"An earlier commit to {self._folder.storage.url} arrived late.")

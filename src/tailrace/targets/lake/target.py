@@ -88,6 +88,10 @@ class LakeTarget(Target):
     def purge_files(self, purge: Purge) -> None:
         """Purges the table's own files. `purge` sees to its quarantined rows."""
 
+    def undone_tables(self, checkpoint: Checkpoint) -> set[TableName]:
+        """Returns the task's tables in which another program has written its own commit over one of ours."""
+        return set()
+
     def purge(self, purge: Purge) -> None:
         self.journal.require_owner()
         self.purge_files(purge)
@@ -140,6 +144,8 @@ class LakeTarget(Target):
         if lost:
             entry = self._reload_lost(entry, lost)
             self._publish(entry)
+        if undone := self.undone_tables(entry.checkpoint):
+            entry = self._reload_lost(replace(entry, work=Work()), undone)
         self.staging().sweep()
         sweep_loads(self.folder, self.journal.home, entry.checkpoint.load_tokens)
         return entry.checkpoint
@@ -147,7 +153,8 @@ class LakeTarget(Target):
     def _reload_lost(self, entry: Entry, lost: set[TableName]) -> Entry:
         """Commits that these tables must load again. The position has passed the changes that they lack."""
         for table in sorted(lost):
-            log.warning("%s lacks the changes of cycle %d: %s.", table, entry.checkpoint.cycle_id, _MEDDLED)
+            log.warning("%s lacks the changes of a cycle up to %d: %s.", table, entry.checkpoint.cycle_id, _MEDDLED)
+            self.journal.table_commits.pop(table_path(table), None)
         states = dict(entry.checkpoint.tables)
         for name, state in entry.checkpoint.tables.items():
             if state.destination and state.destination.name in lost and state.phase is Phase.STREAMING:

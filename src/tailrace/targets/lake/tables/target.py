@@ -17,6 +17,7 @@ from tailrace.model.purge import Purge
 from tailrace.model.resumable import ResumableLoader
 from tailrace.model.schema import TableName
 from tailrace.model.target import Cycle, Loader, View
+from tailrace.targets.lake.folder import table_path
 from tailrace.targets.lake.journal import Edit, Entry, Purpose, StoredColumn, Work
 from tailrace.targets.lake.purge import purged_rows
 from tailrace.targets.lake.staging import LoadStaging, Staging
@@ -60,10 +61,6 @@ class TableTarget(LakeTarget):
         self._compactor = Compactor(self.snapshot, self.staging, self._commit_work)
         self.upkeep = Upkeep(self.journal, self._compactor, self.expire)
         self.key_index = KeyIndex()
-        self._last_commits: dict[TableName, int] = {}
-        """The number of the entry with which this process last committed to each table."""
-        self._undone: set[TableName] = set()
-        """Another program has written its own commit over one of ours in these tables."""
 
     @abstractmethod
     def snapshot(self, table: TableName) -> Snapshot | None:
@@ -150,7 +147,7 @@ class TableTarget(LakeTarget):
         checkpoint = entry.checkpoint
         position = checkpoint.position.mark if checkpoint.position else ""
         facts = {"tailrace.cycle_id": str(checkpoint.cycle_id), "tailrace.position": position}
-        stamp = Stamp(f"tailrace.{self.task}.{entry.journal}", entry.work.number, facts)
+        stamp = Stamp(self._writer, entry.work.number, facts)
         with self._views_lock:
             views = list(self._views)
         try:
@@ -160,7 +157,8 @@ class TableTarget(LakeTarget):
                 snapshot = self.snapshot(edit.table)
                 already_applied = snapshot and snapshot.applied(stamp.writer) >= stamp.number
                 if not already_applied:
-                    if self._follows_undone_commit(snapshot, edit, entry, stamp):
+                    starts_afresh = edit.purpose in (Purpose.CREATE, Purpose.REPLACE)
+                    if not starts_afresh and self._has_lost_commit(edit.table, snapshot):
                         return False
                     due = edit if self._is_intact(snapshot, edit, entry) else self._redo(snapshot, edit)
                     if due is None:
@@ -169,32 +167,38 @@ class TableTarget(LakeTarget):
                         continue
                     for path in {*edit.added, *edit.deletes} - {*due.added, *due.deletes}:
                         self.folder.remove(path)
-                self._last_commits[edit.table] = stamp.number
+                self.journal.table_commits[table_path(edit.table)] = stamp.number
                 self.settle(edit.table)
                 return True
         except TableError:
             return False
         raise Transient(f"Another program keeps committing to {edit.table}.")
 
-    def _follows_undone_commit(self, snapshot: Snapshot | None, edit: Edit, entry: Entry, stamp: Stamp) -> bool:
-        """Tells whether these changes must give way to a load, because the table has lost some earlier ones.
+    @property
+    def _writer(self) -> str:
+        return f"tailrace.{self.task}.{self.journal.last.journal}"
 
-        On local disk and S3, Spark looks for a commit's file and then writes it, which can replace one of ours.
+    def _has_lost_commit(self, table: TableName, snapshot: Snapshot | None) -> bool:
+        """On local disk and S3, Spark looks for a commit's file and then writes it, which can replace one of ours.
+
+        Such a table must get no further commit until its load is decided, since that would hide the loss.
         """
-        if snapshot is None or edit.purpose in (Purpose.CREATE, Purpose.REPLACE):
-            self._undone.discard(edit.table)
-            return False
+        applied = snapshot.applied(self._writer) if snapshot else 0
         # Zero proves nothing, since a Delta table can be set to forget its writers.
-        if applied := snapshot.applied(stamp.writer):
-            last_commit = self._last_commits.pop(edit.table, 0)
-            if applied < last_commit:
-                self._undone.add(edit.table)
-        if edit.table not in self._undone or edit.purpose is not Purpose.CHANGE:
-            return False
-        if entry.is_inherited:
-            # The target is being opened again, which turns this refusal into the load.
-            self._undone.remove(edit.table)
-        return True
+        return 0 < applied < self.journal.table_commits.get(table_path(table), 0)
+
+    def undone_tables(self, checkpoint: Checkpoint) -> set[TableName]:
+        tables = {state.destination.name for state in checkpoint.tables.values() if state.destination}
+        commits = self.journal.table_commits
+        for path in commits.keys() - map(table_path, tables):
+            # The table has left the task, and is loaded if it comes back.
+            del commits[path]
+        undone = set()
+        for table in tables:
+            with suppress(TableError):
+                if table_path(table) in commits and self._has_lost_commit(table, self.snapshot(table)):
+                    undone.add(table)
+        return undone
 
     def _is_intact(self, snapshot: Snapshot | None, edit: Edit, entry: Entry) -> bool:
         if not allows(snapshot, edit):
