@@ -61,6 +61,11 @@ def avro_schema(schema: Schema) -> str:
     return json.dumps(_describe(schema, set(), ""), separators=(",", ":"), ensure_ascii=False)
 
 
+def first_spelling(text: str) -> str:
+    """Respells a key's schema as release 0.1.0 did, which escaped every character outside ASCII."""
+    return json.dumps(json.loads(text), separators=(",", ":"))
+
+
 def _member(schema: Schema, defined: set[str], enclosing: str) -> Any:
     described = _describe(schema, defined, enclosing)
     return ["null", described] if schema.optional else described

@@ -39,8 +39,11 @@ class Registry:
             # An older registry compares with one version at a time.
             objection = "" if self._conflict(subject, schema, self._is_transitive(subject)) else None
         # A schema that is registered already stays usable, even if the mode has since become stricter.
-        if objection is not None and not self._call(f"subjects/{subject}", subject, schema):
+        if objection is not None and not self.has(subject, schema):
             raise self._incompatible(subject, schema, objection)
+
+    def has(self, subject: str, schema: str) -> bool:
+        return bool(self._call(f"subjects/{subject}", subject, schema))
 
     def register(self, subject: str, schema: str) -> int:
         id_ = _object(self._call(f"subjects/{subject}/versions", subject, schema)).get("id")

@@ -11,7 +11,7 @@ from tailrace.model.batch import Op, as_mask
 from tailrace.model.destination import Destination
 from tailrace.model.errors import Problem, Stale, TableError
 from tailrace.model.schema import TableName
-from tailrace.targets.kafka.avro_encoding import avro_schema
+from tailrace.targets.kafka.avro_encoding import avro_schema, first_spelling
 from tailrace.targets.kafka.cluster import Cluster, TopicRules
 from tailrace.targets.kafka.envelope import NEW_KEY, OLD_KEY, Envelopes, Frame, Messages
 from tailrace.targets.kafka.json_encoding import with_schema
@@ -78,7 +78,7 @@ class Topics:
             raise TableError(f"{topic} cannot be a topic's name: it is reserved, or over 249 characters.", _RENAME)
         envelopes = Envelopes(table, topic, self._options, first_forms)
         if self._registry:
-            for subject, schema in _subjects(topic, envelopes).items():
+            for subject, schema in _subjects(self._registry, topic, envelopes).items():
                 self._registry.require_compatible(subject, schema)
         return envelopes
 
@@ -95,7 +95,7 @@ class Topics:
         envelopes = self._vet(table, topic, topic in self.in_first_forms)
         frames = [_BARE, _BARE]
         if self._registry:
-            schemas = _subjects(topic, envelopes)
+            schemas = _subjects(self._registry, topic, envelopes)
             ids = {subject: self._registry.register(subject, schema) for subject, schema in schemas.items()}
             # Confluent's format puts a zero byte and the schema's id before each key and value.
             frames = [(b"\0" + ids.get(f"{topic}-{part}", 0).to_bytes(4), b"") for part in ("key", "value")]
@@ -144,6 +144,17 @@ class Topics:
         transactions.send(topic.name, keys[start:], values[start:], partition)
 
 
-def _subjects(topic: str, envelopes: Envelopes) -> dict[str, str]:
-    key = {f"{topic}-key": avro_schema(envelopes.key_schema)} if envelopes.table.key else {}
+def _subjects(registry: Registry, topic: str, envelopes: Envelopes) -> dict[str, str]:
+    key = {}
+    if envelopes.table.key:
+        subject = f"{topic}-key"
+        key[subject] = _key_spelling(registry, subject, avro_schema(envelopes.key_schema))
     return key | {f"{topic}-value": avro_schema(envelopes.value_schema)}
+
+
+def _key_spelling(registry: Registry, subject: str, schema: str) -> str:
+    """A registry that compares text gives another spelling another id, which would move keys to other partitions."""
+    first = first_spelling(schema)
+    if first != schema and registry.has(subject, first):
+        return first
+    return schema
