@@ -2,10 +2,12 @@
 
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
-from tailrace.conformance.target_suite.rig import delete, insert
+from tailrace.conformance.target_suite.rig import Change, delete, insert
+from tailrace.model.batch import Op
 from tailrace.model.destination import Evolution, Mode
 from tailrace.model.partitioning import parse_terms
 from tailrace.targets.lake.tables.iceberg import format as iceberg
@@ -27,3 +29,22 @@ def test_a_new_table_avoids_the_name_and_an_old_one_keeps_it(rig, lake, monkeypa
 
     assert lake.iceberg_table(table.name).schema().column_names == ["id", "body", name]
     assert rig.stored(narrower, "id", "_deleted") == Counter([("1", "t"), ("2", "f")])
+
+    reloaded = replace(narrower, columns=(table.columns[0], replace(table.columns[2], name="added")))
+    rig.target.evolve(Evolution(narrower, reloaded))
+    rig.apply(reloaded, Change(Op.TRUNCATE), insert(id="3", added="3"))
+    assert lake.iceberg_table(table.name).schema().column_names == ["id", "added", name]
+    assert rig.stored(reloaded, "id", "_deleted") == Counter([("1", "t"), ("2", "t"), ("3", "f")])
+
+
+@pytest.mark.parametrize("lake", ["local-iceberg"], indirect=True)
+def test_a_load_that_replaces_an_old_table_keeps_the_name(rig, lake, monkeypatch):
+    table = rig.table(mode=Mode.SOFT_DELETE)
+    with monkeypatch.context() as patch:
+        patch.setattr(iceberg, "iceberg_schema", partial(schemas.iceberg_schema, deleted_field="_deleted"))
+        rig.create(table)
+    narrower = replace(table, columns=table.columns[:2])
+    rig.load(Evolution(table, narrower), [("1", "one")])
+
+    assert lake.iceberg_table(table.name).schema().column_names == ["id", "body", "_deleted"]
+    assert rig.stored(narrower, "id", "_deleted") == Counter([("1", "f")])
