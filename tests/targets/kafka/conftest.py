@@ -29,7 +29,7 @@ def name():
 @pytest.fixture
 def driver(kafka, name, monkeypatch):
     # On an overloaded machine, a commit's marker can be late for a `peek` that follows at once.
-    monkeypatch.setattr("tailrace.targets.kafka.cluster._SETTLE_SECONDS", 25)
+    monkeypatch.setattr("tailrace.targets.kafka.topic_reader._SETTLE_SECONDS", 25)
     monkeypatch.setattr("tailrace.targets.kafka.transactions.Producer", CuttableProducer)
     return KafkaDriver(kafka, name)
 

@@ -29,8 +29,8 @@ class Broker:
     def __init__(self, monkeypatch):
         state = TableState(Phase.STREAMING, destination=OLD, since="01")
         self.topics = {STATUS_TOPIC: {"table/db.old": to_json(state).encode()}}
+        reader = Mock(latest=lambda topic, certain=False: dict(self.topics.get(topic, {})))
         cluster = Mock(
-            latest=lambda topic, certain=False: dict(self.topics.get(topic, {})),
             rules=lambda _: TopicRules(),
             ensure=lambda *_: False,
             metadata=lambda: Mock(topics={}),
@@ -38,6 +38,7 @@ class Broker:
             partitions=lambda _: [0],
         )
         monkeypatch.setattr("tailrace.targets.kafka.target.Cluster", lambda _: cluster)
+        monkeypatch.setattr("tailrace.targets.kafka.target.TopicReader", lambda *_: reader)
         monkeypatch.setattr("tailrace.targets.kafka.target.Transactions", lambda *_: Mock(age=0, send=self.send))
 
     def send(self, topic, keys, values, partition):

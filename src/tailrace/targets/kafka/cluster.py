@@ -1,4 +1,4 @@
-"""Looks at a cluster's topics, creates them, and reads the small ones that Tailrace keeps."""
+"""Looks at a cluster's topics, and creates them."""
 
 import logging
 import threading
@@ -6,11 +6,11 @@ import time
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
-from contextlib import closing, contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from confluent_kafka import Consumer, KafkaError, KafkaException, Message, TopicCollection, TopicPartition
+from confluent_kafka import KafkaError, KafkaException, TopicCollection
 from confluent_kafka.admin import (  # type: ignore[attr-defined]
     AclOperation,
     AdminClient,
@@ -22,17 +22,13 @@ from confluent_kafka.admin import (  # type: ignore[attr-defined]
 from confluent_kafka.cimpl import NewTopic
 
 from tailrace.model.errors import Problem, Transient, Unreachable
-from tailrace.targets.kafka.errors import translate
+from tailrace.targets.kafka.errors import translate, translating
 from tailrace.targets.kafka.settings import Settings, create_client
 
 log = logging.getLogger(__name__)
 
-Place = tuple[str, int]
-"""A topic and a partition."""
-
 PATIENCE = 30
 """Seconds without an answer, after which a request has failed."""
-_SETTLE_SECONDS = 2
 _DEFAULT_LIMIT = 1_000_012
 _CLUSTERS_DEFAULT = -1
 _MOST_REPLICAS_GUESSED = 3
@@ -67,13 +63,6 @@ class Cluster:
         while not self._closed and time.monotonic() < deadline:
             yield
         raise Unreachable(f"Cannot {doing}: Kafka at {self._settings.brokers} did not answer in time.")
-
-    @contextmanager
-    def _translating(self, doing: str, permission: str) -> Iterator[None]:
-        try:
-            yield
-        except KafkaException as error:
-            raise translate(error.args[0], doing, permission) from error
 
     def _admin(self) -> AdminClient:
         with self._lock:
@@ -147,7 +136,7 @@ class Cluster:
 
     def rules(self, topic: str) -> TopicRules:
         doing = f"read the settings of topic {topic}"
-        with self._translating(doing, f"DescribeConfigs on topic {topic}"):
+        with translating(doing, f"DescribeConfigs on topic {topic}"):
             found = self._configuration(ResourceType.TOPIC, topic, doing)
         return TopicRules(
             min(int(found.get("max.message.bytes", _DEFAULT_LIMIT)), self._settings.largest_message),
@@ -172,7 +161,7 @@ class Cluster:
         if self.topic(topic):
             return False
         doing = f"create topic {topic}"
-        with self._translating(doing, f"Create on topic {topic}"):
+        with translating(doing, f"Create on topic {topic}"):
             replicas = self._settings.options.replicas or _CLUSTERS_DEFAULT
             self._create(topic, partitions or _CLUSTERS_DEFAULT, replicas, dict(configuration))
         for _ in self.patiently(doing):
@@ -231,64 +220,3 @@ class Cluster:
                 fix = "Add some with kafka-reassign-partitions. For new topics, set the target's `replicas`."
                 return Problem(message, fix, warning=True)
         return None
-
-    def latest(self, topic: str, certain: bool = False) -> dict[str, bytes]:
-        """The last committed value of each key. Unless `certain`, it does not wait long for an open transaction."""
-        found = {(m.key() or b"").decode(errors="replace"): m.value() for m in self.messages(topic, certain)}
-        return {key: value for key, value in found.items() if value is not None}
-
-    def messages(self, topic: str, certain: bool = False) -> Iterator[Message]:
-        """Of a control topic, which uses only its first partition."""
-        return self._read({(topic, 0)} if self.topic(topic) else set(), certain)
-
-    def occupied(self, topics: Sequence[TopicMetadata]) -> set[str]:
-        """Those with a committed message."""
-        found = set()
-        unread = {(str(topic.topic), number) for topic in topics for number in topic.partitions}
-        for message in self._read(unread, certain=False):
-            found.add(str(message.topic()))
-            unread -= {place for place in unread if place[0] in found}
-        return found
-
-    def _read(self, unread: set[Place], certain: bool) -> Iterator[Message]:
-        """Empties `unread` as partitions end; the caller may take some out too.
-
-        Markers reach a topic a moment after their commit has returned, so it waits a little for them.
-        """
-        if not unread:
-            return
-        doing = f"read topic {min(unread)[0]}"
-        assigned = set(unread)
-        ends: dict[Place, int] = {}
-        with (
-            self._translating(doing, f"Read on topic {min(unread)[0]}"),
-            closing(create_client(Consumer, self._settings.consumer())) as consumer,
-        ):
-            # Asked for the beginning before it knows a partition's leader, the consumer pauses for half a second.
-            consumer.assign([TopicPartition(*place, 0) for place in unread])
-            while unread:
-                settled_at = time.monotonic() + _SETTLE_SECONDS
-                for _ in self.patiently(doing):
-                    if (message := consumer.poll(0.1)) is not None:
-                        break
-                    if not certain and unread <= ends.keys() and time.monotonic() > settled_at:
-                        return
-                assert message is not None
-                error = message.error()
-                place = (str(message.topic()), message.partition() or 0)
-                if error is None:
-                    if place in unread:
-                        yield message
-                elif error.name() == "GROUP_AUTHORIZATION_FAILED":
-                    # The client looks for its group's coordinator, but we join no group.
-                    continue
-                elif error.name() != "_PARTITION_EOF":
-                    topic = message.topic() or min(unread)[0]
-                    raise translate(error, f"read topic {topic}", f"Read on topic {topic}")
-                elif place in unread:
-                    _, high = consumer.get_watermark_offsets(TopicPartition(*place), cached=True)
-                    if (message.offset() or 0) >= ends.setdefault(place, high):
-                        unread.remove(place)
-                if unread and len(assigned) > len(unread):
-                    consumer.pause([TopicPartition(*place) for place in assigned - unread])
-                    assigned = set(unread)

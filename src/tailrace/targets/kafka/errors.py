@@ -1,8 +1,10 @@
 """librdkafka's errors as Tailrace's kinds."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from confluent_kafka import KafkaError
+from confluent_kafka import KafkaError, KafkaException
 
 from tailrace.model.errors import TailraceError, Transient
 
@@ -49,3 +51,11 @@ def translate(error: KafkaError, doing: str, permission: str = "the permission f
     if error.name() in _LASTING and not was_cut_short:
         return TailraceError(message, _LASTING[error.name()])
     return Transient(message, "Check that the brokers are up, and the URL and `security.protocol`.")
+
+
+@contextmanager
+def translating(doing: str, permission: str) -> Iterator[None]:
+    try:
+        yield
+    except KafkaException as error:
+        raise translate(error.args[0], doing, permission) from error

@@ -5,16 +5,16 @@ from collections.abc import Collection, Mapping
 
 from tailrace.model.errors import Problem
 from tailrace.targets.kafka import status
-from tailrace.targets.kafka.cluster import Cluster
 from tailrace.targets.kafka.settings import OWNERS_TOPIC
+from tailrace.targets.kafka.topic_reader import TopicReader
 
 _FRESH_SECONDS = 2
 """A task that starts asks about each of its topics in turn, and one reading answers them all."""
 
 
 class Owners:
-    def __init__(self, cluster: Cluster, ours: status.Claim) -> None:
-        self._cluster = cluster
+    def __init__(self, reader: TopicReader, ours: status.Claim) -> None:
+        self._reader = reader
         self._ours = ours
         self._entries: Mapping[str, bytes] = {}
         self._fresh_until = 0.0
@@ -30,7 +30,7 @@ class Owners:
         return self._rivals([topic]).get(topic)
 
     def _read(self) -> None:
-        self._entries = self._cluster.latest(OWNERS_TOPIC)
+        self._entries = self._reader.latest(OWNERS_TOPIC)
         self._fresh_until = time.monotonic() + _FRESH_SECONDS
 
     def _rivals(self, topics: Collection[str]) -> dict[str, str]:

@@ -22,6 +22,7 @@ from tailrace.targets.kafka.cluster import Cluster
 from tailrace.targets.kafka.cycle import KafkaCycle, Session
 from tailrace.targets.kafka.owners import Owners, taken
 from tailrace.targets.kafka.settings import OWNERS_TOPIC, Settings, create_client
+from tailrace.targets.kafka.topic_reader import TopicReader
 from tailrace.targets.kafka.topics import Topics
 from tailrace.targets.kafka.transactions import Transactions
 from tailrace.targets.kafka.types import is_from_mysql
@@ -37,9 +38,10 @@ class KafkaTarget(Target):
     def __init__(self, endpoint: Endpoint) -> None:
         self._settings = Settings(endpoint)
         self._cluster = Cluster(self._settings)
+        self._reader = TopicReader(self._settings, self._cluster)
         self._topics = Topics(self._settings, self._cluster)
         self._claim = status.Claim(endpoint.task, endpoint.name)
-        self._owners = Owners(self._cluster, self._claim)
+        self._owners = Owners(self._reader, self._claim)
         self._opened: Session | None = None
 
     @property
@@ -85,12 +87,12 @@ class KafkaTarget(Target):
         topics = {table.name: topic for table in tables if (topic := self._settings.topic(table.name)) in existing}
         if not topics:
             return {}
-        occupied = self._cluster.occupied([existing[topic] for topic in topics.values()])
+        occupied = self._reader.occupied([existing[topic] for topic in topics.values()])
         owners = self._owners.rivals(topics.values())
         return {name: Occupancy(topic in occupied, owners.get(topic)) for name, topic in topics.items()}
 
     def _status(self, certain: bool = False) -> status.Status:
-        return status.Status(self._settings.status_topic, self._cluster.latest(self._settings.status_topic, certain))
+        return status.Status(self._settings.status_topic, self._reader.latest(self._settings.status_topic, certain))
 
     def peek(self) -> Checkpoint:
         return self._status().checkpoint()
@@ -100,7 +102,7 @@ class KafkaTarget(Target):
         return [record for record in records if not pending or record.pending_step is not None][:limit]
 
     def exceptions(self, limit: int) -> list[Quarantined]:
-        last = deque((message.value() for message in self._cluster.messages(self._settings.exceptions_topic)), limit)
+        last = deque((message.value() for message in self._reader.messages(self._settings.exceptions_topic)), limit)
         return [found for value in reversed(last) if value and (found := read_exception(value))]
 
     def _usurped(self, owner: str) -> bool:
@@ -164,7 +166,7 @@ class KafkaTarget(Target):
             self.open("forgotten", again=False)
         session = self._session
         claim = to_json(self._claim).encode()
-        if ours := [topic for topic, found in self._cluster.latest(OWNERS_TOPIC).items() if found == claim]:
+        if ours := [topic for topic, found in self._reader.latest(OWNERS_TOPIC).items() if found == claim]:
             session.transactions.send(OWNERS_TOPIC, ours, [None] * len(ours), partition=0)
         left = Checkpoint(cycle_id=session.checkpoint.cycle_id, next_seq=session.checkpoint.next_seq)
         entries = status.checkpoint_entries(left, session.checkpoint.tables)
