@@ -12,7 +12,7 @@ from typing import Any
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
-from psycopg.pq.abc import PGconn
+from psycopg.pq.abc import PGconn, PGresult
 
 from tailrace.drivers import links
 from tailrace.drivers.address import CHECK_ADDRESS, require_known_options
@@ -222,6 +222,17 @@ class Server:
 def sqlstate(error: BaseException) -> str:
     """Of the driver's error behind one of ours."""
     return getattr(error.__cause__, "sqlstate", None) or ""
+
+
+def await_result(pgconn: PGconn) -> PGresult | None:
+    """Sends what is still unsent, and waits for libpq's next result. None marks the end of a query's results."""
+    # The server may stop reading until its replies are read, so both directions are served at once.
+    while (is_sending := pgconn.flush()) or pgconn.is_busy():
+        poller = select.poll()
+        poller.register(pgconn.socket, select.POLLIN | (select.POLLOUT if is_sending else 0))
+        poller.poll(100)
+        pgconn.consume_input()
+    return pgconn.get_result()
 
 
 def wait_readable(pgconn: PGconn, seconds: float) -> bool:

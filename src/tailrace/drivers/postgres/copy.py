@@ -11,7 +11,7 @@ from pyarrow import csv
 
 from tailrace.drivers.postgres.arrays import run
 from tailrace.drivers.postgres.binary import BINARY_ROWS, ENCODERS, encode_rows
-from tailrace.drivers.postgres.connection import Connection, quote, wait_readable
+from tailrace.drivers.postgres.connection import Connection, await_result, quote, wait_readable
 from tailrace.model.batch import Packed, Rows
 from tailrace.model.source import CHUNK_BYTES
 
@@ -45,11 +45,8 @@ def end_copy(pgconn: PGconn) -> None:
         raise_if_failed(result)
 
 
-def _next_result(pgconn: PGconn) -> PGresult | None:
-    while pgconn.flush() or pgconn.is_busy():
-        wait_readable(pgconn, 0.05)
-        pgconn.consume_input()
-    if result := pgconn.get_result():
+def _checked_result(pgconn: PGconn) -> PGresult | None:
+    if result := await_result(pgconn):
         raise_if_failed(result)
     return result
 
@@ -58,7 +55,7 @@ def start_copy(connection: Connection, command: str) -> PGconn:
     """After an error, the connection is good only for closing."""
     pgconn = connection.pgconn
     pgconn.send_query(command.encode())
-    _next_result(pgconn)
+    _checked_result(pgconn)
     return pgconn
 
 
@@ -110,13 +107,13 @@ def copy_out_each(connection: Connection, queries: Sequence[tuple[str, Sequence[
     pgconn = connection.pgconn
     pgconn.send_query(";\n".join(f"COPY ({query}) TO STDOUT (FORMAT csv)" for query, _ in queries).encode())
     for _, names in queries:
-        _next_result(pgconn)
+        _checked_result(pgconn)
         yield _csv_pieces(pgconn, names)
-    _next_result(pgconn)
+    _checked_result(pgconn)
 
 
 def _csv_pieces(pgconn: PGconn, names: Sequence[str]) -> Iterator[Rows]:
-    for buffer, _ in _pieces(pgconn, _CSV_LEAD, _next_result):
+    for buffer, _ in _pieces(pgconn, _CSV_LEAD, _checked_result):
         yield _from_csv(buffer, names)
 
 

@@ -1,6 +1,5 @@
 """Runs many statements in one round trip, by libpq's pipeline mode."""
 
-import select
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ from psycopg.pq import ExecStatus, Format
 from psycopg.pq.abc import PGconn, PGresult
 
 from tailrace.drivers.postgres.arrays import ArrayParameter
-from tailrace.drivers.postgres.connection import Connection
+from tailrace.drivers.postgres.connection import Connection, await_result
 from tailrace.drivers.postgres.copy import raise_if_failed
 
 
@@ -45,14 +44,9 @@ def run_together(connection: Connection, statements: Sequence[Statement], result
 
 
 def _next_result(pgconn: PGconn) -> PGresult:
+    """Passes over the None that follows each statement's result."""
     while True:
-        # The server may stop reading until its replies are read, so both directions are served at once.
-        while (is_sending := pgconn.flush()) or pgconn.is_busy():
-            poller = select.poll()
-            poller.register(pgconn.socket, select.POLLIN | (select.POLLOUT if is_sending else 0))
-            poller.poll(100)
-            pgconn.consume_input()
-        if result := pgconn.get_result():
+        if result := await_result(pgconn):
             return result
         if pgconn.status == psycopg.pq.ConnStatus.BAD:
             raise psycopg.OperationalError("the connection is lost")
