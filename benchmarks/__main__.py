@@ -65,7 +65,8 @@ def main():
     console = Console(width=None if sys.stdout.isatty() else 120, highlight=False)
     machine = f"{os.cpu_count()} {platform.machine()} cores, {psutil.virtual_memory().total / 2**30:.0f} GB"
     console.print(f"{machine}, Python {platform.python_version()}, --rows {arguments.rows}")
-    results, failed = {}, []
+    results = {}
+    failed = []
     for name in arguments.names or available:
         module = importlib.import_module(f"{suite.__name__}.{name}")
         try:

@@ -15,15 +15,20 @@ BARS = {
     "wide_rows": "300 columns",
     "large_values": "100 kB values",
 }
-WIDTH, LEFT, TOP, ROW = 640, 170, 44, 28
+WIDTH = 640
+LEFT = 170
+TOP = 44
+ROW = 28
 
 
 def draw(results):
     ratios = {label: results[name][INTO_POSTGRES][RATIO] for name, label in BARS.items()}
-    scale, bottom = (WIDTH - LEFT - 60) / max(1, *ratios.values()), TOP + ROW * len(ratios)
+    scale = (WIDTH - LEFT - 60) / max(1, *ratios.values())
+    bottom = TOP + ROW * len(ratios)
     shapes = [_text(16, 26, "PostgreSQL to PostgreSQL: speed against its own subscription", 'font-weight="bold"')]
     for row, (label, ratio) in enumerate(ratios.items()):
-        top, length = TOP + ROW * row, round(ratio * scale)
+        top = TOP + ROW * row
+        length = round(ratio * scale)
         shapes += [
             _text(LEFT - 10, top + 15, label, 'text-anchor="end"'),
             f'<rect x="{LEFT}" y="{top}" width="{length}" height="20" rx="3" fill="#1f77b4"/>',

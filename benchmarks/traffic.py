@@ -20,8 +20,10 @@ def updating_orders(bench, source, rate):
     top = source.value("SELECT max(id) FROM orders")
     script.write_text(f"\\set id random(1, {top})\nUPDATE orders SET qty = qty + 1 WHERE id = :id;\n")
     options = ["--no-vacuum", "--protocol=prepared", "--client=4", "--time=86400", f"--rate={rate}", f"--file={script}"]
-    total, figures = "SELECT sum(qty) FROM orders", {}
-    before, started = source.value(total), time.perf_counter()
+    total = "SELECT sum(qty) FROM orders"
+    figures = {}
+    before = source.value(total)
+    started = time.perf_counter()
     with subprocess.Popen([source.server.programs / "pgbench", *options, source.url], stdout=subprocess.PIPE) as writer:
         try:
             yield figures
@@ -38,7 +40,9 @@ def measuring_lag(source, target, table="heartbeat", insert="INSERT INTO heartbe
 
     The clock starts before the commit is sent, so the figures include the source's own commit.
     """
-    sent, lags, figures = {}, [], {}
+    sent = {}
+    lags = []
+    figures = {}
     ids = itertools.count(source.value(f"SELECT coalesce(max(id), 0) + 1 FROM {table}"))
     with source.connect() as writer, target.connect() as reader:
 

@@ -7,7 +7,8 @@ from tests.harness.compare import table_names, wait_equal
 
 
 def run(bench):
-    source, target = bench.orders(bench.rows), bench.postgres_target()
+    source = bench.orders(bench.rows)
+    target = bench.postgres_target()
     source.sql(HEARTBEAT)
     bench.settle(source)
     task = bench.task(source, target, tables=["public.heartbeat"])

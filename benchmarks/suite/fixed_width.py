@@ -53,7 +53,8 @@ def by_row(data):
 def run(bench):
     chance = random.Random(1)
     sample = b"".join(record(chance, id_) for id_ in range(SAMPLE))
-    data, layout = sample * max(bench.rows // SAMPLE, 1), Layout(parse_copybook(COPYBOOK), RecordOptions())
+    data = sample * max(bench.rows // SAMPLE, 1)
+    layout = Layout(parse_copybook(COPYBOOK), RecordOptions())
 
     def columns():
         return (piece.records for piece in RecordReader(layout).read(io.BytesIO(data)))

@@ -38,10 +38,12 @@ def record_idle(bench, groups, seconds):
 
 
 def run(bench):
-    count, idle_seconds = bench.scaled(100, at_least=4), bench.scaled(20, at_least=3)
+    count = bench.scaled(100, at_least=4)
+    idle_seconds = bench.scaled(20, at_least=3)
     sources, targets = (bench.enter_context(PostgresServer(settings=ROOMY)) for _ in range(2))
     server = bench.enter_context(FleetServer(bench.folder))
-    source, target = sources.create_database(), targets.create_database()
+    source = sources.create_database()
+    target = targets.create_database()
     source.script("".join(TABLE.format(f"t{number}") for number in range(count + 1)))
     for number in range(count):
         tags = ["half"] * (number % 2)

@@ -18,7 +18,8 @@ DEBEZIUM = {
 
 
 def run(bench):
-    source, kafka = bench.orders(), bench.enter_context(KafkaServer(tuned=True))
+    source = bench.orders()
+    kafka = bench.enter_context(KafkaServer(tuned=True))
     task = bench.task(source, SimpleNamespace(url=kafka.url))
     task.catch_up()
     source.sql("CREATE PUBLICATION debezium FOR TABLE orders")

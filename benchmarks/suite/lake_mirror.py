@@ -14,7 +14,8 @@ from tests.targets.lake.readers import Lake, local_store
 
 
 def run(bench):
-    source, chance = bench.orders(bench.rows), random.Random(1)
+    source = bench.orders(bench.rows)
+    chance = random.Random(1)
     for format_ in ("delta", "iceberg"):
         lake = Lake(local_store(bench.folder / format_), format_)
         task = bench.task(source, SimpleNamespace(url=lake.spec()))
@@ -38,7 +39,8 @@ def cycle(rig, table, keys):
     """The target's own work, from a batch in memory to the end of the commit."""
     blank = dict.fromkeys(table.names)
     batch = batch_of([Change(Op.UPDATE, {"id": str(id_)}, blank | {"id": str(id_)}) for id_ in keys], table.names)
-    before, started = files(rig, table), time.perf_counter()
+    before = files(rig, table)
+    started = time.perf_counter()
     open_cycle = rig.begin()
     assert open_cycle.write(table, batch, Care()).unmatched == 0
     rig.commit(open_cycle)

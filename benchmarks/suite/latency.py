@@ -16,7 +16,8 @@ def run(bench):
     subscription.stop()
     assert_equal(source, subscription.target)
 
-    source, target = orders(bench), bench.postgres_target()
+    source = orders(bench)
+    target = bench.postgres_target()
     running = bench.task(source, target).start()
     wait_equal(running, source, target)
     observe(bench, "Tailrace", source, target)

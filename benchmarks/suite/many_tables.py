@@ -17,7 +17,8 @@ CHANGE = """
 def run(bench):
     few = bench.scaled(100, at_least=10)
     for count in (few, 10 * few):
-        source, target = bench.source_server.create_database(), bench.postgres_target()
+        source = bench.source_server.create_database()
+        target = bench.postgres_target()
         task = bench.task(source, target)
         for step, script in {"load": CREATE, "start with nothing to do": "", "a change to each": CHANGE}.items():
             source.script("".join(script.format(number) for number in range(count)))

@@ -61,18 +61,22 @@ def small_transactions(source, first, count):
 
 
 def decode_ours(reader, start):
-    head, rows, began = reader.head(), 0, time.perf_counter()
+    head = reader.head()
+    rows = 0
+    began = time.perf_counter()
     with closing(reader.changes(start)) as stream:
         while start < head:
             chunk = stream.read(0.05)
-            rows, start = rows + sum(map(len, chunk.batches)), chunk.position or start
+            rows = rows + sum(map(len, chunk.batches))
+            start = chunk.position or start
     return rows, time.perf_counter() - began
 
 
 def decode_theirs(source, file, offset):
     login = {"host": LOOPBACK, "port": source.server.port, "user": "root"}
     events = [WriteRowsEvent, UpdateRowsEvent, DeleteRowsEvent]
-    rows, began = 0, time.perf_counter()
+    rows = 0
+    began = time.perf_counter()
     with closing(
         BinLogStreamReader(login, 9999, resume_stream=True, log_file=file, log_pos=offset, only_events=events)
     ) as stream:
@@ -126,7 +130,8 @@ def run(bench):
     replica, own = (bench.enter_context(MariaDBServer(settings=COPY_SETTINGS)) for _ in range(2))
     replica.replicate(primary, "")
     replica.admin.sql("STOP REPLICA")
-    source, target = primary.create_database(), own.create_database()
+    source = primary.create_database()
+    target = own.create_database()
     native_copy = MySQLDatabase(replica, source.name)
     source.sql(TABLE)
     source.sql("CREATE TABLE marks (id int AUTO_INCREMENT PRIMARY KEY)")

@@ -10,7 +10,9 @@ TOTALS = "SELECT count(*), count(DISTINCT id), sum(amount), count(note), max(ord
 
 
 def run(bench):
-    source, postgres, folder = bench.orders(bench.rows), bench.postgres_target(), bench.folder / "lake"
+    source = bench.orders(bench.rows)
+    postgres = bench.postgres_target()
+    folder = bench.folder / "lake"
     files = SimpleNamespace(url={"url": f"file://{folder}", "format": "parquet"})
     tasks = {"PostgreSQL": bench.task(source, postgres), "Parquet": bench.task(source, files)}
     for work in ("Load", "Backlog"):

@@ -32,7 +32,8 @@ def mined(number):
         None,
     )
     code = (Code.INSERT, Code.UPDATE, Code.UPDATE, Code.DELETE)[number % 4]
-    old, new = None if code is Code.INSERT else row, None if code is Code.DELETE else (*row[:6], "paid", *row[7:])
+    old = None if code is Code.INSERT else row
+    new = None if code is Code.DELETE else (*row[:6], "paid", *row[7:])
     return Mined("orders", code, "", statement("ORDERS", COLUMNS, old, new))
 
 

@@ -24,7 +24,8 @@ def run(bench):
     usual = {}
     smaller = max(bench.rows * 2 // 5 // BULK_TRANSACTION, 1) * BULK_TRANSACTION
     for rows in (smaller, 10 * smaller):
-        source, target = bench.orders(), bench.postgres_target()
+        source = bench.orders()
+        target = bench.postgres_target()
         task = bench.task(source, target)
         for step, statement in STEPS.items():
             source.sql(statement.format(rows))

@@ -11,7 +11,8 @@ DERIVE = {"total": "amount * qty", "loud_status": "upper(status)", "route": "cit
 def run(bench):
     source = bench.orders(bench.rows)
     source.sql("ALTER TABLE orders REPLICA IDENTITY FULL")
-    plain, shaped = bench.postgres_target(), bench.postgres_target()
+    plain = bench.postgres_target()
+    shaped = bench.postgres_target()
     tasks = {
         "Unshaped": bench.task(source, plain, tables=["public.orders"]),
         "Shaped": bench.task(source, shaped, tables=[{"name": "public.orders", "where": WHERE, "derive": DERIVE}]),

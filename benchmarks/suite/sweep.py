@@ -33,14 +33,17 @@ def run(bench):
             for tuning, spent in one_round(bench, workload, make_target, settings):
                 seconds[", ".join(f"{key}: {value}" for key, value in tuning.items())].append(spent)
         medians = {label: statistics.median(found) for label, found in seconds.items()}
-        own, ranked = medians.pop(""), sorted(medians, key=medians.get)
-        best, worst = ranked[0], ranked[-1]
+        own = medians.pop("")
+        ranked = sorted(medians, key=medians.get)
+        best = ranked[0]
+        worst = ranked[-1]
         figures = {"best_fixed": best, "its_seconds": medians[best], "worst_seconds": medians[worst]}
         bench.record(name, seconds=own, against_best=own / medians[best], **figures)
 
 
 def one_round(bench, workload, make_target, settings):
-    source, targets = workload.source(bench), [make_target(bench) for _ in settings]
+    source = workload.source(bench)
+    targets = [make_target(bench) for _ in settings]
     tasks = [bench.task(source, target, tuning=tuning) for target, tuning in zip(targets, settings, strict=True)]
     if workload.backlog:
         for task in tasks:

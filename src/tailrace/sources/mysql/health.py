@@ -12,7 +12,8 @@ _SENDING = ("Sending to client", "Writing to net")
 
 def health(binlog: Binlog, captured: Place | None, lock: str, sizes: dict[str, int]) -> LogHealth:
     """`sizes` remembers purged files between calls, so that the amount written never falls."""
-    connection, files = binlog.connection, binlog.files()
+    connection = binlog.connection
+    files = binlog.files()
     sizes |= files
     names = list(files)
     facts = {"binlog file being written": names[-1], "oldest binlog file": names[0]}
