@@ -15,7 +15,7 @@ from pydantic import BaseModel, ValidationError
 from tailrace.model import connector
 from tailrace.model.connector import Role
 from tailrace.model.errors import UsageError
-from tailrace.model.secrets import FileBacked, conceal, conceal_url
+from tailrace.model.secrets import SECRET_SETTING, FileBacked, conceal, conceal_url
 from tailrace.model.settings import NAME_PATTERN, EndpointSettings, TaskSettings
 
 MAX_BYTES = 1 << 20
@@ -24,10 +24,7 @@ MAX_DEPTH = 20
 _MOST_FAULTS = 10
 
 _REFERENCE = re.compile(r"\$(\$?)\{([^}]*)\}")
-_SECRET_KEY = re.compile(
-    r"(?i)password|secret|token|passphrase|credential|private_key$|account_key|webhook|notify"
-    r"|authorization|connection.string|user.info|jaas|api_?key"
-)
+_SECRET_KEY = re.compile(SECRET_SETTING, re.IGNORECASE)
 
 # The keys of these sections are the user's own names for targets, tables, columns, fields and files.
 _NAMED_BY_USER = {"targets", "files", "keys", "parents", "layouts", "ccsids"}

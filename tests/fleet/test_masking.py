@@ -117,3 +117,10 @@ def test_a_secret_is_kept_beside_keys_that_cannot_send_it_elsewhere(stored, edit
 def test_a_secret_is_not_kept_beside_another_address(edited):
     with pytest.raises(UsageError, match="Write the secret again"):
         sent_back({"target": BUCKET}, edited)
+
+
+@pytest.mark.parametrize("key", ["api_key_2", "passphrase_old", "account_keys", "sasl.oauthbearer.config", "x_sig"])
+def test_what_messages_hide_is_masked_too(key):
+    text = f"source: sqlite:///a.db\ntarget:\n  url: kafka://broker?{key}=hunter2\n  options:\n    {key}: hunter2\n"
+    assert "hunter2" not in masked(text)
+    assert "hunter2" in unmasked(masked(text), text)

@@ -13,16 +13,14 @@ from pydantic import ByteSize
 
 from tailrace.model.connector import Role, find, scheme_of
 from tailrace.model.errors import UsageError
-from tailrace.model.secrets import redact
+from tailrace.model.secrets import SECRET_SETTING, redact
 from tailrace.model.settings import SourceSettings, TargetSettings
 from tailrace.taskfile import MAX_DEPTH, MAX_VALUES, Location
 
 MASK = "***"
 
-_WORDS = (
-    r"pass(?:word|phrase)?\b|password|pwd|secret|token|credential|authorization|(?:[_.-]|api|account)key\b|\bsig\b"
-    r"|webhook|notify|user.info|jaas|connection.string|odbc_connect"
-)
+# A value that is masked here is hidden only in its own place, and not in every message, so more names can count.
+_WORDS = rf"{SECRET_SETTING}|pass\b|pwd|(?:[_.-]|account)key\b|sig\b|odbc_connect"
 _SECRET_KEY = re.compile(_WORDS, re.IGNORECASE)
 _REFERENCE = re.compile(r"\$\{[^}]*\}")
 _IN_PARAMETER = re.compile(rf"([?&;](?=[\w.-]*?(?:{_WORDS}))[\w.-]*=)([^&;\s]+)", re.IGNORECASE)

@@ -9,9 +9,17 @@ from typing import Any, TypeVar, cast
 from urllib.parse import quote, unquote
 from weakref import WeakSet
 
+SECRET_SETTING = (
+    r"password|secret|token|passphrase|credential|private_key$|account_key|webhook|notify"
+    r"|authorization|connection.string|user.info|jaas|oauthbearer.config|api_?key"
+)
+"""Is found in the name of a setting that holds a secret. The console uses it too, so it must suit JavaScript."""
+SECRET_PARAMETER = r"[\w.]*(?:password|pwd|secret|token|sig)"
+"""Matches the whole name of a URL's parameter that holds a secret."""
+
 _SHORTEST = 4  # Masking shorter values would garble every message and hide nothing.
 _URL_PASSWORD = re.compile(r"(://[^/:@\s]*:)(\S*)(@)")
-_NAMED_SECRET = re.compile(r"(?i)([?&;][\w.]*(?:password|pwd|secret|token|sig)=)([^&;\s]+)")
+_NAMED_SECRET = re.compile(rf"(?i)([?&;]{SECRET_PARAMETER}=)([^&;\s]+)")
 
 Setting = TypeVar("Setting")
 

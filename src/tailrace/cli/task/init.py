@@ -11,12 +11,13 @@ import typer
 
 from tailrace.cli.output import safe, say
 from tailrace.model.errors import UsageError
+from tailrace.model.secrets import SECRET_PARAMETER
 
 if TYPE_CHECKING:
     from tailrace.model.errors import Problem
     from tailrace.model.schema import Table
 
-_PARAMETER = re.compile(r"([?&;]([\w.]*(?:password|pwd|secret|token|sig))=)(?!\$\{)([^&;]+)", re.IGNORECASE)
+_PARAMETER = re.compile(rf"([?&;]({SECRET_PARAMETER})=)(?!\$\{{)([^&;]+)", re.IGNORECASE)
 # A port is no password, though an @ follows among the parameters.
 _LOGIN = re.compile(r"(://[^/:@]*:)(?!\$\{|\d+(?:/[^@?]*)?\?\w+=)(.+?)(?=@[^@]*(?:\?\w+=|$))")
 _ADVICE = """
