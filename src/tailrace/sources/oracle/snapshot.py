@@ -35,12 +35,7 @@ class OracleSnapshot(Snapshot):
 
     def parts_in(self, table: Table, columns: Sequence[str], scope: Scope) -> Sequence[Part] | None:
         search = Search.of(table, scope, quote, _constant)
-
-        def read() -> Iterator[Rows]:
-            for rows in self._select(table, search.columns(columns), f" WHERE {search.condition}"):
-                yield search.among_selected(rows).select(columns)
-
-        return [read] if search.is_possible else None
+        return [partial(search.read, self._select, columns)] if search.is_possible else None
 
     def cut(self, table: Table, scope: Scope, column: str, rows: int) -> str | None:
         condition = Search.of(table, scope, quote, _constant).condition

@@ -1,7 +1,7 @@
 """Finds a scope's rows with only such SQL as every vendor reads alike. What that cannot say is filtered afterwards."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tailrace.drivers.dbapi import literal
@@ -18,6 +18,8 @@ _PLAIN_TEXT = re.compile(r"[ -~]{1,4000}")
 
 Constant = Callable[[Column, str], str | None]
 """Gives the SQL for a value of a column, or None if it has none that is certain to match."""
+Select = Callable[[Table, Sequence[str], str], Iterator[Rows]]
+"""Reads these columns of a table, with these clauses after its name."""
 
 
 def plain_constant(column: Column, text: str) -> str | None:
@@ -81,6 +83,11 @@ class Search:
     def among_selected(self, rows: Rows) -> Rows:
         """The scope's rows, of some that meet `condition`."""
         return rows.take(is_in_scope(rows, self.rest, self.table.columns))
+
+    def read(self, select: Select, columns: Sequence[str]) -> Iterator[Rows]:
+        """Yields these columns of the scope's rows."""
+        for rows in select(self.table, self.columns(columns), f" WHERE {self.condition}"):
+            yield self.among_selected(rows).select(columns)
 
     def among_any(self, rows: Rows) -> Rows:
         return rows.take(is_in_scope(rows, self.scope, self.table.columns))
