@@ -5,7 +5,7 @@ import re
 import secrets
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -151,41 +151,41 @@ class Folder:
 
     def move(self, source: str, path: str) -> None:
         """Makes the file appear whole at `path`. It is safe to repeat: without a `source`, it does nothing."""
+        self._place(source, path, self._move_file)
+
+    def _move_file(self, old: str, new: str) -> None:
         files = self.storage.files
-        old = self.storage.path(source)
-        new = self.storage.path(path)
-        with self.storage.errors():
-            try:
-                self._make_parent(new)
-                if self._local or self.storage.scheme == "hdfs":
-                    files.move(old, new)
-                else:
-                    files.copy_file(old, new)
-                    files.delete_file(old)
-            except OSError:
-                if self.exists(source):
-                    raise
-            if self._local:
-                flush(Path(new).parent)
+        if self._local or self.storage.scheme == "hdfs":
+            files.move(old, new)
+        else:
+            files.copy_file(old, new)
+            files.delete_file(old)
 
     def copy(self, source: str, path: str) -> None:
         """Does what `move` does, but leaves `source` in place."""
+        self._place(source, path, self._copy_file)
+
+    def _copy_file(self, old: str, new: str) -> None:
         files = self.storage.files
+        if self._local:
+            with suppress(FileExistsError):
+                os.link(old, new)
+        elif self.storage.scheme == "hdfs":
+            # A copy grows in full view there, so it is made beside its source.
+            partial = f"{old}-{secrets.token_hex(4)}"
+            files.copy_file(old, partial)
+            files.move(partial, new)
+        else:
+            files.copy_file(old, new)
+
+    def _place(self, source: str, path: str, transfer: Callable[[str, str], None]) -> None:
+        """A failure counts only while `source` is there, since an earlier try may have done the work."""
         old = self.storage.path(source)
         new = self.storage.path(path)
         with self.storage.errors():
             try:
                 self._make_parent(new)
-                if self._local:
-                    with suppress(FileExistsError):
-                        os.link(old, new)
-                elif self.storage.scheme == "hdfs":
-                    # A copy grows in full view there, so it is made beside its source.
-                    partial = f"{old}-{secrets.token_hex(4)}"
-                    files.copy_file(old, partial)
-                    files.move(partial, new)
-                else:
-                    files.copy_file(old, new)
+                transfer(old, new)
             except OSError:
                 if self.exists(source):
                     raise
