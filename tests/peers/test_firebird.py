@@ -4,6 +4,7 @@ import signal
 from contextlib import closing
 from datetime import date, datetime
 from decimal import Decimal
+from pathlib import Path
 
 import pytest
 
@@ -11,6 +12,7 @@ import tailrace
 from tailrace.conformance.live.sources.sql import Driver
 from tailrace.conformance.live.subject import Subject
 from tailrace.conformance.sources import SourceConformance
+from tailrace.drivers.alchemy.connection import Server
 from tailrace.model.errors import TailraceError, Transient
 from tests.harness.capabilities import Ability, PinnedTarget, lacks
 from tests.harness.live import live
@@ -50,6 +52,13 @@ class TestSource(SourceConformance):
     def driver(self, firebird):
         with closing(Comparing(Subject.of("source", firebird.url))) as driver:
             yield driver
+
+
+def test_a_connection_that_is_given_up_lets_go_of_its_tables(firebird):
+    with closing(Server(firebird.url, "source", Path())) as server, server.connect() as connection:
+        drivers_own = connection.connection.driver_connection
+        connection.invalidate()
+        assert drivers_own.is_closed()
 
 
 # A type of Firebird's, a constant, and its text in PostgreSQL.

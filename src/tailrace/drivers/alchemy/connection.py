@@ -78,6 +78,9 @@ class Server:
             raise UsageError(f"The URL of the {role} is not valid: {error}", fix) from None
         self._written = url
         sa.event.listen(self.engine, "do_connect", self._open)
+        if self.url.get_backend_name() == "firebird":
+            # Its dialect gives up a connection by a method that the driver lacks, which leaves the transaction open.
+            self.engine.dialect.do_terminate = self.engine.dialect.do_close  # type: ignore[method-assign]
         # It logs a traceback for each cursor that it cannot close on a connection that is lost.
         if isinstance(self.engine.pool.logger, logging.Logger):
             self.engine.pool.logger.disabled = True

@@ -1,7 +1,6 @@
 """Firebird 3 and later, where it departs from the standard SQL that the generic target would send."""
 
 import re
-import threading
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
@@ -10,7 +9,7 @@ import sqlalchemy as sa
 
 from tailrace.drivers.alchemy.connection import Server
 from tailrace.model.connector import Endpoint
-from tailrace.model.errors import UsageError
+from tailrace.model.errors import TailraceError, UsageError
 from tailrace.model.schema import Kind, TableName, Type
 from tailrace.targets.generic.dialect import GenericDialect
 from tailrace.targets.generic.session import GenericSession
@@ -53,7 +52,6 @@ class Firebird(GenericDialect):
             raise UsageError("A Firebird target needs firebird-driver.", "Write sql+firebird+firebird:// in its URL.")
         self.title = "Firebird"
         self._stages: set[str] = set()
-        self._creating_stage = threading.Lock()
         sa.event.listen(server.engine, "after_cursor_execute", _count_merged_rows)
 
     def connect(self) -> GenericSession:
@@ -75,12 +73,21 @@ class Firebird(GenericDialect):
         """A global temporary table is made once for all sessions, and on another one, as it has to be committed."""
         name = TableName("", f"tailrace_stage_{signature(parts)}")
         if name.name not in self._stages:
-            with self._creating_stage, self.session() as other:
-                if other.glance(name) is None:
-                    other.query(f"CREATE GLOBAL TEMPORARY TABLE {self.table(name)} ({', '.join(parts)})")
+            self._create_stage(name, parts)
             self._stages.add(name.name)
         session.query(f"DELETE FROM {self.table(name)}")
         return self.table(name)
+
+    def _create_stage(self, name: TableName, parts: Sequence[str]) -> None:
+        try:
+            with self.session() as session:
+                if session.glance(name) is None:
+                    session.query(f"CREATE GLOBAL TEMPORARY TABLE {self.table(name)} ({', '.join(parts)})")
+        except TailraceError:
+            # Another task may have made it at the same moment.
+            with self.session() as session:
+                if session.glance(name) is None:
+                    raise
 
     def is_active(self, session: Session, name: TableName) -> bool:
         table = f"rdb$relation_name = {self.literal(name.name)}"
