@@ -148,12 +148,24 @@ class Hdfs(fs.FileSystemHandler):  # type: ignore[misc]
         """Tells whether a writer has the file open. Its size and time do not show it: they stand still meanwhile."""
         with _as_os_errors(), suppress(FileNotFoundError):
             status = self._client.get_file_info(path)
-            # Until it is first closed or flushed, a file has its time of creation twice, and whole blocks only.
-            if status.modification_time == status.access_time and status.length % (status.blocksize or 1) == 0:
+            if self._was_never_closed(status):
                 return True
             # The library's reader leaves out a block that is still open.
             return bool(self._client.read(path).size != status.length)
         return False
+
+    def _was_never_closed(self, status: FileStatus) -> bool:
+        """Until it is first closed or flushed, a file has its time of creation twice, and whole blocks only.
+
+        So may a closed file whose times were set, as by `put -p`. But an open block is charged in full to the quota.
+        """
+        if status.modification_time != status.access_time or status.length % (status.blocksize or 1):
+            return False
+        if not status.length:
+            # A writer asks for its first block only once it has data to send, so nothing tells the two apart.
+            return True
+        charged = self._client.get_content_summary(status.path).space_consumed
+        return bool(charged != status.length * (status.replication or 1))
 
     def open_input_file(self, path: str) -> Any:
         with _as_os_errors():
