@@ -130,3 +130,24 @@ def test_an_ed25519_account_and_the_options_of_other_clients(database, open_sour
     database.sql("CREATE TABLE `größe€` (id int PRIMARY KEY)")
     assert [table.name.name for table in source.tables()] == ["größe€"]
     source.changes(source.head()).close()
+
+
+@pytest.mark.soak
+@on_mariadb
+def test_truncate_of_a_merge_table_that_the_catalog_does_not_show_is_seen(database, other, duckdb_target):
+    database.script("CREATE TABLE jan (id int PRIMARY KEY) ENGINE = MyISAM")
+    merge = f"(id int PRIMARY KEY) ENGINE = MERGE UNION = ({database.name}.jan)"
+    other.script(f"CREATE TABLE gone {merge}; CREATE TABLE reborn {merge}; CREATE TABLE converted {merge}")
+    task = {"name": "merge", "source": database.url, "target": duckdb_target.url}
+    left = {}
+    for statements in (
+        "TRUNCATE gone; DROP TABLE gone",
+        "TRUNCATE reborn; DROP TABLE reborn; CREATE TABLE reborn (id int)",
+        "TRUNCATE converted; ALTER TABLE converted ENGINE = InnoDB",
+    ):
+        database.script("REPLACE INTO jan VALUES (1)")
+        tailrace.run(task, until_caught_up=True)
+        other.script(statements)
+        tailrace.run(task, until_caught_up=True)
+        left[statements] = duckdb_target.sql(f"FROM {database.name}.jan")
+    assert not any(left.values()), left

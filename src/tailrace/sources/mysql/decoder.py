@@ -43,6 +43,7 @@ _TELLING = re.compile(
     rb"(?i)REFERENCES|FOREIGN|CONSTRAINT|RENAME|CHANGE|MODIFY|CONVERT|LIKE|UUID|INET|UNION|VERSIONING|\bAS\s*\("
 )
 """A statement with such a word may change what only the catalog knows, and decoding needs."""
+_CHANGES_ENGINE = re.compile(rb"(?is)\bALTER\b.*\bENGINE\b")
 _MAX_LAYOUTS = 20_000
 _REPEAT_SECONDS = 300
 
@@ -59,7 +60,7 @@ class Decoder:
         charsets: Charsets,
         statements: ddl.StatementReader,
         read_catalog: Callable[[], Catalog],
-        read_merge_columns: Callable[[TableName], Sequence[Column]],
+        read_merge_columns: Callable[[TableName], Sequence[Column] | None],
     ) -> None:
         self._engine = engine
         self._collations = collations
@@ -70,6 +71,8 @@ class Decoder:
         self._read_merge_columns = read_merge_columns
         self._beneath: defaultdict[TableName, set[TableName]] = defaultdict(set)
         """The log has shown these tables under each MERGE table, which the catalog may not show at all."""
+        self._truncated: set[TableName] = set()
+        """Their truncates were judged by the catalog, which may have been ahead of the log."""
         self._databases = databases
         self._learnt_for: Collection[TableName] = ()
         self._said: dict[object, float] = {}
@@ -229,13 +232,25 @@ class Decoder:
 
     def _doubt_beneath(self, emptied: TableName, index: int, wanted: Collection[TableName]) -> None:
         """To truncate a MERGE table empties the tables beneath it."""
-        candidates = [table for name, table in self._catalog.tables.items() if self._is_myisam(name)]
+        candidates = self._myisam_tables()
+        if not candidates:
+            return
+        self._truncated.add(emptied)
         known = self._catalog.tables.get(emptied)
-        if not candidates or (known and not merge_tables.is_merge(known)):
+        if known and not merge_tables.is_merge(known):
             return
         columns = known.columns if known else self._read_merge_columns(emptied)
         parts = {table.name for table in candidates if merge_tables.may_lie_beneath(table, columns)}
         self._doubt(parts.union(self._beneath.get(emptied, ())), [index], merge_tables.REASON, wanted)
+
+    def _myisam_tables(self) -> list[Table]:
+        return [table for name, table in self._catalog.tables.items() if self._is_myisam(name)]
+
+    def _doubt_misjudged(self, replaced: Collection[TableName], index: int, wanted: Collection[TableName]) -> None:
+        """These names now stand for other tables, so one that was truncated earlier may have been a MERGE table."""
+        if not self._truncated.isdisjoint(replaced):
+            self._truncated.difference_update(replaced)
+            self._doubt([table.name for table in self._myisam_tables()], [index], merge_tables.REASON, wanted)
 
     def _doubt_merged(
         self, logged: Sequence[tuple[int, RowEvent]], marks: pa.Array, times: Offsets, wanted: Collection[TableName]
@@ -266,6 +281,10 @@ class Decoder:
 
     def _statement(self, statement: Statement, index: int, wanted: Collection[TableName]) -> TableName | None:
         """Returns the table that it truncates, if that is what it does."""
+        if self._truncated and _CHANGES_ENGINE.search(statement.text):
+            # A new engine has no effect on the table's own rows, so the statement's effects do not name the table.
+            text = statement.text.decode(errors="replace").lower()
+            self._doubt_misjudged([table for table in self._truncated if table.name.lower() in text], index, wanted)
         for effect in self._statements.effects(statement):
             if isinstance(effect, ddl.Truncated):
                 return self._known(effect.table)
@@ -273,7 +292,11 @@ class Decoder:
                 self._unlogged_write(statement, index, wanted)
                 continue
             tables = list(map(self._known, ddl.tables_in(effect)))
+            if isinstance(effect, ddl.Dropped | ddl.Renamed):
+                self._doubt_misjudged(tables, index, wanted)
             if isinstance(effect, ddl.DroppedDatabase):
+                gone = [table for table in self._truncated if self._folded(table.schema) == self._folded(effect.name)]
+                self._doubt_misjudged(gone, index, wanted)
                 tables = [table for table in wanted if self._folded(table.schema) == self._folded(effect.name)]
             # No definition sets off a cascade, so the tables' children are not concerned.
             for table in (table for table in tables if table in wanted):

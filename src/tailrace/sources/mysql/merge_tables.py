@@ -37,16 +37,21 @@ def _storage(layout: Layout) -> list[tuple[int, int, int]]:
     return [(field.stored, field.size, field.prefix) for field in layout.fields]
 
 
-def read_merge_columns(connection: Connection, name: TableName) -> Sequence[Column]:
-    """Returns none unless the account can see a MERGE table of that name."""
-    query = "SELECT 1 FROM information_schema.tables WHERE table_schema = %s AND table_name = %s AND LOWER(engine) = %s"
-    if not connection.run(query, [*name, MERGE.lower()]):
+def read_merge_columns(connection: Connection, name: TableName) -> Sequence[Column] | None:
+    """Returns no columns for a table of another engine, and None if it is gone or the account cannot see it."""
+    query = "SELECT LOWER(engine) FROM information_schema.tables WHERE table_schema = %s AND table_name = %s"
+    engines = [engine for (engine,) in connection.run(query, [*name])]
+    if not engines:
+        return None
+    if MERGE.lower() not in engines:
         return ()
-    return next(iter(read_columns(connection, name.schema, [name.name]).values()), ())
+    return next(iter(read_columns(connection, name.schema, [name.name]).values()), None)
 
 
-def may_lie_beneath(part: Table, whole: Sequence[Column]) -> bool:
+def may_lie_beneath(part: Table, whole: Sequence[Column] | None) -> bool:
     """For a TRUNCATE, which maps no table. The catalog may be ahead of the log, so it is not asked for the list."""
+    if whole is None:
+        return True
     return [column.type.kind for column in part.columns] == [column.type.kind for column in whole]
 
 

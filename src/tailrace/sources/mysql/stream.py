@@ -87,7 +87,7 @@ class MySQLStream(Stream):
             self._catalog_at = Binlog(self._server, self._control).head_number()
         return catalog
 
-    def _merge_columns(self, name: TableName) -> Sequence[Column]:
+    def _merge_columns(self, name: TableName) -> Sequence[Column] | None:
         with self._server.errors():
             return read_merge_columns(self._control, name)
 
