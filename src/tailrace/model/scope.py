@@ -98,6 +98,8 @@ class Doubt:
     """How far the mend has come, as a value of the key's first column."""
     partition_dropped: bool = False
     """The rows left with a dropped or detached partition, so a target with `on_partition_drop: keep` keeps them."""
+    of_impossible_dates: bool = False
+    """Only rows with a date such as 2031-00-00 are doubted, so a target that cannot hold one needs no mend."""
 
 
 @dataclass(frozen=True)

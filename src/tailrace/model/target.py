@@ -296,6 +296,13 @@ class Target(ABC):
         """Returns whether a view gives this table's present rows. If not, a mend sends it the source's rows again."""
         return self.comparable and table.mode is not Mode.CHANGES
 
+    def holds_impossible_dates(self, table: Destination) -> bool:
+        """Returns whether a date such as 2031-00-00 may be stored in this table, rather than be a bad row.
+
+        A target that cannot be compared is sent the whole table by a mend, so it has to say so itself.
+        """
+        return self.comparable
+
     def view_for_load(self) -> View:
         """Returns a view that need not keep cycles waiting, because its rows may be of several commits."""
         return self.view()

@@ -1,7 +1,10 @@
 """Rows that leave or enter with a partition are in its scope, and few others are."""
 
+import logging
+
 import pytest
 
+import tailrace
 from tailrace.model.scope import Range, Scope, rows_with
 from tailrace.sources.mysql.ddl import history
 
@@ -92,3 +95,37 @@ def test_scopes(database, open_source, monkeypatch):
         doubts = source.alteration(old[f"t{number}"], new[f"t{number}"], after, through).doubts
         assert [doubt.scope for doubt in doubts] == scopes, (partitioning, steps)
         assert all(doubt.reason.startswith("partition ") for doubt in doubts)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("engine", ["mariadb"])
+def test_impossible_dates_leave_with_the_partition_that_held_them(database, mysql_target):
+    listed = "LIST (TO_DAYS(c)) (PARTITION p0 VALUES IN (NULL), PARTITION p1 VALUES IN (TO_DAYS('2030-01-05')))"
+    for name, partitioning in (("ranged", DAYS), ("listed", listed)):
+        database.script(f"""
+            SET sql_mode = '';
+            CREATE TABLE {name} (id int, c date, PRIMARY KEY (id, c)) PARTITION BY {partitioning};
+            INSERT INTO {name} VALUES (1, '2031-00-00'), (2, '2030-01-05')
+        """)
+    task = {"name": "dates", "source": database.url, "target": mysql_target.url}
+    tailrace.run(task, until_caught_up=True)
+    assert len(mysql_target.sql("SELECT id FROM ranged UNION ALL SELECT id FROM listed")) == 4
+    database.script("ALTER TABLE ranged DROP PARTITION p0; ALTER TABLE listed TRUNCATE PARTITION p0")
+    tailrace.run(task, until_caught_up=True)
+    assert list(mysql_target.sql("SELECT id FROM ranged UNION ALL SELECT id FROM listed")) == [(2,), (2,)]
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("engine", ["mariadb"])
+def test_a_target_without_impossible_dates_mends_only_the_bounds(database, duckdb_target, caplog):
+    database.script(f"""
+        CREATE TABLE t (id int, c date, PRIMARY KEY (id, c)) PARTITION BY {DAYS};
+        INSERT INTO t VALUES (1, '2029-01-01'), (2, '2030-01-05')
+    """)
+    task = {"name": "dates", "source": database.url, "target": duckdb_target.url}
+    tailrace.run(task, until_caught_up=True)
+    database.sql("ALTER TABLE t DROP PARTITION p0")
+    caplog.set_level(logging.INFO)
+    tailrace.run(task, until_caught_up=True)
+    assert duckdb_target.sql(f"SELECT id FROM {database.name}.t") == [(2,)]
+    assert "A part of" in caplog.text and "Every row" not in caplog.text

@@ -40,7 +40,8 @@ def follow(states: TableStates, name: str, planned: Planned, source: Source, res
     if rename := unseen_rename(state.source, alteration.became or {}, shape, planned.recipe):
         states.suspend(name, rename)
         return
-    is_all_in_doubt = any(doubt.scope.is_whole_table for doubt in alteration.doubts)
+    alteration = _as_it_bears_on_target(alteration, states, state.destination)
+    is_all_in_doubt = any(doubt.scope.is_whole_table and not doubt.of_impossible_dates for doubt in alteration.doubts)
     if is_all_in_doubt and (swap := possible_swap(shape, states.plan.lineages)):
         states.suspend(name, swap)
         return
@@ -62,6 +63,19 @@ def follow(states: TableStates, name: str, planned: Planned, source: Source, res
     states.stream(name, follower.state(head.mark, is_altered), shape)
     follower.report(name, change)
     states.doubt(name, [replace(doubt, mark=head.mark) for doubt in doubts])
+
+
+def _as_it_bears_on_target(alteration: Alteration, states: TableStates, table: Destination) -> Alteration:
+    """Leaves out the doubts about impossible dates if the target has none, or is to keep those rows."""
+    doubts = alteration.doubts
+    if not any(doubt.of_impossible_dates for doubt in doubts):
+        return alteration
+    if not states.checkpoints.target.holds_impossible_dates(table):
+        doubts = tuple(doubt for doubt in doubts if not doubt.of_impossible_dates)
+    elif states.policy.keeps_partitions:
+        # To keep the whole table's rows would stop every later mend from deleting any.
+        doubts = tuple(doubt for doubt in doubts if not (doubt.of_impossible_dates and doubt.partition_dropped))
+    return replace(alteration, doubts=doubts)
 
 
 def _ask(states: TableStates, name: str, new: Table, source: Source) -> Alteration:

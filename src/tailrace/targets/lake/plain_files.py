@@ -38,6 +38,9 @@ class PlainTarget(LakeTarget):
         self.encoding = encoding(endpoint.options.format, endpoint.options.escape_formulas)
         self._escapes_formulas: bool = endpoint.options.escape_formulas
 
+    def holds_impossible_dates(self, table: Destination) -> bool:
+        return self.encoding.suffix not in ("avro", "parquet")
+
     def check(self, tables: Sequence[Destination]) -> list[Problem]:
         problems = super().check(tables)
         for table in tables:

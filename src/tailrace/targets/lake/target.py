@@ -105,6 +105,9 @@ class LakeTarget(Target):
             if purged != content:
                 self.folder.overwrite(path, purged)
 
+    def holds_impossible_dates(self, table: Destination) -> bool:
+        return False
+
     def check(self, tables: Sequence[Destination]) -> list[Problem]:
         return self.folder.problems([table.name for table in tables], self.ignores_case)
 

@@ -56,6 +56,7 @@ class MySQLDialect(MySQLGrammar, Dialect):
     ping = "SELECT 1"
     transactional_ddl = False
     has_schemas = False
+    has_impossible_dates = True
     value_index = LeadingValues()
     hashing = MySQLHashing()
     indexes_references = True

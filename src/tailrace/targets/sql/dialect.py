@@ -233,6 +233,8 @@ class Dialect(Grammar, ABC):
     """Without snapshots, cycles wait while a view is open."""
     adds_defaults = True
     """A new column can fill the rows through a default, which is then dropped. Otherwise an UPDATE fills them."""
+    has_impossible_dates = False
+    """Its own date types hold values such as 2031-00-00."""
     replaces_unseen = False
     """See `Target.replaces_unseen`."""
     plain_indexes = True

@@ -14,7 +14,7 @@ from tailrace.model.destination import Destination, Evolution, Mode
 from tailrace.model.errors import Problem, TableError, TailraceError, Transient
 from tailrace.model.purge import Purge
 from tailrace.model.resumable import ResumableLoader
-from tailrace.model.schema import TableName
+from tailrace.model.schema import Kind, TableName
 from tailrace.model.store import Store
 from tailrace.model.target import Cycle, Loader, Occupancy, View
 from tailrace.model.together import LoadingTogether
@@ -316,6 +316,18 @@ class SqlTarget(LoadingTogether):
 
     def reads_back(self, table: Destination) -> bool:
         return table.mode is not Mode.CHANGES or has_present_rows(self._dialect, table)
+
+    def holds_impossible_dates(self, table: Destination) -> bool:
+        if self._dialect.has_impossible_dates:
+            return True
+        with self._dialect.session(write=False) as session:
+            stored = Catalog(self._dialect).find(session, table.name)
+        dated = {column.name for column in table.columns if column.type.kind in (Kind.DATE, Kind.TIMESTAMP)}
+        if stored is None:
+            return False
+        # A column that is not found by its name may be text as well.
+        typed = {name for name, column in stored.columns.items() if column.type.kind is not Kind.TEXT}
+        return not {name.lower() for name in dated} <= {name.lower() for name in typed}
 
     def _forget_views(self, *views: SqlView) -> None:
         with self._viewed:

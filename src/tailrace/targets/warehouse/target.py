@@ -60,6 +60,9 @@ class WarehouseTarget(Target):
         self._spares = SpareStages()
         self._shared = Shared(warehouse, self._control, self._local, self._views, self._listings, endpoint.task)
 
+    def holds_impossible_dates(self, table: Destination) -> bool:
+        return False
+
     def check(self, tables: Sequence[Destination]) -> list[Problem]:
         warehouse = self.warehouse
         problems = warehouse.problems()

@@ -103,8 +103,17 @@ class Partitioning:
         values = () if index is None else self._partitions[index].values
         return self._is_list and (not values or not set(values) <= kept)
 
+    def takes_impossible_dates(self, name: str) -> bool:
+        """These functions give NULL for a date such as 2031-00-00, so it goes where NULL goes."""
+        index = self._index(name)
+        if index is None or self._function not in ("TO_DAYS", "TO_SECONDS"):
+            return False
+        if self._is_list:
+            return "NULL" in map(str.upper, self._partitions[index].values)
+        return index == 0
+
     def scopes(self, name: str, column: Column) -> list[Scope]:
-        """These hold all of the partition's rows. `column` is the one that the table is partitioned by."""
+        """These hold the partition's rows, but for impossible dates. The table is partitioned by `column`."""
         index = self._index(name)
         if index is None:
             return [Scope()]

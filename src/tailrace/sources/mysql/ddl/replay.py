@@ -88,12 +88,16 @@ class Replay:
             partitioning.replace((), clause.added)
         losing = [name for name in clause.replaced if partitioning and partitioning.loses_rows(name, clause.added)]
         for name in clause.emptied or losing:
+            is_dropped = name in clause.replaced and not clause.added
             for scope in self._scopes_of(name):
                 vague = ", and no range holds its rows" if scope.is_whole_table else ""
                 reason = f"partition {name} was {clause.verb}{vague}"
-                self._doubts.append(
-                    Doubt(reason, scope, partition_dropped=name in clause.replaced and not clause.added)
-                )
+                self._doubts.append(Doubt(reason, scope, partition_dropped=is_dropped))
+            if partitioning and partitioning.takes_impossible_dates(name):
+                reason = f"partition {name} was {clause.verb}, and no range holds the impossible dates that it takes"
+                # A row that came in with an exchange concerns every target, if only as a bad row.
+                only_left = is_dropped or clause.verb == "truncated"
+                self._doubts.append(Doubt(reason, partition_dropped=is_dropped, of_impossible_dates=only_left))
         if partitioning and clause.replaced:
             partitioning.replace(clause.replaced, clause.added)
         elif clause.replaced and clause.added and self._is_listed:
