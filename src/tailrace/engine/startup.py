@@ -178,7 +178,7 @@ class Startup:
         self, plan: Plan, checkpoints: Mapping[str, Checkpoint], first_run: bool, adopting: bool
     ) -> None:
         """Once a task has run, a table that is not ready is only suspended, so that the others go on."""
-        problems = plan.mistyped(checkpoints)
+        problems = plan.mistyped(checkpoints, self._source.awaited_tables())
         if first_run:
             problems += source_findings(self._source, plan).problems
             with arising_at(Side.TARGET):

@@ -195,6 +195,13 @@ class Source(ABC):
     def tables(self) -> list[Table]:
         """Returns every user table, and none of Tailrace's own. It holds no lock on one while it waits for another."""
 
+    def recall(self, tables: Collection[Table]) -> None:  # noqa: B027
+        """Is told at a start how the targets last knew the tables, in case the source cannot describe one itself."""
+
+    def awaited_tables(self) -> Collection[TableName]:
+        """Names the tables that were left out of the last listing only because their columns are not known yet."""
+        return ()
+
     def chosen_tables(self, choose: Choose) -> list[Table]:
         """Returns at least the chosen tables.
 

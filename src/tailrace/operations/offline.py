@@ -66,7 +66,11 @@ def create_tables(settings: TaskSettings) -> list[str]:
         checkpoints = {name: target.peek() for name, target in targets.items()}
         plan = build_first_plan(settings, source, targets, checkpoints)
         require_same_source(source.identity(), checkpoints)
-        problems = [*plan.mistyped(checkpoints), *plan.problems, *unpaired(plan, targets, checkpoints)]
+        problems = [
+            *plan.mistyped(checkpoints, source.awaited_tables()),
+            *plan.problems,
+            *unpaired(plan, targets, checkpoints),
+        ]
         problems += target_findings(plan, targets, checkpoints, adopting=True)
         if blocking := [problem for problem in problems if not problem.warning]:
             raise refusal(blocking)

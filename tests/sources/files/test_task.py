@@ -137,3 +137,22 @@ def test_copies_on_s3(catch_up, duckdb_target, cleanup):
             file.write(("id,name\n" + "".join(f"{id_},{name}\n" for id_, name in rows.items())).encode())
         catch_up(url="s3://copies/in", key="id", **server.options())
         assert people(duckdb_target) == rows
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(
+    ("name", "empty", "full"),
+    [("people.json", "[]", '[{"id": 1}, {"id": 2}]'), ("people.xml", "<all/>", '<all><p id="1"/><p id="2"/></all>')],
+    ids=["json", "xml"],
+)
+def test_a_task_starts_with_a_file_that_has_no_rows(inbox, catch_up, duckdb_target, tailrace_home, name, empty, full):
+    (inbox / name).write_text(empty)
+    catch_up(key="id")
+    for content, count in ((full, 2), (empty, 0), (empty + " ", 0), (full, 2)):
+        (inbox / name).write_text(content)
+        assert state(catch_up(key="id", max_deletes="100%")).state == Phase.STREAMING
+        assert query(duckdb_target, "SELECT count(*) FROM main.people") == [(count,)]
+    shutil.rmtree(tailrace_home)
+    (inbox / name).write_text(empty)
+    assert state(catch_up(key="id", max_deletes="100%")).state == Phase.STREAMING
+    assert query(duckdb_target, "SELECT count(*) FROM main.people") == [(0,)]

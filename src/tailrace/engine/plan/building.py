@@ -30,6 +30,8 @@ def build_first_plan(
     It also asks the source and the targets who they are, which later plans rely on. A target that has no checkpoint is
     taken to be down.
     """
+    states = (state for checkpoint in checkpoints.values() for state in checkpoint.tables.values())
+    source.recall([state.source for state in states if state.source])
     tables = source.tables()
     loops = Loops(source.store())
     loops.survey(targets.values(), down=[target for name, target in targets.items() if name not in checkpoints])

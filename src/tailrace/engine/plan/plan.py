@@ -1,7 +1,7 @@
 """What the task file means for the source's tables as they are now."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
@@ -140,9 +140,9 @@ class Plan:
             targets[target] = {label: marked(planned) for label, planned in tables.items()}
         return replace(self, targets=targets, source_problems=tuple(problems))
 
-    def mistyped(self, checkpoints: Mapping[str, Checkpoint]) -> list[Problem]:
-        """Returns a problem for each entry that matches no table now and matched none that a target has stored."""
-        known: set[TableName] = set()
+    def mistyped(self, checkpoints: Mapping[str, Checkpoint], awaited: Collection[TableName]) -> list[Problem]:
+        """Returns a problem for each entry that matches no table that is there, awaited, or stored by a target."""
+        known = set(awaited)
         for checkpoint in checkpoints.values():
             known.update(state.source.name for state in checkpoint.tables.values() if state.source)
         problems = []

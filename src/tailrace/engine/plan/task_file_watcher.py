@@ -78,7 +78,10 @@ class TaskFileWatcher:
         targets = {name: targets[name] if name in kept else create_target(new, name) for name in new.targets}
         drafted = build_plan(new, self._source.tables(), targets, plan)
         known = {*plan.problems, *drafted.rule_warnings}
-        mistakes = [*drafted.mistyped(checkpoints), *(p for p in drafted.problems if p not in known)]
+        mistakes = [
+            *drafted.mistyped(checkpoints, self._source.awaited_tables()),
+            *(p for p in drafted.problems if p not in known),
+        ]
         # A new table that is not ready is only suspended, but one that streams must not be made unready.
         sound = {str(planned.table.name) for planned in plan.planned if not planned.problems}
         found = source_findings(self._source, drafted).source_problems

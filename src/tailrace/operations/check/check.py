@@ -84,7 +84,11 @@ def check(settings: TaskSettings) -> Findings:
             if error.exit_status != 1:
                 raise
             return Findings([Problem(error.message, error.fix), *problems], {})
-        problems += [*plan.mistyped(checkpoints), *plan.problems, *unpaired(plan, targets, checkpoints)]
+        problems += [
+            *plan.mistyped(checkpoints, source.awaited_tables()),
+            *plan.problems,
+            *unpaired(plan, targets, checkpoints),
+        ]
         problems += target_findings(plan, targets, checkpoints)
         problems += warnings(foresee(plan, targets, checkpoints))
         sent_whole = {name: _sent_whole(plan, name, target) for name, target in targets.items()}

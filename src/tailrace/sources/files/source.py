@@ -5,7 +5,7 @@ import logging
 import re
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -63,6 +63,7 @@ class FileSource(CopySource):
         self._files: dict[str, _File] = {}
         self._parts: dict[str, tuple[_File, str]] = {}
         """By table id, as of the last `catalog`."""
+        self._recalled: dict[str, Table] = {}
         self._first_seen: dict[object, float] = {}
         self._lock = threading.Lock()
 
@@ -109,16 +110,33 @@ class FileSource(CopySource):
         try:
             with self._blaming(found):
                 outlines = self._outlines(found)
-                if last and not last.error and not all(outline.columns for outline in outlines.values()):
-                    outlines = last.outlines
                 if not all(outline.columns for outline in outlines.values()):
-                    raise TableError("It has no rows to learn its columns from.", "If it has some, check `record`.")
+                    outlines = self._outlines_without_rows(name, found)
                 return _File(found, version, outlines)
         except TableError as error:
             if not last:
                 # A task that names its columns would otherwise complain only of those.
                 log.warning("%s", error)
-            return _File(found, version, last.outlines if last else {"": _UNKNOWN}, error)
+            return _File(found, version, last.outlines if last and last.outlines else {"": _UNKNOWN}, error)
+
+    def _outlines_without_rows(self, name: str, found: Found) -> dict[str, Outline]:
+        """A file with no rows keeps the columns that it had. If it never had any, it is no table yet."""
+        last = self._files.get(name)
+        if last and last.outlines and _UNKNOWN not in last.outlines.values():
+            return last.outlines
+        if known := self._recalled.get(name):
+            key = tuple(match_column(column, known.layout, "`key`") for column in found.reading.key)
+            return {"": Outline(known.columns, key)}
+        log.warning("%s has no rows, so its table is made once it has. If it has some, check `record`.", found.path)
+        return {}
+
+    def recall(self, tables: Collection[Table]) -> None:
+        with self._lock:
+            self._recalled = {table.id: table for table in tables}
+            self._files = {name: file for name, file in self._files.items() if file.outlines}
+
+    def awaited_tables(self) -> list[TableName]:
+        return [TableName(SCHEMA, name) for name, file in self._files.items() if not file.outlines]
 
     def _outlines(self, found: Found) -> dict[str, Outline]:
         if found.reading.copybook:
