@@ -124,6 +124,10 @@ def test_an_update_does_not_read_its_keys_past(rig, mode):
     if mode is Mode.CHANGES:
         drop_indexes(rig, table)
         rig = restarted(rig, table)
+    if rig.target.dialect.title != "PostgreSQL":
+        # For some seconds InnoDB may still believe that there are eight rows, which are not worth an index.
+        with rig.target.dialect.session() as session:
+            session.query("ANALYZE TABLE items")
     assert rows_read(rig, table, [update("1", n="-1")]) < FEW
     assert rows_read(rig, table, [update(key, n="-2") for key in keys]) < FEW
     assert rig.viewed(table) == Counter((key, "long", "-2") for key in keys)
