@@ -29,12 +29,15 @@ class Workload:
 
     def last_row(self, source):
         """A query that says whether a copy has the last row of the source's backlog."""
-        return f"SELECT max(id) = {source.value(f'SELECT max(id) FROM {self.last}')} FROM {self.last}"
+        last = source.value(f"SELECT max(id) FROM {self.last}")
+        return f"SELECT EXISTS (SELECT FROM {self.last} WHERE id = {last})"
 
 
 def wait_until_current(source, has_backlog, target):
     """Waits for the backlog, then makes another commit and waits for that, so that no cost is left for later."""
     with source.connect() as writer, target.connect() as reader:
+        # A plan made while the copy was empty would scan it at every look, and take a core from the contender.
+        reader.execute("SET enable_seqscan = off")
 
         def wait_for(query):
             wait_until(lambda: reader.execute(query).fetchone()[0], "the copy", timeout=3600, interval=0.02)
