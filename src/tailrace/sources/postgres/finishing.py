@@ -14,6 +14,7 @@ from tailrace.model.source import Choose
 from tailrace.sources.postgres.catalog import Catalog
 from tailrace.sources.postgres.encoding import converted, legacy_encoding
 from tailrace.sources.postgres.generated import add_generated
+from tailrace.sources.postgres.pgoutput import Decoded
 from tailrace.sources.postgres.visibility import Visibility
 from tailrace.sources.postgres.young_partitions import YoungPartitions
 from tailrace.sources.shared.stale_rows import in_doubt
@@ -36,8 +37,13 @@ class Finisher:
         with self._connected() as connection:
             return legacy_encoding(connection)
 
-    def finish(self, batch: Batch, first_xid: int, xids: Indices) -> Batch:
-        self._visibility.note_delivered(xids)
+    def finish(self, decoded: Decoded) -> list[Batch]:
+        if decoded.batches:
+            self._visibility.note_delivered(decoded.xids)
+        batches = zip(decoded.batches, decoded.first_xids, strict=True)
+        return [self._finished(batch, first_xid, decoded.xids) for batch, first_xid in batches]
+
+    def _finished(self, batch: Batch, first_xid: int, xids: Indices) -> Batch:
         table = self._catalog.known.get(batch.table)
         if table and not batch.parts <= table.parts:
             self._read_tables({table.name}.intersection)

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from tailrace.model.batch import Batch, Chunk, Indices
+from tailrace.model.batch import Batch, Chunk
 from tailrace.model.position import Position
-from tailrace.sources.postgres.pgoutput import Decoder, ReadName, lsn_of, mark
+from tailrace.sources.postgres.pgoutput import Decoded, Decoder, ReadName, lsn_of, mark
 
-Finish = Callable[[Batch, int, Indices], Batch]
-"""Completes a batch, given the id of its first transaction, and those of all that were read with it."""
+Finish = Callable[[Decoded], list[Batch]]
+"""Completes the batches of one read."""
 
 
 class Inbox:
@@ -35,8 +35,7 @@ class Inbox:
         decoded = self._decoder.decode(buffer, np.array(ends[:-1], np.int64))
         self.buffer = buffer[ends[decoded.used] : ends[-1]]
         self.ends = [end - ends[decoded.used] for end in ends[decoded.used :]]
-        batches = zip(decoded.batches, decoded.first_xids, strict=True)
-        chunk = Chunk([self._finish(batch, xid, decoded.xids) for batch, xid in batches])
+        chunk = Chunk(self._finish(decoded))
         if decoded.lsn is None:
             return chunk
         self.received = max(self.received, decoded.lsn)
