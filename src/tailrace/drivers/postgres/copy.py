@@ -82,7 +82,9 @@ def _pieces(pgconn: PGconn, lead: bytes, end: Callable[[PGconn], object]) -> Ite
         size, message = take(1)
         while size > 0:
             buffer += message
-            ends.append(len(buffer))
+            ends.append(filled := len(buffer))
+            if filled >= CHUNK_BYTES:
+                break
             size, message = take(1)
         if size < 0:
             end(pgconn)

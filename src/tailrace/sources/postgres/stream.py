@@ -74,11 +74,16 @@ class PostgresStream(Stream):
         deadline = None
         while True:
             before = len(buffer)
-            read_waiting(pgconn)
             size, message = take(1)
+            # Reading while libpq still has messages from the last chunk would let its buffer grow without end.
+            if size == 0:
+                read_waiting(pgconn)
+                size, message = take(1)
             while size > 0:
                 buffer += message
-                note(len(buffer))
+                note(end := len(buffer))
+                if end >= CHUNK_BYTES:
+                    break
                 size, message = take(1)
             if size < 0:
                 end_copy(pgconn)
