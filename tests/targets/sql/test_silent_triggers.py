@@ -7,8 +7,9 @@ from contextlib import closing
 import psycopg
 import pytest
 
-from tailrace.conformance.target_suite.rig import Rig, delete, insert, update
-from tailrace.model.destination import Evolution
+from tailrace.conformance.target_suite.rig import Change, Rig, delete, insert, update
+from tailrace.model.batch import Op
+from tailrace.model.destination import Evolution, Mode
 from tailrace.model.errors import TableError, TailraceError
 from tailrace.targets import generic
 from tailrace.targets.sql.merge import Merge
@@ -113,6 +114,28 @@ def test_postgres_lets_no_active_rule_or_trigger_take_a_row(postgres, target, wh
         CREATE TRIGGER skip BEFORE INSERT OR UPDATE ON shop.items FOR EACH ROW EXECUTE FUNCTION skip();
         ALTER TABLE shop.items ENABLE {when} TRIGGER skip""")
     require_refused("skipped 1 of 1 rows")
+
+
+@pytest.mark.parametrize("mode", [Mode.MIRROR, Mode.SOFT_DELETE, Mode.HISTORY])
+@pytest.mark.parametrize("keyed", [True, False], ids=["keyed", "keyless"])
+def test_postgres_lets_no_active_trigger_keep_a_row_that_was_deleted(postgres, target, mode, keyed):
+    table = postgres.create(postgres.table(mode=mode, keyed=keyed))
+    postgres.apply(table, ONE, TWO)
+    target.sql("""
+        CREATE FUNCTION spare() RETURNS trigger LANGUAGE plpgsql
+            AS 'BEGIN RETURN CASE WHEN OLD.id <> 1 THEN coalesce(NEW, OLD) END; END';
+        CREATE TRIGGER spare BEFORE DELETE OR UPDATE ON shop.items FOR EACH ROW EXECUTE FUNCTION spare();
+        ALTER TABLE shop.items ENABLE ALWAYS TRIGGER spare""")
+
+    def deletion(row):
+        return Change(Op.DELETE, row.new)
+
+    assert postgres.apply(table, deletion(TWO), deletion(LARGE)).unmatched == 1
+    for change in (deletion(ONE), Change(Op.TRUNCATE)):
+        with pytest.raises(TableError, match="skipped 1 of 1 rows"):
+            postgres.apply(table, change)
+    with pytest.raises(TableError, match="skipped 1 of 1 rows"):
+        postgres.load(Evolution(table, table), [("2", "two", "2")])
 
 
 def test_postgres_runs_an_active_rule_for_small_and_large_inserts(postgres, target):

@@ -103,7 +103,7 @@ def _end_by_row_id(table: SqlTable, session: Session, rows: Rows) -> Pending[int
         JOIN (SELECT *, row_number() OVER (PARTITION BY image ORDER BY n) AS nth FROM kept
               WHERE image IN (SELECT image FROM gone)) k ON g.image = k.image AND g.nth = k.nth) pairs"""
     same = " AND ".join(f"t.{own} = pairs.{id_}" for own, id_ in hidden)
-    return session.send_run(table.ending("pairs.ended", both(by_index), pairs, same), stage)
+    return table.end(session, "pairs.ended", both(by_index), pairs, same, stage)
 
 
 def _end_by_rewriting(table: SqlTable, session: Session, rows: Rows, by_index: bool) -> Steps[int]:

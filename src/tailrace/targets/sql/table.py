@@ -11,14 +11,14 @@ from tailrace.model.batch import Indices, Mask, Rows, constant
 from tailrace.model.destination import DELETED, VALID_TO, Destination, Mode
 from tailrace.model.errors import TableError
 from tailrace.targets.relational.naming import ALWAYS, both
-from tailrace.targets.sql.dialect import Dialect, Outputs, Session, Stored, StoredColumn
-from tailrace.targets.sql.pending import Pending
+from tailrace.targets.sql.dialect import Dialect, Outputs, Session, Stored, StoredColumn, require_written
+from tailrace.targets.sql.pending import Pending, known
 from tailrace.targets.sql.stage import NUMBER, Stage
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 _ROW_NUMBER = ""
-"""A query selects a staged row's number under this name, which no column can have."""
+"""A query selects a staged row's number, or a count, under this name, which no column can have."""
 
 
 class SqlTable:
@@ -221,7 +221,21 @@ class SqlTable:
         match = self.match(self.staged(stage, keys, self.key))
         return session.send_run(self.dialect.delete(self.stored, self.scope(live=False), str(stage), match), stage)
 
-    def ending(self, time: str, where: str, source: str = "", match: str = "") -> str:
+    def end(
+        self, session: Session, time: str, where: str, source: str = "", match: str = "", stage: Stage | None = None
+    ) -> Pending[int]:
+        """Ends the rows that `match` one of `source`, if there is a source. Returns how many those were."""
+        statement = self._ending(time, where, source, match)
+        if not session.may_skip_rows(self.stored):
+            return session.send_run(statement, stage)
+        is_matched = f"EXISTS (SELECT 1 FROM {source} WHERE {match})" if source else ALWAYS
+        rest = f"FROM {self.stored.relation} t WHERE {both(where, is_matched)}"
+        (expected,) = _row_numbers(self.read(session, {_ROW_NUMBER: "count(*)"}, rest, stage))
+        ended = session.run(statement, stage)
+        require_written(self.stored, ended, int(expected))
+        return known(ended)
+
+    def _ending(self, time: str, where: str, source: str, match: str) -> str:
         """Returns the statement that ends rows, as the table's mode does that."""
         if self.destination.mode is Mode.MIRROR:
             return self.dialect.delete(self.stored, where, source, match)
@@ -240,14 +254,14 @@ class SqlTable:
         return self.dialect.literal(_EPOCH + timedelta(microseconds=time))
 
     def end_all(self, session: Session, time: int, condition: str = ALWAYS) -> Pending[int]:
-        return session.send_run(self.ending(self.moment(time), both(self.scope(), condition)))
+        return self.end(session, self.moment(time), both(self.scope(), condition))
 
     def end_by_key(self, session: Session, rows: Rows) -> Pending[int]:
         """Ends the live row of each key, and returns how many it found. In history mode the rows carry `_valid_to`."""
         stage = self.stage()
         match = self.match(self.staged(stage, rows, self.key))
         time = self.end_times(stage, rows)
-        return session.send_run(self.ending(time, self.scope(), str(stage), match), stage)
+        return self.end(session, time, self.scope(), str(stage), match, stage)
 
     def has_rows(self, session: Session, where: str = ALWAYS, grouping: str = "") -> bool:
         return self.any_row(session, where, grouping).result()
