@@ -68,8 +68,9 @@ class Merge:
         else:
             yield from self._write_between_truncates(batch)
         yield
-        for count in self._counts:
-            count.result()
+        # Each count refers back to this object, so keeping it would leave its statement's values to the collector.
+        while self._counts:
+            self._counts.pop(0).result()
         return self._written
 
     def _prepare(self, batch: Batch) -> Steps[None]:
