@@ -18,6 +18,16 @@ for thread in threads:
     thread.join()
 ctypes.CDLL(None).malloc_stats()
 """
+NAME_THE_POOL_AFTER_A_COMMAND = """
+from tailrace.cli.main import app
+from tailrace.model.errors import TailraceError
+
+try:
+    app()
+except TailraceError:
+    import pyarrow
+    print(pyarrow.default_memory_pool().backend_name)
+"""
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc has these arenas")
@@ -30,13 +40,14 @@ def test_threads_share_two_arenas_unless_the_user_says_otherwise(setting, arenas
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's allocator has been measured")
-def test_arrow_shares_the_allocator_of_the_process():
+@pytest.mark.parametrize("command", ["run", "verify", "reload", "cutover"])
+def test_arrow_shares_the_allocator_of_a_commands_process(command, tmp_path):
     environment = {name: value for name, value in os.environ.items() if name != "ARROW_DEFAULT_MEMORY_POOL"}
-    program = (
-        "from tailrace.process_setup import make_process_lean; make_process_lean(); "
-        "import pyarrow; print(pyarrow.default_memory_pool().backend_name)"
-    )
-    assert subprocess.check_output([sys.executable, "-c", program], env=environment, text=True) == "system\n"
+    task = tmp_path / "shop.yaml"
+    task.write_text("source: sqlite:///absent.db\ntarget: sqlite:///copy.db\n")
+    arguments = [command, task, *(["orders"] if command == "reload" else [])]
+    program = [sys.executable, "-c", NAME_THE_POOL_AFTER_A_COMMAND, *arguments]
+    assert subprocess.check_output(program, env=environment, text=True) == "system\n"
 
 
 def test_a_task_between_postgresql_servers_does_not_wait_for_duckdb_to_load():

@@ -21,9 +21,6 @@ SUSPENDED = 4
 
 
 def load_task(task: str) -> "TaskSettings":
-    from tailrace.process_setup import make_process_lean
-
-    make_process_lean()
     from tailrace.taskfile import read_task
 
     return read_task(Path(task))

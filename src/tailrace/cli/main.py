@@ -16,6 +16,7 @@ from tailrace.model.errors import Stopped, TailraceError
 from tailrace.model.row_values import describe_error, describe_traceback
 from tailrace.model.secrets import redact
 from tailrace.model.signals import stop_on_signals
+from tailrace.process_setup import make_process_lean
 
 log = logging.getLogger(__name__)
 
@@ -69,10 +70,13 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def _options(
+    context: typer.Context,
     debug: Annotated[bool, typer.Option("--debug", help="Show tracebacks. Allowed after the command too.")] = False,
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    pass
+    # This must come before a command imports NumPy and Arrow, which read their settings only then.
+    if f"task.{context.invoked_subcommand}" in _COMMANDS:
+        make_process_lean()
 
 
 def main() -> NoReturn:
