@@ -157,6 +157,18 @@ def test_a_cycle_whose_staged_files_were_deleted_does_not_commit(store, cleanup,
     assert rig.peek().cycle_id == 0
 
 
+def test_a_start_removes_the_draft_that_a_killed_load_left(store, cleanup, tmp_path, monkeypatch):
+    rig = Rig(Lake(store, "json"), cleanup)
+    with monkeypatch.context() as killed:
+        killed.setattr("pathlib.Path.unlink", lambda *_, **__: None)
+        rig.target.load_folder().create("1-rows", b"personal")
+    (draft,) = tmp_path.glob("lake/_tailrace/*/*/loads/.*")
+    rig.target.open(rig.owner, again=True)
+    assert draft.exists()
+    Rig(rig.driver, cleanup)
+    assert not list(draft.parent.iterdir())
+
+
 def test_a_table_whose_files_were_deleted_after_their_commit_is_loaded_again(store, cleanup, tmp_path):
     counting = Counting(Lake(store, "json"), cleanup)
     rig, states = counting.rig, {t.name.name: TableState(Phase.STREAMING, destination=t) for t in counting.tables}

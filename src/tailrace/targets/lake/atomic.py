@@ -5,6 +5,7 @@ alone reads no AWS profile, and needs these same libraries for Azure's and Googl
 """
 
 import os
+import re
 import secrets
 from collections.abc import Callable
 from contextlib import suppress
@@ -40,11 +41,19 @@ def make_folder(path: Path) -> None:
         flush(path.parent)
 
 
+def _draft_name() -> str:
+    return f".{secrets.token_hex(8)}"
+
+
+def is_draft(name: str) -> bool:
+    return re.fullmatch(r"\.[0-9a-f]{16}", name) is not None
+
+
 def _local(storage: Storage) -> Put:
     def put(name: str, content: bytes, overwrite: bool) -> bool:
         path = Path(name)
         make_folder(path.parent)
-        draft = path.with_name(f".{secrets.token_hex(8)}")
+        draft = path.with_name(_draft_name())
         try:
             draft.write_bytes(content)
             flush(draft)
@@ -143,7 +152,7 @@ def _hdfs(storage: Storage) -> Put:
         files = storage.files
         parent = path.rpartition("/")[0]
         files.create_dir(parent)
-        draft = f"{parent}/.{secrets.token_hex(8)}"
+        draft = f"{parent}/{_draft_name()}"
         is_placed = False
         try:
             with files.open_output_stream(draft, compression=None) as stream:

@@ -16,7 +16,7 @@ from pyarrow import fs
 from tailrace.drivers.storage import Storage
 from tailrace.model.errors import Problem
 from tailrace.model.schema import TableName
-from tailrace.targets.lake.atomic import flush, make_folder, putter
+from tailrace.targets.lake.atomic import flush, is_draft, make_folder, putter
 
 CONTROL = "_tailrace"
 _UNSAFE = re.compile(rf'[\x00-\x1f\x7f/\\~%:*?"<>|#=^`\[\]{{}}]|^[. ]|[. ]$|^_(?=(?i:{CONTROL[1:]})$)')
@@ -87,17 +87,23 @@ class Folder:
 
     def names(self, path: str) -> list[str]:
         """Lists a folder's files and folders in order, without those that start with a dot."""
+        return sorted(name for name in self._all_names(path) if not name.startswith("."))
+
+    def remove_drafts(self, path: str) -> None:
+        """A process that is killed in `create` or `overwrite` may leave the content under a hidden name."""
+        for name in filter(is_draft, self._all_names(path)):
+            self.remove(f"{path}/{name}")
+
+    def _all_names(self, path: str) -> list[str]:
         with self.storage.errors():
             if self._local:
                 # Arrow would also ask for the size of each file.
                 try:
-                    names = os.listdir(self.storage.path(path))  # noqa: PTH208
+                    return os.listdir(self.storage.path(path))  # noqa: PTH208
                 except (FileNotFoundError, NotADirectoryError):
                     return []
-            else:
-                selector = fs.FileSelector(self.storage.path(path).rstrip("/") or "/", allow_not_found=True)
-                names = [info.base_name for info in self.storage.files.get_file_info(selector)]
-        return sorted(name for name in names if not name.startswith("."))
+            selector = fs.FileSelector(self.storage.path(path).rstrip("/") or "/", allow_not_found=True)
+            return [info.base_name for info in self.storage.files.get_file_info(selector)]
 
     def names_written_after(self, path: str, moment: float) -> set[str]:
         """Looks in the folder and in those below it. `moment` is in seconds since 1970."""

@@ -151,6 +151,9 @@ class LakeTarget(Target):
             entry = self._reload_lost(replace(entry, work=Work()), undone)
         self.staging().sweep()
         sweep_loads(self.folder, self.journal.home, entry.checkpoint.load_tokens)
+        if not again:
+            # A draft may hold a load's rows. When we reconnect, it may be one that our own load is writing.
+            self.folder.remove_drafts(f"{self.journal.home}/loads")
         return entry.checkpoint
 
     def _reload_lost(self, entry: Entry, lost: set[TableName]) -> Entry:
