@@ -22,8 +22,14 @@ class FleetServer:
         self.url = f"{scheme}://{LOOPBACK}:{self.port}"
         self.env = {"TAILRACE_HOME": self.home, "TAILRACE_URL": self.url, "TAILRACE_TOKEN": TOKEN} | (env or {})
         headers = {"Authorization": f"Bearer {TOKEN}"}
+        # The server closes a connection that has idled for five seconds, so the client must give it up sooner.
         self.http = httpx.Client(
-            base_url=f"{self.url}/api/v1", headers=headers, timeout=120, trust_env=False, verify=verify
+            base_url=f"{self.url}/api/v1",
+            headers=headers,
+            timeout=120,
+            trust_env=False,
+            verify=verify,
+            limits=httpx.Limits(keepalive_expiry=1),
         )
         self.command, self._left = None, []
 
