@@ -83,7 +83,11 @@ def place(url: str) -> str:
 def _scalars(text: str) -> list[_Scalar]:
     """Raises `yaml.YAMLError` or `RecursionError`. An anchor is left out of a scalar's span."""
     root = yaml.compose(text, yaml.SafeLoader)
-    tokens = {token.end_mark.index: token for token in yaml.scan(text) if isinstance(token, yaml.ScalarToken)}
+    starts = {
+        token.end_mark.index: token.start_mark.index
+        for token in yaml.scan(text)
+        if isinstance(token, yaml.ScalarToken) and token.start_mark and token.end_mark
+    }
     budget = MAX_VALUES
 
     def walk(node: yaml.Node | None, at: Location) -> Iterator[_Scalar]:
@@ -97,8 +101,8 @@ def _scalars(text: str) -> list[_Scalar]:
         elif isinstance(node, yaml.SequenceNode):
             for index, item in enumerate(node.value):
                 yield from walk(item, (*at, index))
-        elif node and node.value and (token := tokens.get(node.end_mark.index)):
-            yield _Scalar(at, node.value, token.start_mark.index, token.end_mark.index, token.style in ("|", ">"))
+        elif isinstance(node, yaml.ScalarNode) and node.value and (end := node.end_mark.index) in starts:
+            yield _Scalar(at, node.value, starts[end], end, node.style in ("|", ">"))
 
     return list(walk(root, ()))
 
