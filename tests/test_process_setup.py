@@ -50,6 +50,16 @@ def test_arrow_shares_the_allocator_of_a_commands_process(command, tmp_path):
     assert subprocess.check_output(program, env=environment, text=True) == "system\n"
 
 
+def test_a_commands_help_does_not_wait_for_arrow_to_load():
+    program = (
+        "import sys; from tailrace.cli.main import app; "
+        "app(['run', '--help'], standalone_mode=False); print('pyarrow' in sys.modules)"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert "--until-caught-up" in printed
+    assert printed.endswith("\nFalse\n")
+
+
 def test_a_task_between_postgresql_servers_does_not_wait_for_duckdb_to_load():
     modules = "tailrace.operations.commands, tailrace.sources.postgres.source, tailrace.targets.postgres.dialect"
     program = f"import sys, {modules}; print('duckdb' in sys.modules)"

@@ -5,6 +5,8 @@ import io
 import logging
 import os
 import sys
+from collections.abc import Callable
+from functools import wraps
 from importlib import import_module
 from typing import Annotated, NoReturn
 
@@ -56,8 +58,23 @@ _COMMANDS = (
     "fleet.audit",
 )
 """Each is a module of this package, in the order of the help."""
+
+
+def _in_lean_process(command: Callable[..., None]) -> Callable[..., None]:
+    """The setup must come before the command imports NumPy and Arrow, and `--help` should not wait for it."""
+
+    @wraps(command)
+    def run(**arguments: object) -> None:
+        make_process_lean()
+        command(**arguments)
+
+    return run
+
+
 for _module in _COMMANDS:
-    app.command(_module.partition(".")[2])(import_module(f"tailrace.cli.{_module}").command)
+    _group, _name = _module.split(".")
+    _command = import_module(f"tailrace.cli.{_module}").command
+    app.command(_name)(_in_lean_process(_command) if _group == "task" else _command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -70,13 +87,10 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def _options(
-    context: typer.Context,
     debug: Annotated[bool, typer.Option("--debug", help="Show tracebacks. Allowed after the command too.")] = False,
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    # This must come before a command imports NumPy and Arrow, which read their settings only then.
-    if f"task.{context.invoked_subcommand}" in _COMMANDS:
-        make_process_lean()
+    pass
 
 
 def main() -> NoReturn:
