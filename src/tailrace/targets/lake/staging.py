@@ -17,6 +17,10 @@ HELD_BYTES = 128 << 20
 """A cycle holds at most this much in memory over all its tables."""
 
 
+def loads_path(home: str) -> str:
+    return f"{home}/loads"
+
+
 class Staging:
     """The files of one cycle or one load."""
 
@@ -65,7 +69,7 @@ class LoadStaging(Staging):
     def __init__(self, folder: Folder, home: str, token: str) -> None:
         """Without a token, they are a new load's."""
         super().__init__(folder, home, 0)
-        self._home = f"{home}/loads"
+        self._home = loads_path(home)
         # Files keep their names when they are published, and Delta knows ours by the number that starts them.
         self.owner = owner_of(token) or str(secrets.randbits(48))
 
@@ -89,7 +93,7 @@ class LakeLoadFolder(LoadFolder):
 
     def __init__(self, folder: Folder, home: str) -> None:
         self._folder = folder
-        self._home = f"{home}/loads"
+        self._home = loads_path(home)
 
     def names(self) -> list[str]:
         return self._folder.names(self._home)
@@ -107,9 +111,10 @@ class LakeLoadFolder(LoadFolder):
 def sweep_loads(folder: Folder, home: str, tokens: Collection[str]) -> None:
     """Removes the files of all loads but these."""
     owners = set(map(owner_of, tokens))
-    for name in folder.names(f"{home}/loads"):
+    loads = loads_path(home)
+    for name in folder.names(loads):
         if owner_of(name) not in owners:
-            folder.remove(f"{home}/loads/{name}")
+            folder.remove(f"{loads}/{name}")
 
 
 class RowBuffer:

@@ -36,7 +36,7 @@ from tailrace.model.verification import VerificationRecord
 from tailrace.targets.lake.folder import CONTROL, Folder, escape, table_path
 from tailrace.targets.lake.journal import Entry, Journal, Move, Work, read_head
 from tailrace.targets.lake.purge import purged_exception
-from tailrace.targets.lake.staging import LakeLoadFolder, LoadStaging, Staging, sweep_loads
+from tailrace.targets.lake.staging import LakeLoadFolder, LoadStaging, Staging, loads_path, sweep_loads
 
 log = logging.getLogger(__name__)
 
@@ -153,7 +153,7 @@ class LakeTarget(Target):
         sweep_loads(self.folder, self.journal.home, entry.checkpoint.load_tokens)
         if not again:
             # A draft may hold a load's rows. When we reconnect, it may be one that our own load is writing.
-            self.folder.remove_drafts(f"{self.journal.home}/loads")
+            self.folder.remove_drafts(loads_path(self.journal.home))
         return entry.checkpoint
 
     def _reload_lost(self, entry: Entry, lost: set[TableName]) -> Entry:
