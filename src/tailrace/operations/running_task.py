@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
 
+from tailrace.drivers.scratch import remove_abandoned
 from tailrace.engine.context import Context
 from tailrace.engine.local_files import disk_error
 from tailrace.engine.startup import RunOptions
@@ -62,6 +63,7 @@ class RunningTask(Task):
             held.enter_context(command_socket.serving(self.home, lambda request: self._answer(self, request)))
         except OSError as error:
             raise TailraceError(*disk_error("the task's files", self.home.folder, error)) from error
+        remove_abandoned()
         self._reporter.recall()
         self._reporter.save(self.status())
 

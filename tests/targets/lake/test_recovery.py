@@ -9,9 +9,10 @@ from dataclasses import replace
 import pytest
 
 from tailrace.conformance.target_suite.rig import Rig, insert, update
-from tailrace.model.checkpoint import Phase, TableState
+from tailrace.model.checkpoint import Phase, Rejection, TableState
 from tailrace.model.destination import Mode
 from tailrace.model.errors import Fenced, Transient
+from tailrace.model.purge import Erasure, Purge
 from tests.servers.proxy import Proxy
 from tests.targets.lake.readers import Lake
 
@@ -167,6 +168,38 @@ def test_a_start_removes_the_draft_that_a_killed_load_left(store, cleanup, tmp_p
     assert draft.exists()
     Rig(rig.driver, cleanup)
     assert not list(draft.parent.iterdir())
+
+
+def test_a_start_removes_the_draft_that_a_killed_commit_left(store, cleanup, tmp_path, monkeypatch):
+    rig = Rig(Lake(store, "json"), cleanup)
+    with monkeypatch.context() as killed:
+        killed.setattr("pathlib.Path.unlink", lambda *_, **__: None)
+        rig.commit(rig.begin())
+    drafts = list(tmp_path.glob("lake/_tailrace/*/*/journal/.*"))
+    assert drafts
+    Rig(rig.driver, cleanup)
+    assert not any(draft.exists() for draft in drafts)
+
+
+def test_a_purge_removes_the_draft_that_a_killed_purge_left(store, cleanup, tmp_path, monkeypatch):
+    rig = Rig(Lake(store, "json"), cleanup)
+    table = rig.create(rig.table())
+    rig.commit(rig.begin(), [Rejection(str(table.name), {"id": "3"}, "id", "why", {"body": "secret", "n": "7777"})])
+
+    def purge(*columns):
+        erasures = tuple(Erasure(column, frozenset({column}), rig.checkpoint.cycle_id) for column in columns)
+        rig.target.purge(Purge(table, erasures))
+
+    def files_with(text):
+        return [path for path in tmp_path.glob("lake/tailrace/tailrace_exceptions/*") if text in path.read_text()]
+
+    with monkeypatch.context() as killed:
+        killed.setattr("pathlib.Path.replace", lambda *_: None)
+        killed.setattr("pathlib.Path.unlink", lambda *_, **__: None)
+        purge("n")
+    assert len(files_with("secret")) == 2
+    purge("n", "body")
+    assert not files_with("secret")
 
 
 def test_a_table_whose_files_were_deleted_after_their_commit_is_loaded_again(store, cleanup, tmp_path):

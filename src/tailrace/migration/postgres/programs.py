@@ -4,13 +4,12 @@ import os
 import re
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Collection, Sequence
-from pathlib import Path
 
 from psycopg.conninfo import make_conninfo
 
 from tailrace.drivers.postgres.connection import Server, quote
+from tailrace.drivers.scratch import scratch_folder
 from tailrace.model.errors import Locked, Problem, TailraceError, Transient
 from tailrace.model.schema import TableName
 
@@ -42,15 +41,15 @@ def dump_schema(server: Server, snapshot: str, left_out: Collection[TableName]) 
     parameters = {key: str(value) for key, value in server.parameters().items()}
     parameters["options"] = f"{parameters.get('options', '')} {_OPTIONS}"
     environment = os.environ | {"LC_ALL": "C"}
-    with tempfile.TemporaryDirectory(prefix="tailrace-dump-") as folder:
+    with scratch_folder() as folder:
         # Any user of the machine can read a command line, so secrets go another way.
         if "password" in parameters:
             environment["PGPASSWORD"] = parameters.pop("password")
         if secrets := [f"{name}={parameters.pop(name)}\n" for name in _OTHER_SECRETS if name in parameters]:
-            services = Path(folder, "services")
+            services = folder / "services"
             services.write_text("[source]\n" + "".join(secrets), "utf-8")
             environment |= {"PGSERVICEFILE": str(services), "PGSERVICE": "source"}
-        archive = str(Path(folder, "schema"))
+        archive = str(folder / "schema")
         dump = [
             "pg_dump",
             f"--dbname={make_conninfo(**parameters)}",

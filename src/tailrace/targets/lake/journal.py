@@ -216,10 +216,14 @@ def read_head(folder: Folder, home: str) -> Entry | None:
         ) from error
 
 
+def journal_path(home: str) -> str:
+    return f"{home}/journal"
+
+
 def _path(home: str, number: int) -> str:
-    return f"{home}/journal/{number:020}.json"
+    return f"{journal_path(home)}/{number:020}.json"
 
 
 def _numbers(folder: Folder, home: str) -> list[int]:
-    stems = (name.removesuffix(".json") for name in folder.names(f"{home}/journal"))
+    stems = (name.removesuffix(".json") for name in folder.names(journal_path(home)))
     return [int(stem) for stem in stems if len(stem) == 20 and stem.isdecimal()]

@@ -34,7 +34,7 @@ from tailrace.model.store import Store
 from tailrace.model.target import Cycle, Occupancy, Target
 from tailrace.model.verification import VerificationRecord
 from tailrace.targets.lake.folder import CONTROL, Folder, escape, table_path
-from tailrace.targets.lake.journal import Entry, Journal, Move, Work, read_head
+from tailrace.targets.lake.journal import Entry, Journal, Move, Work, journal_path, read_head
 from tailrace.targets.lake.purge import purged_exception
 from tailrace.targets.lake.staging import LakeLoadFolder, LoadStaging, Staging, loads_path, sweep_loads
 
@@ -95,6 +95,8 @@ class LakeTarget(Target):
     def purge(self, purge: Purge) -> None:
         self.journal.require_owner()
         self.purge_files(purge)
+        # A purge that was killed may have left a file's rows in its draft.
+        self.folder.remove_drafts(_EXCEPTIONS)
         task = re.escape(escape(self.task))
         for name in self.folder.names(_EXCEPTIONS):
             if not re.fullmatch(rf"{task}-{FILE_NAME}", name):
@@ -152,8 +154,9 @@ class LakeTarget(Target):
         self.staging().sweep()
         sweep_loads(self.folder, self.journal.home, entry.checkpoint.load_tokens)
         if not again:
-            # A draft may hold a load's rows. When we reconnect, it may be one that our own load is writing.
+            # A draft may hold a load's rows or a doubt's keys. When we reconnect, it may be one that we are writing.
             self.folder.remove_drafts(loads_path(self.journal.home))
+            self.folder.remove_drafts(journal_path(self.journal.home))
         return entry.checkpoint
 
     def _reload_lost(self, entry: Entry, lost: set[TableName]) -> Entry:
@@ -291,7 +294,7 @@ class LakeTarget(Target):
     def round_trip(self) -> float | None:
         if self.folder.storage.scheme == "file":
             return None
-        return round_trip_seconds(lambda: self.folder.names(f"{self.journal.home}/journal"))
+        return round_trip_seconds(lambda: self.folder.names(journal_path(self.journal.home)))
 
     def close(self) -> None:
         """Nothing stays open between requests but the libraries' idle connections."""

@@ -1,15 +1,15 @@
 """A private DuckDB, which judges and converts values by the types that a warehouse has for them."""
 
-import tempfile
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import duckdb
 import pyarrow as pa
 
+from tailrace.drivers.scratch import scratch_folder
 from tailrace.formats import typed
 from tailrace.model.batch import Rows
 from tailrace.model.destination import Destination, Mode
@@ -67,7 +67,7 @@ def spelled(rows: pa.Table, names: Sequence[str], types: Sequence[Type]) -> Rows
 @dataclass(frozen=True)
 class _Opened:
     connection: duckdb.DuckDBPyConnection
-    folder: tempfile.TemporaryDirectory[str]
+    folder: Path
 
 
 class LocalDatabase(DuckDBSql):
@@ -77,18 +77,19 @@ class LocalDatabase(DuckDBSql):
         """Its sessions accept only the values that the warehouse's `types` can hold."""
         self._types = types
         self._opened: _Opened | None = None
+        self._cleanup = ExitStack()
         self._lock = threading.Lock()
 
     def connect(self) -> _Session:
         """The caller must close the session's cursor."""
         with self._lock, errors():
             if self._opened is None:
-                folder = tempfile.TemporaryDirectory(prefix="tailrace-")
-                config = {**typed.OFFLINE, "memory_limit": _MEMORY, "temp_directory": folder.name}
-                connection = duckdb.connect(config=config)
+                folder = self._cleanup.enter_context(scratch_folder())
+                config = {**typed.OFFLINE, "memory_limit": _MEMORY, "temp_directory": str(folder)}
+                connection = self._cleanup.enter_context(closing(duckdb.connect(config=config)))
                 connection.execute("SET GLOBAL TimeZone = 'UTC'")
                 self._opened = _Opened(connection, folder)
-            return _Session(self._opened.connection.cursor(), Path(self._opened.folder.name), self._types)
+            return _Session(self._opened.connection.cursor(), self._opened.folder, self._types)
 
     @contextmanager
     def session(self, write: bool = True) -> Iterator[DuckDBSession]:
@@ -116,7 +117,5 @@ class LocalDatabase(DuckDBSql):
 
     def close(self) -> None:
         with self._lock:
-            if self._opened:
-                self._opened.connection.close()
-                self._opened.folder.cleanup()
+            self._cleanup.close()
             self._opened = None

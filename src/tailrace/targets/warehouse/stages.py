@@ -1,16 +1,15 @@
 """Tables in the control schema that hold rows on their way in. Their columns are `op`, c0, c1 and so on."""
 
 import secrets
-import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tailrace.drivers.scratch import scratch_folder
 from tailrace.model.errors import BadRow, TableError, Transient
 from tailrace.model.schema import BIGINT, TableName, Type
 from tailrace.targets.warehouse.dialect import CONTROL_SCHEMA, Warehouse, one_of
@@ -95,8 +94,8 @@ class Stage:
                 self._files = 0
             self._files += 1
             name = self.tables[-1]
-        with tempfile.TemporaryDirectory(prefix="tailrace-") as folder, staging(self._warehouse):
-            file = Path(folder, f"{name.name}_{secrets.token_hex(6)}.parquet")
+        with scratch_folder() as folder, staging(self._warehouse):
+            file = folder / f"{name.name}_{secrets.token_hex(6)}.parquet"
             # Every engine reads pages of the first version, which is not Arrow's default.
             pq.write_table(rows, file, compression="snappy", store_schema=False, data_page_version="1.0")
             self._warehouse.upload(name, file)

@@ -7,6 +7,7 @@ from contextlib import closing
 import duckdb
 import pyarrow as pa
 
+from tailrace.drivers.scratch import scratch_folder
 from tailrace.formats import typed
 from tailrace.model.destination import Destination
 from tailrace.model.errors import BadRow, TableError, TailraceError
@@ -25,8 +26,8 @@ def require_unique_key(table: Destination, draft: PendingTable, folder: Folder, 
         return
     key = draft.select(table.key)
     try:
-        with tempfile.TemporaryDirectory(prefix="tailrace-") as spill:
-            config = {**typed.OFFLINE, "memory_limit": _MEMORY, "threads": 1, "temp_directory": spill}
+        with scratch_folder() as spill:
+            config = {**typed.OFFLINE, "memory_limit": _MEMORY, "threads": 1, "temp_directory": str(spill)}
             with closing(duckdb.connect(config=config)) as scratch:
                 for paths in _overlapping(list(draft.files), key[0], bounds_of):
                     if repeated := _repeated(scratch, folder, paths, key):
