@@ -9,6 +9,7 @@ import pytest
 from tailrace.conformance.target_suite.rig import Change, delete, insert
 from tailrace.model.batch import Op
 from tailrace.model.destination import Evolution, Mode
+from tailrace.model.errors import TableError
 from tailrace.model.partitioning import parse_terms
 from tailrace.targets.lake.tables.iceberg import format as iceberg
 from tailrace.targets.lake.tables.iceberg import schemas
@@ -48,3 +49,13 @@ def test_a_load_that_replaces_an_old_table_keeps_the_name(rig, lake, monkeypatch
 
     assert lake.iceberg_table(table.name).schema().column_names == ["id", "body", "_deleted"]
     assert rig.stored(narrower, "id", "_deleted") == Counter([("1", "f")])
+
+
+@pytest.mark.parametrize("lake", ["local-iceberg"], indirect=True)
+def test_a_sources_column_with_the_name_of_the_mark_is_refused(rig):
+    table = rig.table()
+    table = replace(table, columns=(table.columns[0], replace(table.columns[1], name="_tailrace_deleted")))
+    (problem,) = rig.target.check([table])
+    assert "_tailrace_deleted" in problem.message
+    with pytest.raises(TableError, match="marks deleted rows"):
+        rig.create(table)

@@ -11,6 +11,7 @@ from pyiceberg.table.metadata import TableMetadata
 from pyiceberg.typedef import Record
 
 from tailrace.model.connector import Endpoint
+from tailrace.model.destination import Destination
 from tailrace.model.errors import TableError
 from tailrace.model.schema import TableName
 from tailrace.targets.lake.journal import Edit, Entry, Purpose
@@ -22,7 +23,7 @@ from tailrace.targets.lake.tables.iceberg.history import History
 from tailrace.targets.lake.tables.iceberg.locations import CatalogFolder
 from tailrace.targets.lake.tables.iceberg.partitions import IcebergPartitioning, partition_values
 from tailrace.targets.lake.tables.iceberg.position_deletes import FILE_PATH
-from tailrace.targets.lake.tables.iceberg.schemas import iceberg_schema, iceberg_type, schema_updates
+from tailrace.targets.lake.tables.iceberg.schemas import DELETED_FIELD, iceberg_schema, iceberg_type, schema_updates
 from tailrace.targets.lake.tables.iceberg.snapshot import IcebergSnapshot
 from tailrace.targets.lake.tables.pending_table import PendingTable
 from tailrace.targets.lake.tables.snapshot import VERSION_PROPERTY, Snapshot, parquet_file
@@ -52,6 +53,11 @@ class IcebergTarget(TableTarget):
     def close(self) -> None:
         super().close()
         self._catalog.close()
+
+    def check_columns(self, table: Destination) -> None:
+        if any(column.name == DELETED_FIELD for column in table.all_columns):
+            message = f"{table.name} has a column named {DELETED_FIELD}, which in Iceberg marks deleted rows."
+            raise TableError(message, "`rename` it.")
 
     def data_folder(self, draft: PendingTable) -> str:
         if draft.snapshot:

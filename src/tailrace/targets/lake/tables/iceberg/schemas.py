@@ -24,7 +24,7 @@ _ICEBERG_TYPES: dict[Type, types.PrimitiveType] = {
     Type(Kind.TIMESTAMPTZ, 6): types.TimestamptzType(),
 }
 _TYPES = {str(theirs): ours for ours, theirs in _ICEBERG_TYPES.items()}
-_DELETED_FIELD = "_tailrace_deleted"
+DELETED_FIELD = "_tailrace_deleted"
 """Iceberg reserves `_deleted` for itself, and Spark refuses to read a column of that name."""
 
 
@@ -37,7 +37,7 @@ def _stored_type(type_: types.IcebergType) -> Type:
 def stored_columns(schema: Schema) -> tuple[StoredColumn, ...]:
     columns = []
     for field in schema.fields:
-        name = DELETED if field.name == _DELETED_FIELD else field.name
+        name = DELETED if field.name == DELETED_FIELD else field.name
         columns.append(StoredColumn(name, _stored_type(field.field_type), field.field_id))
     return tuple(columns)
 
@@ -50,7 +50,7 @@ def iceberg_schema(
     columns: tuple[StoredColumn, ...],
     docs: Mapping[int | None, str | None],
     schema_id: int = 0,
-    deleted_field: str = _DELETED_FIELD,
+    deleted_field: str = DELETED_FIELD,
 ) -> Schema:
     fields = []
     for column in columns:
@@ -64,7 +64,7 @@ def schema_updates(table: Table, columns: tuple[StoredColumn, ...]) -> tuple[upd
     known = table.metadata.schemas
     docs: dict[int | None, str | None] = {field.field_id: field.doc for field in table.schema().fields}
     # A table that has the reserved name keeps it, since the queries of other engines may use it.
-    deleted_field = DELETED if DELETED in table.schema().column_names else _DELETED_FIELD
+    deleted_field = DELETED if DELETED in table.schema().column_names else DELETED_FIELD
     schema = iceberg_schema(columns, docs, max(other.schema_id for other in known) + 1, deleted_field)
     if earlier := [other.schema_id for other in known if other == schema]:
         return (update.SetCurrentSchemaUpdate.model_validate({"schema-id": earlier[0]}),)
