@@ -200,11 +200,40 @@ def test_a_generic_target_refuses_the_table(tmp_path, cleanup):
     assert rig.stored(table, "id", "n") == Counter([("1", "1")])
 
 
-def test_a_generic_target_takes_back_a_write_that_a_trigger_slipped_in_before(target, cleanup, monkeypatch):
+def generic_rig(target, cleanup):
     driver = PostgresDriver(target)
     driver.connector = generic.CONNECTOR
     driver.url = target.url.replace("postgresql:", "sql+postgresql+psycopg:")
-    rig = Rig(driver, cleanup)
+    return Rig(driver, cleanup)
+
+
+@pytest.mark.parametrize(
+    "taker",
+    [
+        """CREATE RULE take AS ON INSERT TO shop.items DO INSTEAD NOTHING;
+           ALTER TABLE shop.items ENABLE ALWAYS RULE take""",
+        """CREATE FUNCTION skip() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END';
+           CREATE TRIGGER take BEFORE INSERT ON shop.items FOR EACH ROW EXECUTE FUNCTION skip();
+           ALTER TABLE shop.items ENABLE ALWAYS TRIGGER take""",
+    ],
+    ids=["rule", "trigger"],
+)
+def test_a_generic_target_refuses_what_is_always_active_only_if_it_can_take_a_row(target, cleanup, taker):
+    rig = generic_rig(target, cleanup)
+    table = written_once(rig)
+    target.sql(f"""{OUTBOX}
+        CREATE TRIGGER note AFTER INSERT ON shop.items FOR EACH ROW EXECUTE FUNCTION note();
+        ALTER TABLE shop.items ENABLE ALWAYS TRIGGER note""")
+    rig.apply(table, TWO)
+    assert target.sql("SELECT id FROM outbox") == [(2,)]
+    target.sql(taker)
+    with pytest.raises(TableError, match="triggers"):
+        rig.apply(table, insert(id="3", body="three", n="3"))
+    cleanup.close()
+
+
+def test_a_generic_target_takes_back_a_write_that_a_trigger_slipped_in_before(target, cleanup, monkeypatch):
+    rig = generic_rig(target, cleanup)
     table = written_once(rig)
     just_before_the_write(monkeypatch, lambda: target.sql(OUTBOX + ADDITIONS["trigger"]))
     with pytest.raises(TableError, match="triggers"):

@@ -13,6 +13,9 @@ from tailrace.targets.relational.catalog import StoredColumn
 from tailrace.targets.sql.dialect import Session
 from tailrace.targets.sql.grammar import Grammar
 
+_BEFORE_ROW = 3
+"""These bits of `tgtype` mark a trigger that runs before each row, and so can skip it."""
+
 
 class PostgreSQL(KnownDialect):
     transactional_ddl = True
@@ -38,8 +41,11 @@ class PostgreSQL(KnownDialect):
     def is_active(self, session: Session, name: TableName) -> bool:
         table = self.literal(self.table(name))
         family = f"SELECT {table}::regclass UNION SELECT relid FROM pg_partition_tree({table}::regclass)"
-        triggers = f"SELECT 1 FROM pg_trigger WHERE tgrelid = ANY (ARRAY({family})) AND tgenabled = 'O'"
-        rules = f"SELECT 1 FROM pg_rewrite WHERE ev_class = {table}::regclass AND ev_enabled = 'O'"
+        # Whoever enables one ALWAYS wants it to act on our rows, but it must not be able to take a row's place.
+        triggers = f"""SELECT 1 FROM pg_trigger WHERE tgrelid = ANY (ARRAY({family}))
+                       AND (tgenabled = 'O' OR tgenabled = 'A' AND tgtype & {_BEFORE_ROW} = {_BEFORE_ROW})"""
+        rules = f"""SELECT 1 FROM pg_rewrite WHERE ev_class = {table}::regclass
+                    AND (ev_enabled = 'O' OR ev_enabled = 'A' AND is_instead)"""
         return bool(session.query(f"{triggers} UNION ALL {rules}"))
 
     def alchemy_type(self, type_: Type) -> sa.types.TypeEngine[Any]:
