@@ -14,6 +14,7 @@ from tailrace.conformance.source_suite.threads import watching_threads
 from tailrace.model.batch import Op
 from tailrace.model.connector import Endpoint
 from tailrace.model.errors import Stopped, TailraceError, UsageError
+from tailrace.model.schema import Kind
 from tailrace.sources.generic import CONNECTOR
 from tailrace.sources.generic.database import Database
 from tests.harness.compare import assert_equal
@@ -78,6 +79,36 @@ def test_a_float_of_mysql_keeps_every_digit(any_sql):
         pieces = list(source.read_copy(table, table.layout))
     found = [tuple(rows.row(at, table.layout).values()) for rows in pieces for at in range(len(rows))]
     assert found == [("1", "1234567", "12.34", "0.10000000149011612"), ("2", "0.1", None, "0.1")]
+
+
+AUTUMN = """
+    INSERT IGNORE INTO mysql.time_zone VALUES (9001, 'N');
+    INSERT IGNORE INTO mysql.time_zone_name VALUES ('Autumn', 9001);
+    INSERT IGNORE INTO mysql.time_zone_transition_type VALUES (9001, 0, 7200, 1, 'S'), (9001, 1, 3600, 0, 'W');
+    INSERT IGNORE INTO mysql.time_zone_transition VALUES (9001, 0, 0), (9001, 1792890000, 1)
+"""
+"""A zone whose clocks go back at 2026-10-25 01:00 UTC."""
+
+
+@pytest.mark.heavy
+def test_a_timestamp_of_mysql_keeps_its_moment_in_the_repeated_hour(any_sql):
+    database = any_sql("mysql")
+    database.script(AUTUMN)
+    database.sql("CREATE TABLE items (id int PRIMARY KEY, moment timestamp(6) NULL, local datetime)")
+    database.script("""
+        SET time_zone = '+00:00', sql_mode = '';
+        INSERT INTO items VALUES (1, '2026-10-25 00:30:00.000001', '2026-10-25 02:30:00'),
+            (2, '2026-10-25 01:30:00', NULL), (3, NULL, NULL), (4, 0, NULL)""")
+    with open_source(f"{database.generic_url}?init_command=SET time_zone='Autumn'") as source:
+        (table,) = source.catalog()
+        pieces = list(source.read_copy(table, table.layout))
+    assert [column.type.kind for column in table.columns[1:]] == [Kind.TIMESTAMPTZ, Kind.TIMESTAMP]
+    assert [tuple(rows.row(at, table.layout).values()) for rows in pieces for at in range(len(rows))] == [
+        ("1", "2026-10-25 00:30:00.000001+00", "2026-10-25 02:30:00"),
+        ("2", "2026-10-25 01:30:00+00", None),
+        ("3", None, None),
+        ("4", "0000-00-00 00:00:00+00", None),
+    ]
 
 
 def test_the_suite_notices_a_thread_that_is_left_running(cleanup, monkeypatch):

@@ -90,6 +90,8 @@ class Database:
         plain: sa.ColumnClause[Any] = sa.column(column_name(table, column.name))
         if column.type == mysql.SINGLE:
             return mysql.as_double(plain)
+        if column.type == mysql.MOMENT and mysql.is_mysql(self._server.engine.dialect):
+            return mysql.in_utc(plain)
         textual = column.type.kind is Kind.JSON or (
             column.type.kind is Kind.TEXT and isinstance(self._server.engine.dialect, _postgresql())
         )
@@ -182,6 +184,8 @@ def _reflected_tables(connection: sa.Connection, schemas: Sequence[str], names: 
 
 def _column(connection: sa.Connection, facts: Any) -> Column:
     type_ = logical_type(facts["type"])
+    if mysql.is_mysql(connection.dialect) and isinstance(facts["type"], sa.TIMESTAMP):
+        type_ = mysql.MOMENT
     if connection.engine.url.get_backend_name() == "firebird" and type_.kind is Kind.DECIMAL and type_.precision:
         # Firebird does not enforce a precision. It takes whatever fits the integer in which it stores the digits.
         type_ = replace(type_, precision=10 if type_.precision < 10 else max(type_.precision, 18))
