@@ -46,8 +46,11 @@ SPANNED = framed(framed(SHORT) + framed(SHORT[:2], 1)) + framed(framed(SHORT[2:5
 @pytest.mark.parametrize(
     ("data", "options"),
     [
-        (FULL * 2, {}),
-        (b"hh" + FULL * 5 + b"t", {"header_bytes": 2, "trailer_bytes": 1, "header_records": 1, "trailer_records": 2}),
+        (FULL * 2, {"odo": "full"}),
+        (
+            b"hh" + FULL * 5 + b"t",
+            {"odo": "full", "header_bytes": 2, "trailer_bytes": 1, "header_records": 1, "trailer_records": 2},
+        ),
         (SHORT.ljust(20) * 2, {"odo": "short", "lrecl": 20}),
         (framed(SHORT) * 2, {"recfm": "v"}),
         (
@@ -81,7 +84,7 @@ def test_record_formats(decode, monkeypatch, data, options, piece):
 )
 def test_bad_records(decode, data, recfm, said):
     with pytest.raises(TableError, match=said):
-        decode(ORDER, data, recfm=recfm)
+        decode(ORDER, data, recfm=recfm, odo="full" if recfm == "f" else "short")
 
 
 def test_several_records_with_a_counting_trailer(decode):
@@ -123,11 +126,9 @@ def test_a_point_that_parts_thousands_stays_text(decode):
     assert decode("05 A PIC ZZZ.ZZ9.", "123.456".encode("cp037")) == [{"A": "123.456"}]
 
 
-def test_fields_after_a_table_of_a_fixed_record_are_pointed_out(decode, caplog):
-    decode(ORDER, FULL, odo="full")
-    assert not caplog.text
-    decode(ORDER, FULL)
-    assert "Fields follow LINE_ITEM" in caplog.text
+def test_fields_after_a_table_of_a_fixed_record_are_not_guessed_at(decode):
+    with pytest.raises(UsageError, match="Fields follow LINE_ITEM"):
+        decode(ORDER, FULL)
 
 
 def test_text_by_field(decode):
@@ -155,7 +156,7 @@ def test_copybooks_as_people_save_them(decode):
     numbered = "\r\n".join(f"{at:06}{line[6:]:66}ORDER{at:03}" for at, line in enumerate(lines)) + "\r\n\x1a"
     continued = ORDER.replace("PIC S9(3)V99", "PIC S9(3)\n      -    V99")
     for text in (numbered, continued, ORDER.lower(), re.sub(r"(?m)^ +", "", ORDER), re.sub(r"(?m)^ {7,}", "\t", ORDER)):
-        assert decode(text, FULL) == [DECODED]
+        assert decode(text, FULL, odo="full") == [DECODED]
 
 
 @pytest.mark.parametrize(

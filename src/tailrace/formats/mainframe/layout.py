@@ -59,6 +59,8 @@ class Layout:
             raise UsageError("`layout_field` and `layouts` go together.", "One names a field, the other its values.")
         if options.count_all and not options.count_field:
             raise UsageError("`count_all` needs a `count_field`.")
+        if options.recfm == "f" and not options.odo:
+            self._require_no_field_in_doubt()
         self.choices: list[Item] = []
         chosen = {value: self._choice(name) for value, name in self._layouts().items()}
         self.selector = self._fixed_field(options.layout_field, "layout_field")
@@ -71,17 +73,17 @@ class Layout:
         self._decided = {item.redefines or item for item in self._chosen}
         self.record = self._member(root)
 
-    def doubtful_table(self) -> Item | None:
-        """A table with DEPENDING ON that moves later fields in some fixed files only, while `odo` does not say."""
-        if self.options.odo or self.short:
-            return None
+    def _require_no_field_in_doubt(self) -> None:
+        """In fixed records, some programs move the fields after a table with DEPENDING ON, and others do not."""
         for table in self.root.walk():
             if not table.counter:
                 continue
             end = table.offset + table.span
             if any(item.name and item.picture and item.offset >= end for item in self._beside(table)):
-                return table
-        return None
+                raise UsageError(
+                    f"Fields follow {table.name or 'a table'}, which has DEPENDING ON, so they may lie in two places.",
+                    "Set `odo` to short if they move up, as IBM's compilers have them, or to full if they never move.",
+                )
 
     def _layouts(self) -> dict[str, str]:
         if self.options.layouts or self.options.recfm != "ims":

@@ -62,9 +62,6 @@ class RecordReader:
     def read(self, file: Readable) -> Iterator[Piece]:
         layout = self._layout
         tally = _Tally(self._options)
-        if table := layout.doubtful_table():
-            message = "Fields follow %s, which has DEPENDING ON. It is read as `odo` full; IBM's compilers write short."
-            log.warning(message, table.name or "a table")
         for records in read_records(file, self._options, layout.root.size):
             scope = _Scope(records, self._choose(records), {})
             if layout.count_field:
