@@ -83,5 +83,5 @@ def test_db2s_load_puts_only_its_own_table_in_doubt(simulate, cleanup, platform,
 
     database.set("denied", history)
     (problem,) = source.check(needs(source, "items"))
-    assert problem.warning
+    assert not problem.warning
     assert history in problem.statements[0]

@@ -20,7 +20,7 @@ WHERE t.TYPE = 'T' AND t.DATACAPTURE = 'Y' AND c.ICTYPE IN ('P', 'R', 'S', 'Y', 
 
 
 def last_loads(session: Session, is_luw: bool) -> list[Record]:
-    """Each record has a schema, a table and a time. There are none if the history is closed to this user."""
+    """Each record has a schema, a table and a time. If this user cannot read them, `check` refuses the task."""
     try:
         return session.rows(_LUW if is_luw else _ZOS)
     except TableError:
@@ -34,5 +34,5 @@ def history_problem(server: DbapiServer, is_luw: bool) -> Problem | None:
     except TableError as error:
         user = server.value("SELECT USER FROM SYSIBM.SYSDUMMY1").strip()
         message = f"{history} cannot be read, so the rows of a LOAD would be missed. {error.message}"
-        return Problem(message, "Have a DBA run:", (f"GRANT SELECT ON {history} TO {quote(user)};",), warning=True)
+        return Problem(message, "Have a DBA run:", (f"GRANT SELECT ON {history} TO {quote(user)};",))
     return None
