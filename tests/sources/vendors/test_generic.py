@@ -109,6 +109,10 @@ def test_a_timestamp_of_mysql_keeps_its_moment_in_the_repeated_hour(any_sql):
         ("3", None, None),
         ("4", "0000-00-00 00:00:00+00", None),
     ]
+    with open_source(f"{database.generic_url}?init_command=SET time_zone='-05:00'") as source:
+        (table,) = source.catalog()
+        (rows,) = source.read_copy(table, ["moment"])
+    assert rows.row(1, ["moment"]) == {"moment": "2026-10-24 20:30:00"}
 
 
 def test_the_suite_notices_a_thread_that_is_left_running(cleanup, monkeypatch):

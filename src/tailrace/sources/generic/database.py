@@ -170,21 +170,22 @@ def _is_ours(name: TableName) -> bool:
 def _reflected_tables(connection: sa.Connection, schemas: Sequence[str], names: list[str] | None) -> Iterator[Table]:
     inspector = sa.inspect(connection)
     default = inspector.default_schema_name or _DEFAULT_SCHEMA
+    has_moments = mysql.is_mysql(connection.dialect) and mysql.shifts_its_clocks(connection)
     for schema in schemas or [default]:
         within = None if schema == default else schema
         keys = inspector.get_multi_pk_constraint(within, names)
         for place, described in inspector.get_multi_columns(within, names).items():
             key = keys[place]["constrained_columns"] if keys.get(place) else None
-            columns = [_column(connection, facts) for facts in described]
+            columns = [_column(connection, facts, has_moments) for facts in described]
             parsed = [str(c["name"]) for c in described if not isinstance(c["type"], sa.String)]
             table = _table(TableName(schema, str(place[1])), columns, key or (), parsed)
             quoting = _quoting(place[1], [facts["name"] for facts in described])
             yield replace(table, fingerprint=table.fingerprint | quoting)
 
 
-def _column(connection: sa.Connection, facts: Any) -> Column:
+def _column(connection: sa.Connection, facts: Any, has_moments: bool) -> Column:
     type_ = logical_type(facts["type"])
-    if mysql.is_mysql(connection.dialect) and isinstance(facts["type"], sa.TIMESTAMP):
+    if has_moments and isinstance(facts["type"], sa.TIMESTAMP):
         type_ = mysql.MOMENT
     if connection.engine.url.get_backend_name() == "firebird" and type_.kind is Kind.DECIMAL and type_.precision:
         # Firebird does not enforce a precision. It takes whatever fits the integer in which it stores the digits.

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from datetime import UTC, datetime
 from typing import Any
 
 import sqlalchemy as sa
@@ -11,6 +12,7 @@ from tailrace.model.schema import Column, Kind, TableName, Type
 SINGLE = Type(Kind.FLOAT, 32)
 MOMENT = Type(Kind.TIMESTAMPTZ, 6)
 
+_YEARS = range(1971, 2038)
 _EPOCH: sa.ColumnClause[Any] = sa.literal_column("TIMESTAMP '1970-01-01 00:00:00.000000'")
 _SINGLES = sa.text(
     "SELECT column_name FROM information_schema.columns"
@@ -34,8 +36,15 @@ def as_double(value: sa.ColumnElement[Any]) -> sa.ColumnElement[Any]:
     return value.op("+")(sa.literal_column("0e0"))
 
 
+def shifts_its_clocks(connection: sa.Connection) -> bool:
+    """Tells whether the session's zone has had several offsets, so that a local time can stand for two moments."""
+    days = [datetime(year, month, 1, tzinfo=UTC) for year in _YEARS for month in (1, 7)]
+    offsets = [sa.func.unix_timestamp(f"{day:%Y-%m-%d}") - int(day.timestamp()) for day in days]
+    return len(set(connection.execute(sa.select(*offsets)).one())) > 1
+
+
 def in_utc(moment: sa.ColumnElement[Any]) -> sa.ColumnElement[Any]:
-    """Spells a TIMESTAMP from its stored seconds, since a local time is ambiguous in the hour that autumn repeats."""
+    """Spells a TIMESTAMP from its stored seconds."""
     seconds = sa.func.unix_timestamp(moment)
     utc = sa.func.timestampadd(sa.literal_column("MICROSECOND"), seconds * 1_000_000, _EPOCH)
     # A zero date has no seconds, and is the same in every zone.
