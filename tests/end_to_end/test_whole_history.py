@@ -141,13 +141,12 @@ def mariadb():
 
 def fits(found, application, key, with_deletions):
     """Whether these are the key's versions in order, short of some that were never logged."""
-    found = list(found)
+    # A deletion that was found may be any of several, so every way to pair them is followed.
+    rests = {tuple(found)}
     for index, version in enumerate(application.logged[key]):
-        if found[:1] == [version]:
-            found.pop(0)
-        elif (key, index) not in application.unlogged and (with_deletions or version != DELETED):
-            return False
-    return not found
+        may_lack = (key, index) in application.unlogged or (version == DELETED and not with_deletions)
+        rests = {rest[1:] for rest in rests if rest[:1] == (version,)} | (rests if may_lack else set())
+    return () in rests
 
 
 def by_key(rows):

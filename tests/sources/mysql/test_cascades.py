@@ -332,6 +332,26 @@ def test_a_dropped_column_keeps_its_last_changes_beside_a_cascade(family, databa
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("engine", ["mariadb"])
+@pytest.mark.parametrize("mode", ["changes", "history"])
+def test_cascades_among_the_changes_from_before_a_dropped_column_are_derived(family, database, target, caplog, mode):
+    task = family("ALTER TABLE toy ADD COLUMN size int", mode=mode)
+    database.script(
+        """DELETE FROM parent WHERE id = 1; UPDATE child SET n = 5 WHERE id = 20;
+           ALTER TABLE child DROP COLUMN n;
+           INSERT INTO child VALUES (10, 3); INSERT INTO toy VALUES (100, 10, 1);
+           DELETE FROM parent WHERE id = 2; UPDATE toy SET size = 2;
+           ALTER TABLE toy DROP COLUMN size;
+           INSERT INTO toy VALUES (200, 10)"""
+    )
+    catch_up(task)
+    assert doubts(caplog) == {}
+    ended = "_op = 'delete'" if mode == "changes" else "_valid_to IS NOT NULL AND size IS NULL"
+    assert target.sql(f"SELECT id FROM {database.name}.toy WHERE {ended} ORDER BY id") == [(100,), (110,), (200,)]
+    assert tailrace.verify(task)["equal"]
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("engine", ["mariadb"])
 def test_cascades_during_a_mend_are_not_lost_and_are_derived_again_after_it(database, target, make_task, caplog):
     database.script(
         f"""{FAMILY}

@@ -1,6 +1,6 @@
 """Gathers each table's changes within a cycle, so that many are shaped, netted and written together."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -87,9 +87,20 @@ class Gathering:
         for route in self.following.routes.values():
             if route.name not in self._gathered:
                 self._add_to_gathered(route, Batch.of(route.shape.table.id, Op.INSERT, Rows(0), "", 0))
+        self._write_gathered(list(self._gathered))
+        self._gathered_bytes = 0
+        if sum(batch.nbytes for _, batch in self._netted.values()) > _NET_BYTES:
+            self.flush_netted()
+
+    def flush_children(self) -> None:
+        """Writes only the tables that cascades may have reached, so it may come in the middle of a segment."""
+        self._write_gathered([name for name in self._gathered if name in self.cascades.routes])
+
+    def _write_gathered(self, names: Sequence[str]) -> None:
         children = {}
         with self._rows.writing_together():
-            for gathered in self._gathered.values():
+            for name in names:
+                gathered = self._gathered[name]
                 route = gathered.route
                 with self._rows.blaming(route), self._tools.meter.spending(SHAPING + route.name):
                     batch = self._shaped(gathered)
@@ -101,10 +112,8 @@ class Gathering:
                         self._write_shaped(route, batch)
         if self.cascades.routes:
             self._write_children(children)
-        self._gathered = {}
-        self._gathered_bytes = 0
-        if sum(batch.nbytes for _, batch in self._netted.values()) > _NET_BYTES:
-            self.flush_netted()
+        for name in names:
+            del self._gathered[name]
 
     def _flush_early(self, route: Route) -> None:
         """Writes what one table has gathered, because its next changes cannot be written together with those."""

@@ -1,7 +1,7 @@
 """Writes one cycle's rows: joins finished loads, takes the spool's changes through their routes, and adds mends."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -23,11 +23,15 @@ from tailrace.model.batch import Batch, Op, constant
 from tailrace.model.checkpoint import Checkpoint, Counts
 from tailrace.model.destination import Mode
 from tailrace.model.errors import Locked, Stale, TableError
+from tailrace.model.foreign_keys import declared_keys
 from tailrace.model.scope import Doubt
 from tailrace.model.target import Cycle
 from tailrace.model.times import to_micros
 from tailrace.model.together import Join, TableFailed, WritingTogether
 from tailrace.shape.shape import Outcome
+
+_Delivery = tuple[Route, Batch, str]
+"""A route takes those of the batch's changes that come after this mark."""
 
 
 class Writer:
@@ -53,6 +57,8 @@ class Writer:
         self._rows = RowWriter(cycle, through, checkpoint, policy, tools, self.result)
         self._gathering = Gathering(self._rows, through, policy, tools)
         self._joined: list[Route] = []
+        self._cuts: list[str] = []
+        """Those of `_cuts_for_cascades` that are still ahead."""
         self._under_old_key: dict[str, set[str]] = defaultdict(set)
         """The marks of the changes taken so far, for each table whose key is about to change."""
 
@@ -106,6 +112,8 @@ class Writer:
     def apply(self, segments: Sequence[Segment], readers: Mapping[str, Sequence[Route]], applied: int) -> None:
         """The first `applied` segments are only for the tables that have just joined."""
         joined = readers_of(self._joined)
+        routes = [route for found in (readers, joined) for routes in found.values() for route in routes]
+        self._cuts = _cuts_for_cascades(routes)
         self._rows.begin_holding()
         for index, segment in enumerate(segments):
             self._take_segment(segment, readers if index >= applied else {}, joined)
@@ -114,7 +122,6 @@ class Writer:
         self._gathering.flush()
         self._gathering.flush_netted()
         self._rows.end_holding()
-        routes = (route for found in (readers, joined) for routes in found.values() for route in routes)
         for route, write in self._rows.hook.last_writes(routes):
             with self._rows.blaming(route):
                 write()
@@ -152,20 +159,40 @@ class Writer:
         is_wanted = any(table in streaming or table in joined for table in segment.tables)
         if not is_wanted and not self._rows.hook.reads_every_segment:
             return
-        later = []
         self._follow_references(segment, streaming, self._after)
         self._follow_references(segment, joined, "")
+        deliveries: Iterable[_Delivery] = self._deliveries(segment, streaming, joined)
+        if self._cuts:
+            deliveries = self._take_through_cuts(list(deliveries), segment)
+        for route, batch, after in deliveries:
+            self._take(route, batch, after, segment)
+
+    def _take_through_cuts(self, deliveries: list[_Delivery], segment: Segment) -> list[_Delivery]:
+        """Takes the changes up to each cut that the segment passes, and settles their cascades. Returns the rest."""
+        last_mark = max((batch.marks[-1].as_py() for _, batch, _ in deliveries), default="")
+        while self._cuts and self._cuts[0] < last_mark:
+            cut = self._cuts.pop(0)
+            for route, batch, after in deliveries:
+                if len(earlier := batch.between("", cut)):
+                    self._take(route, earlier, after, segment)
+            self._gathering.flush_children()
+            deliveries = [(route, batch, max(after, cut)) for route, batch, after in deliveries]
+        return deliveries
+
+    def _deliveries(
+        self, segment: Segment, streaming: Mapping[str, Sequence[Route]], joined: Mapping[str, Sequence[Route]]
+    ) -> Iterator[_Delivery]:
+        later = []
         for batch in self._rows.hook.incoming(segment.batches(), self._after, self._through):
             for route in streaming.get(batch.table, ()):
                 # A segment keeps no order between tables, and one that gave up its name had its changes first.
                 if batch.table == route.shape.table.id and route.former_tables:
-                    later.append((route, batch))
+                    later.append((route, batch, self._after))
                 else:
-                    self._take(route, batch, self._after, segment)
+                    yield route, batch, self._after
             for route in joined.get(batch.table, ()):
-                self._take(route, batch, route.state.since, segment)
-        for route, batch in later:
-            self._take(route, batch, self._after, segment)
+                yield route, batch, route.state.since
+        yield from later
 
     def _follow_references(self, segment: Segment, readers: Mapping[str, Sequence[Route]], after: str) -> None:
         routes = {route.name: route for table in segment.tables for route in readers.get(table, ())}
@@ -237,3 +264,16 @@ class Writer:
         self.result.memories[route.name] = replace(memory, groups=groups)
         self._rows.raise_own(route, doubts_about_groups(lost, route.shape, (), self._through))
         return [batch]
+
+
+def _cuts_for_cascades(routes: Iterable[Route]) -> list[str]:
+    """Returns, in order, the marks at which a child table may lose a column that the target keeps.
+
+    Its changes from either side are written apart, and a cascade can be derived only until later ones are written.
+    """
+    cuts = set()
+    for route in routes:
+        transition = route.state.transition
+        if transition and transition.kept and declared_keys(route.shape.table):
+            cuts.update(stretch.through for stretch in transition.stretches)
+    return sorted(cuts)
