@@ -89,6 +89,34 @@ def test_kill_after_altering_the_target_then_another_change(task, source, target
     assert_equal(source, target)
 
 
+@pytest.mark.parametrize(
+    "earlier",
+    [
+        "ALTER TABLE items RENAME id TO number",
+        "ALTER TABLE items DROP note; ALTER TABLE items ADD other int, ADD note text",
+        "ALTER TABLE items RENAME note TO first; ALTER TABLE items ADD note text",
+        "ALTER TABLE items DROP note; ALTER TABLE items RENAME last TO note",
+    ],
+    ids=["beside a rename", "came and went", "came and went after a rename", "had the name for a while"],
+)
+def test_a_value_of_a_dropped_column_stays_out_of_a_later_one_of_its_name(task, source, target, earlier):
+    if "last" in earlier:
+        source.sql("ALTER TABLE items ADD last text")
+    tailrace.run(task.path, until_caught_up=True)
+    source.script(f"{earlier}; UPDATE items SET note = 'gone'; ALTER TABLE items DROP note, ADD note text")
+    tailrace.run(task.path, until_caught_up=True)
+    assert target.sql("SELECT DISTINCT note FROM items") == [(None,)]
+    assert_equal(source, target)
+
+
+def test_a_value_reaches_a_new_column_that_had_a_dropped_ones_name_for_a_while(task, source, target):
+    tailrace.run(task.path, until_caught_up=True)
+    source.script("ALTER TABLE items DROP note, ADD note text; UPDATE items SET note = 'new'")
+    source.sql("ALTER TABLE items RENAME note TO memo")
+    tailrace.run(task.path, until_caught_up=True)
+    assert target.sql("SELECT DISTINCT memo FROM items") == [("new",)]
+
+
 class Meddler:
     """Random DML and DDL on one table."""
 

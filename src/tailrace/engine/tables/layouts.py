@@ -134,6 +134,9 @@ def _translated(batch: Batch, route: Route, stretches: list[Stretch]) -> Conform
     if unplaced := [name for name in need.columns if name not in (*placement.places.values(), *placement.added)]:
         doubt = f"the log does not say for certain what some changes made of column {unplaced[0]}"
         return replace(found, doubt=doubt, scope=_scope_of_new_rows(found.batch, need.table.key))
+    if placement.is_likeness:
+        doubt = "the log does not say for certain which columns some changes were made to"
+        return replace(found, doubt=doubt, scope=_scope_of_new_rows(found.batch, need.table.key))
     if kept and not route.destination.key and route.destination.mode is not Mode.CHANGES:
         return replace(found, doubt="it has no key, and a column by which its rows were known is gone")
     return found

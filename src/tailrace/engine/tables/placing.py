@@ -1,7 +1,7 @@
 """Works out which column each cell of a logged change belongs to. Where it could be either of two, it is neither."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tailrace.model.batch import Batch
 from tailrace.model.stretch import LoggedColumn, Sighting, Stretch
@@ -16,6 +16,8 @@ class Placement:
     """This maps each logged name whose column is certain to its place."""
     added: dict[str, str | None]
     """The table did not have these columns yet."""
+    is_likeness: bool = False
+    """Other columns would have been logged just so, had they had these names for a while."""
 
 
 def place(batch: Batch, stretch: Stretch) -> Placement | None:
@@ -24,12 +26,30 @@ def place(batch: Batch, stretch: Stretch) -> Placement | None:
     options = _by_ends(batch, stretch) or _by_lineups(batch, lineups)
     if not options:
         return None
-    # A run of renames can make one layout look just like another, so a protected value needs more than a likeness.
+    is_likeness = False
     for lineup in lineups:
-        for found, column in zip(options, lineup, strict=True):
-            if column and column.withheld and not found & _places_of(column):
+        others = _others(batch, lineup, options)
+        is_possible = all(_had_type(batch, name, column) for name, column, _ in others)
+        # A column that came and went may have had any name.
+        is_as_likely = is_possible and all(column is None or _is_called(column, name) for name, column, _ in others)
+        is_likeness |= bool(others) and is_possible
+        for _, column, found in others:
+            # A run of renames can make any lineup look like this one, so a protected value needs more than a likeness.
+            if is_as_likely or (column and column.withheld):
                 found.update(_places_of(column))
-    return _placement(batch, stretch, options)
+    return replace(_placement(batch, stretch, options), is_likeness=is_likeness)
+
+
+def _others(
+    batch: Batch, lineup: Sequence[LoggedColumn | None], options: _Options
+) -> list[tuple[str, LoggedColumn | None, set[str]]]:
+    """Returns each logged name for which the lineup has another column than the options, with both."""
+    cells = zip(batch.layout, lineup, options, strict=True)
+    return [(name, column, found) for name, column, found in cells if not found & _places_of(column)]
+
+
+def _had_type(batch: Batch, name: str, column: LoggedColumn | None) -> bool:
+    return column is None or any(sighting.logged_type == _logged_type(batch, name) for sighting in column.sightings)
 
 
 def guess(batch: Batch, stretch: Stretch, key: Collection[str]) -> Placement:
@@ -99,7 +119,7 @@ def _by_lineups(batch: Batch, lineups: Sequence[Sequence[LoggedColumn | None]]) 
 
 def _by_type(batch: Batch, name: str, column: LoggedColumn) -> set[str]:
     """A column that was retyped can have one place for its old values and another for its new ones."""
-    logged = batch.relation.types.get(name, "") if batch.relation else ""
+    logged = _logged_type(batch, name)
     if alike := {sighting.place for sighting in column.sightings if sighting.logged_type == logged}:
         return alike
     families = {sighting.logged_type.partition("/")[0] for sighting in column.sightings}
@@ -109,8 +129,12 @@ def _by_type(batch: Batch, name: str, column: LoggedColumn) -> set[str]:
     return _places_of(column)
 
 
-def _places_of(column: LoggedColumn) -> set[str]:
-    return {sighting.place for sighting in column.sightings}
+def _logged_type(batch: Batch, name: str) -> str:
+    return batch.relation.types.get(name, "") if batch.relation else ""
+
+
+def _places_of(column: LoggedColumn | None) -> set[str]:
+    return {sighting.place for sighting in column.sightings} if column else {""}
 
 
 def _is_called(column: LoggedColumn | None, name: str) -> bool:
