@@ -85,6 +85,8 @@ def rounds(drill, running, deadline):
         source.sql(CHURN.format(number % 10))
         fault(running)
         drill.expect_progress(running)
+        # This waits for a load that a new type has begun, since a table that is loading cannot be reloaded in part.
+        task.run("verify", **PATIENT).expect(0)
         drill.target.sql(f"UPDATE orders SET city = 'damaged' WHERE id = {number + 1}")
         task.run("reload", "orders", "counters", "--where", "id <= 1000", **PATIENT).expect(0)
         task.run("verify", **PATIENT).expect(0)
