@@ -126,7 +126,7 @@ def order_of(events: Sequence[RowEvent], owners: Offsets) -> Offsets:
 
 
 def cascades_of(keys: ForeignKeys, parent: TableName, batch: Batch, checked: Mask) -> Iterator[Cascade]:
-    """`checked` flags the parent's changes that were made with foreign keys in force."""
+    """`checked` flags the parent's changes whose cascades the log omits."""
     logged = {name.lower(): name for name in batch.layout}
     for key in keys[parent]:
         names = {logged.get(name.lower(), name): own for name, own in zip(key.referenced, key.columns, strict=True)}

@@ -32,7 +32,7 @@ class RowEvent:
     """A bitmap of the columns that each image has. An update has two: for its old and its new images."""
     images: bytes
     cascades: bool
-    """Foreign keys were in force."""
+    """Foreign keys were in force, and the log omits what they did."""
     place: int
     """How many steps of its transaction came before."""
 

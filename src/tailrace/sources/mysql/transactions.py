@@ -44,6 +44,8 @@ _UPDATE = Op.UPDATE.value
 _STANDALONE = 1
 _PREPARES_XA = 64
 _NO_FOREIGN_KEYS = 2
+_CASCADES_ARE_LOGGED = 16
+"""From MySQL 9.6, the server itself carries out cascades, unless it is told to leave them to InnoDB."""
 _ENDS_STATEMENT = 1
 _XA = re.compile(rb"XA (START|END|COMMIT|ROLLBACK) X'(\w*)',X'(\w*)',(-?\d+)")
 _mariadb_gtid = struct.Struct("<QIB").unpack_from
@@ -188,7 +190,7 @@ class Transactions:
                     end = at + (2 * width if op == _UPDATE else width)
                     images = inflated(body[end:]) if compressed else body[end:]
                     if images:
-                        cascades = not body[6] & _NO_FOREIGN_KEYS
+                        cascades = not body[6] & (_NO_FOREIGN_KEYS | _CASCADES_ARE_LOGGED)
                         place = current.handed_over + len(current.steps)
                         current.steps.append(RowEvent(layout, op, body[at:end], images, cascades, place))
                         current.size += len(images) + 100
