@@ -17,6 +17,7 @@ from tailrace.targets.sql import reference_indexes
 from tests.harness.compare import assert_equal
 from tests.harness.live import live, loads
 from tests.harness.waiting import wait_until
+from tests.servers.mysql import MySQLServer
 
 BOTH = "ON DELETE CASCADE ON UPDATE CASCADE"
 NULLS = "ON DELETE SET NULL ON UPDATE SET NULL"
@@ -163,6 +164,19 @@ def doubts(caplog):
     """How much of each table was doubted."""
     found = [message.split(" is in doubt")[0].split(" of ") for message in caplog.messages if "is in doubt" in message]
     return {table.rpartition(".")[2]: extent for extent, table in found}
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("native", ["ON", "OFF"])
+def test_a_cascade_of_mysql_9_arrives_once_whoever_carries_it_out(target, native):
+    with MySQLServer("9", settings={"innodb-native-foreign-keys": native}) as server:
+        database = server.create_database()
+        database.script(FAMILY)
+        task = {"name": "family", "source": database.url, "target": {"url": target.url, "mode": "changes"}}
+        catch_up(task)
+        database.sql("DELETE FROM parent WHERE id = 1")
+        catch_up(task)
+    assert target.sql(f"SELECT id FROM {database.name}.toy WHERE _op = 'delete' ORDER BY id") == [(100,), (110,)]
 
 
 def test_a_cascade_has_its_parents_position_and_time_and_a_childless_parent_costs_no_row(

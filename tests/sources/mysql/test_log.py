@@ -281,7 +281,7 @@ def test_bytes_that_are_no_character_are_refused_by_name(database, follow, open_
         load(taken, table_named(source, "words"))
 
 
-def test_only_what_can_cascade_raises_a_doubt_also_from_another_database(database, follow):
+def test_only_what_can_cascade_raises_a_doubt_also_from_another_database(database, follow, engine):
     with database.server.create_database() as other:
         other.script("CREATE TABLE teams (id int PRIMARY KEY, name text); INSERT INTO teams VALUES (1, ''), (2, '')")
         key = f"FOREIGN KEY (team) REFERENCES {other.name}.teams (id) ON UPDATE CASCADE"
@@ -291,7 +291,9 @@ def test_only_what_can_cascade_raises_a_doubt_also_from_another_database(databas
         other.script("SET foreign_key_checks = 0; UPDATE teams SET id = 3")
         assert follower.catch_up() == []
         other.sql("UPDATE teams SET id = 4")
-        assert [(change.table, change.op) for change in follower.catch_up()] == [(f"{database.name}.players", Op.STALE)]
+        # MySQL 9 logs the children's own changes, and there are no players.
+        expected = [] if engine == "mysql9" else [(f"{database.name}.players", Op.STALE)]
+        assert [(change.table, change.op) for change in follower.catch_up()] == expected
 
 
 def test_control_tables_are_neither_listed_nor_streamed(database, follow, open_source):

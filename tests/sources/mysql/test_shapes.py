@@ -17,7 +17,7 @@ TABLES = """
 
 
 @pytest.mark.heavy
-def test_a_cascade_recounts_its_groups(database, target, make_task, caplog):
+def test_a_cascade_recounts_its_groups(database, target, make_task, caplog, engine):
     caplog.set_level(logging.INFO)
     database.script(TABLES)
     totals = {"name": "child", "aggregate": {"by": ["parent"], "columns": {"total": "sum(n)"}}}
@@ -25,7 +25,8 @@ def test_a_cascade_recounts_its_groups(database, target, make_task, caplog):
         rows_read(caplog)
         database.script("UPDATE parent SET id = 4 WHERE id = 1; DELETE FROM parent WHERE id = 2")
         running.sync()
-        assert rows_read(caplog) == 2
+        # MySQL 9 logs the children's own changes.
+        assert rows_read(caplog) == (0 if engine == "mysql9" else 2)
         database.sql("INSERT INTO child VALUES (40, 4, 16)")
         running.sync()
     assert target.sql(f"SELECT parent, total FROM {database.name}.child ORDER BY 1") == [(3, 8), (4, 19)]
