@@ -271,7 +271,7 @@ def _cuts_for_cascades(routes: Iterable[Route]) -> list[str]:
 
     Its changes from either side are written apart, and a cascade can be derived only until later ones are written.
     """
-    cuts = set()
+    cuts: set[str] = set()
     for route in routes:
         transition = route.state.transition
         if transition and transition.kept and declared_keys(route.shape.table):
