@@ -19,6 +19,8 @@ PATIENT = {"env": {"TAILRACE_RETRY_SECONDS": "120"}, "timeout": 600}
 END_CONNECTIONS = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = 'tailrace'"
 COUNTERS = """CREATE TABLE counters (id int PRIMARY KEY, count int);
               INSERT INTO counters SELECT g, 0 FROM generate_series(1, 100) g"""
+ALTERED = ("orders", "counters")
+"""Each round verifies these. The bank's tables are left to the schedule and the auditor, so that rounds stay short."""
 DDL = [
     "ALTER TABLE {table} ADD COLUMN extra int DEFAULT 7",
     "CREATE TABLE visitor (id int PRIMARY KEY); INSERT INTO visitor SELECT generate_series(1, 20000)",
@@ -80,16 +82,16 @@ def rounds(drill, running, deadline):
     for number, fault, ddl in zip(itertools.count(), itertools.cycle(faults), itertools.cycle(DDL)):
         if time.monotonic() > deadline and number >= 3:
             return
-        for statement in dict.fromkeys(ddl.format(table=table) for table in ("orders", "counters")):
+        for statement in dict.fromkeys(ddl.format(table=table) for table in ALTERED):
             source.script(statement)
         source.sql(CHURN.format(number % 10))
         fault(running)
         drill.expect_progress(running)
         # This waits for a load that a new type has begun, since a table that is loading cannot be reloaded in part.
-        task.run("verify", **PATIENT).expect(0)
+        task.run("verify", *ALTERED, **PATIENT).expect(0)
         drill.target.sql(f"UPDATE orders SET city = 'damaged' WHERE id = {number + 1}")
-        task.run("reload", "orders", "counters", "--where", "id <= 1000", **PATIENT).expect(0)
-        task.run("verify", **PATIENT).expect(0)
+        task.run("reload", *ALTERED, "--where", "id <= 1000", **PATIENT).expect(0)
+        task.run("verify", *ALTERED, **PATIENT).expect(0)
         time.sleep(2)
         yield sample(task, source, process)
 
