@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -128,22 +129,36 @@ def test_a_load_under_many_readings_and_writes_joins_equal(setting, monkeypatch,
 
 @pytest.mark.heavy
 def test_a_load_from_postgresql_renews_its_snapshot_without_signing_in_again(setting, monkeypatch):
-    application, copy, task, schema = setting("postgres", "postgres")
+    application, copy, task, schema = setting("postgres", "postgres", tables=["t"], tuning={"load_threads": 2})
     monkeypatch.setattr(spans, "_LEAST_LIFETIME", 0)
     monkeypatch.setattr(spans, "_LIFETIME_PER_COST", 0)
-    readings = []
-    monkeypatch.setattr("tailrace.engine.load.readings.failpoint", readings.append)
     logins = []
+    logins_by_reading = []
+    renewals = 20
+    has_renewed = threading.Event()
+    first_span = threading.Lock()
     connect = Server.connect
 
     def counted(server, *arguments, **keys):
         logins.append(server.role)
         return connect(server, *arguments, **keys)
 
+    def note_reading(place):
+        logins_by_reading.append(logins.count("source"))
+        if len(logins_by_reading) > renewals:
+            has_renewed.set()
+
+    def hold_first_span(place):
+        # Connections close once nothing is being read, and such small spans could all end between two snapshots.
+        if first_span.acquire(blocking=False):
+            assert has_renewed.wait(60)
+
     monkeypatch.setattr(Server, "connect", counted)
+    monkeypatch.setattr("tailrace.engine.load.readings.failpoint", note_reading)
+    monkeypatch.setattr(spans, "failpoint", hold_first_span)
     tailrace.run(task.path, until_caught_up=True)
     assert copy.rows(schema) == application.rows()
-    assert len(readings) > 20 > logins.count("source")
+    assert logins_by_reading[renewals] - logins_by_reading[0] < renewals / 2
 
 
 @pytest.mark.parametrize(
