@@ -1,9 +1,9 @@
 """Tables and rows of any database, through SQLAlchemy's reflection and its dialects."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import sqlalchemy as sa
@@ -170,7 +170,7 @@ def _is_ours(name: TableName) -> bool:
 def _reflected_tables(connection: sa.Connection, schemas: Sequence[str], names: list[str] | None) -> Iterator[Table]:
     inspector = sa.inspect(connection)
     default = inspector.default_schema_name or _DEFAULT_SCHEMA
-    has_moments = mysql.is_mysql(connection.dialect) and mysql.shifts_its_clocks(connection)
+    has_moments = cache(lambda: mysql.is_mysql(connection.dialect) and mysql.shifts_its_clocks(connection))
     for schema in schemas or [default]:
         within = None if schema == default else schema
         keys = inspector.get_multi_pk_constraint(within, names)
@@ -183,9 +183,9 @@ def _reflected_tables(connection: sa.Connection, schemas: Sequence[str], names: 
             yield replace(table, fingerprint=table.fingerprint | quoting)
 
 
-def _column(connection: sa.Connection, facts: Any, has_moments: bool) -> Column:
+def _column(connection: sa.Connection, facts: Any, has_moments: Callable[[], bool]) -> Column:
     type_ = logical_type(facts["type"])
-    if has_moments and isinstance(facts["type"], sa.TIMESTAMP):
+    if isinstance(facts["type"], sa.TIMESTAMP) and has_moments():
         type_ = mysql.MOMENT
     if connection.engine.url.get_backend_name() == "firebird" and type_.kind is Kind.DECIMAL and type_.precision:
         # Firebird does not enforce a precision. It takes whatever fits the integer in which it stores the digits.
